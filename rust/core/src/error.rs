@@ -1,0 +1,50 @@
+use std::path::PathBuf;
+
+/// Everything that can go wrong. A call that fails changes nothing.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A bad setting, id, shape or size.
+    #[error("{0}")]
+    Invalid(String),
+    /// NaN or +inf in a row, or no token left to draw.
+    #[error("{0}")]
+    Logits(String),
+    /// Saved data that is damaged, or of another kind or version.
+    #[error("{0}")]
+    Damaged(String),
+    /// The rows of a batch that failed, and why the first of them did.
+    #[error("bad rows {rows:?} in the batch; the first: {first}")]
+    Batch { rows: Vec<usize>, first: Box<Error> },
+    #[error("{}: {source}", path.display())]
+    Io { path: PathBuf, source: std::io::Error },
+    /// The error of a caller's own callback, passed through.
+    #[error("{0}")]
+    Callback(Box<dyn std::error::Error + Send + Sync>),
+}
+
+impl Error {
+    /// Splits the results of a batch into its values and, if any row failed, one error for them all.
+    pub(crate) fn partition<T>(
+        results: impl Iterator<Item = Result<T>>,
+    ) -> (Vec<Option<T>>, Option<Self>) {
+        let (mut values, mut rows, mut first) = (Vec::new(), Vec::new(), None);
+        for (row, result) in results.enumerate() {
+            values.push(result.map_err(|error| (rows.push(row), first.get_or_insert(error))).ok());
+        }
+        (values, first.map(|first| Self::Batch { rows, first: first.into() }))
+    }
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Returns [`Error::Invalid`] with the formatted message unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)+) => {
+        match $condition {
+            true => {}
+            false => return Err($crate::Error::Invalid(format!($($message)+))),
+        }
+    };
+}
+pub(crate) use ensure;

@@ -1,0 +1,18 @@
+//! Passes over a row: the only SIMD in the project.
+//!
+//! Each is written once over 16-lane vectors and compiled for every instruction set. All give the
+//! same bits everywhere: sums are in fixed point, and multiply-adds are always fused.
+
+mod blocks;
+mod level;
+mod row;
+mod scan;
+mod select;
+mod sums;
+
+pub use blocks::{BLOCK, Blocks, Overlay};
+pub use level::SimdLevel;
+pub use row::{Format, Mask, Row};
+pub use scan::{block_maxima, largest, map_indexed, repair_maxima, smallest};
+pub use select::{Cut, List, Order, count, first_at_least, gather, leaders, visit_block};
+pub use sums::{Fixed, Softmax, deviation, fixed, mass, mass_and_gap, mass_of, to_float, weights};

@@ -1,0 +1,264 @@
+//! Finding and collecting the tokens that rank before a cut, without a sort.
+
+use fearless_simd::{f32x16, i32x16, prelude::*};
+
+use super::blocks::{Block, LANES, OpenBlocks};
+use super::level::dispatch;
+use super::{BLOCK, Blocks, SimdLevel};
+use crate::math::{from_ordinal, ordinal, saturate};
+
+/// Ranks tokens by a key, the smallest first, and ties by index.
+#[derive(Clone, Copy, Debug)]
+pub enum Order {
+    /// The key is minus the logit.
+    Likely,
+    /// The key is how far a logit is from their mean under the softmax, which is `best` - `gap`.
+    /// All of these are halved, so that no difference overflows.
+    Typical { best: f32, gap: f32 },
+}
+
+impl Order {
+    #[inline(always)]
+    pub fn key(&self, value: f32) -> f32 {
+        match *self {
+            Self::Likely => -value,
+            Self::Typical { best, gap } => (value * 0.5 - best + gap).abs(),
+        }
+    }
+
+    #[inline(always)]
+    fn keys<S: Simd>(&self, values: f32x16<S>) -> f32x16<S> {
+        match *self {
+            Self::Likely => -values,
+            Self::Typical { best, gap } => (values * 0.5 - best + gap).abs(),
+        }
+    }
+}
+
+/// Admits keys below `key`, and keys equal to it at indices below `before`.
+#[derive(Clone, Copy, Debug)]
+pub struct Cut {
+    pub order: Order,
+    pub key: f32,
+    pub before: usize,
+}
+
+impl Cut {
+    pub fn at_least(value: f32) -> Self {
+        Self { order: Order::Likely, key: -value, before: usize::MAX }
+    }
+
+    /// No admitted value is lower than this.
+    fn lowest(&self) -> f32 {
+        match self.order {
+            Order::Likely => -self.key,
+            Order::Typical { best, gap } => {
+                // The margins cover the rounding of the key.
+                let reach = (f64::from(self.key) + f64::from(gap)) * 1.001 + 1e-30;
+                saturate(2.0 * (f64::from(best) - reach))
+            }
+        }
+    }
+}
+
+/// Tokens that were collected from a row, in the row's order.
+#[derive(Default)]
+pub struct List {
+    pub indices: Vec<u32>,
+    /// Padded with -inf to whole blocks.
+    pub values: Vec<f32>,
+}
+
+impl List {
+    pub fn len(&self) -> usize {
+        self.indices.len()
+    }
+
+    pub fn clear(&mut self) {
+        self.indices.clear();
+        self.values.clear();
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, index: u32, value: f32) {
+        self.indices.push(index);
+        self.values.push(value);
+    }
+
+    pub fn pad(&mut self) {
+        self.values.resize(self.len().next_multiple_of(BLOCK), f32::NEG_INFINITY);
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (u32, f32)> {
+        self.indices.iter().copied().zip(self.values.iter().copied())
+    }
+
+    /// Keeps what `cut` admits, counting indices within this list.
+    pub fn retain(&mut self, cut: Cut) {
+        let mut kept = 0;
+        for place in 0..self.len() {
+            let key = cut.order.key(self.values[place]);
+            self.indices[kept] = self.indices[place];
+            self.values[kept] = self.values[place];
+            kept += usize::from((key < cut.key) | ((key == cut.key) & (place < cut.before)));
+        }
+        self.indices.truncate(kept);
+        self.values.truncate(kept);
+        self.pad();
+    }
+}
+
+#[inline(always)]
+fn at_least<S: Simd>(values: &Block<S>, floor: f32) -> u128 {
+    let mut bits = 0;
+    for (vector, value) in values.iter().enumerate() {
+        bits |= u128::from(value.simd_ge(floor).to_bitmask()) << (vector * LANES);
+    }
+    bits
+}
+
+#[inline(always)]
+fn visit_bits<S: Simd>(
+    values: &Block<S>,
+    block: usize,
+    mut bits: u128,
+    mut visit: impl FnMut(u32, f32),
+) {
+    let mut lanes = [[0.0; LANES]; BLOCK / LANES];
+    for (value, lanes) in values.iter().zip(&mut lanes) {
+        value.store_array(lanes);
+    }
+    while bits != 0 {
+        let offset = bits.trailing_zeros() as usize;
+        bits &= bits - 1;
+        visit((block * BLOCK + offset) as u32, lanes.as_flattened()[offset]);
+    }
+}
+
+/// Calls `visit` with the index and value of each token of one block that reaches `floor`.
+#[inline]
+pub fn visit_block(
+    level: SimdLevel,
+    blocks: &Blocks,
+    block: usize,
+    floor: f32,
+    mut visit: impl FnMut(u32, f32),
+) {
+    dispatch!(level, simd => {
+        let values = blocks.load(simd, block);
+        visit_bits(&values, block, at_least(&values, floor), &mut visit);
+    })
+}
+
+/// The first index from `start` on whose value reaches `floor`. `values` is padded to whole blocks.
+pub fn first_at_least(level: SimdLevel, values: &[f32], start: usize, floor: f32) -> Option<usize> {
+    dispatch!(level, simd => {
+        let mut ahead = u64::MAX << (start % LANES);
+        for (vector, lanes) in values.as_chunks().0.iter().enumerate().skip(start / LANES) {
+            let hits = f32x16::load_array_ref(simd, lanes).simd_ge(floor).to_bitmask() & ahead;
+            if hits != 0 {
+                return Some(vector * LANES + hits.trailing_zeros() as usize);
+            }
+            ahead = u64::MAX;
+        }
+        None
+    })
+}
+
+/// Collects the tokens that reach `floor` and that `cut` admits.
+pub fn gather(
+    level: SimdLevel,
+    blocks: &Blocks,
+    maxima: &[f32],
+    floor: f32,
+    cut: Cut,
+    out: &mut List,
+) {
+    out.clear();
+    let lowest = cut.lowest().max(floor);
+    dispatch!(level, simd => {
+        for block in OpenBlocks::new(simd, maxima, lowest) {
+            let tie_count = cut.before.saturating_sub(block * BLOCK);
+            let bits;
+            let values;
+            if let (Order::Likely, 0 | BLOCK..) = (cut.order, tie_count) {
+                let least = if tie_count == 0 { (-cut.key).next_up().max(floor) } else { lowest };
+                if maxima[block] < least {
+                    continue;
+                }
+                values = blocks.load(simd, block);
+                bits = at_least(&values, least);
+            } else {
+                values = blocks.load(simd, block);
+                let (mut below, mut tied) = (0, 0);
+                for (vector, &value) in values.iter().enumerate() {
+                    let keys = cut.order.keys(value);
+                    below |= u128::from(keys.simd_lt(cut.key).to_bitmask()) << (vector * LANES);
+                    tied |= u128::from(keys.simd_eq(cut.key).to_bitmask()) << (vector * LANES);
+                }
+                let early = if tie_count >= BLOCK { u128::MAX } else { (1 << tie_count) - 1 };
+                bits = at_least(&values, floor) & (below | (tied & early));
+            }
+            visit_bits(&values, block, bits, #[inline(always)] |index, value| out.push(index, value));
+        }
+    });
+    out.pad();
+}
+
+/// How many tokens reach `floor`.
+pub fn count(level: SimdLevel, blocks: &Blocks, maxima: &[f32], floor: f32) -> usize {
+    dispatch!(level, simd => {
+        let mut total = 0;
+        for block in OpenBlocks::new(simd, maxima, floor) {
+            total += at_least(&blocks.load(simd, block), floor).count_ones() as usize;
+        }
+        total
+    })
+}
+
+#[inline(always)]
+fn count_slice<S: Simd>(simd: S, values: &[f32], floor: f32) -> usize {
+    let mut counts = [i32x16::splat(simd, 0); 4];
+    for group in values.as_chunks::<{ 4 * LANES }>().0 {
+        for (count, lanes) in counts.iter_mut().zip(group.as_chunks().0) {
+            *count -= f32x16::load_array_ref(simd, lanes).simd_ge(floor).to_vector();
+        }
+    }
+    ((counts[0] + counts[1]) + (counts[2] + counts[3])).reduce_sum() as usize
+}
+
+/// A cut that admits the `k` largest of the values in `floor..=best`, and at most `slack` more.
+///
+/// `values` is padded to whole blocks.
+pub fn leaders(
+    level: SimdLevel,
+    values: &[f32],
+    floor: f32,
+    best: f32,
+    k: usize,
+    slack: usize,
+) -> Cut {
+    dispatch!(level, simd => {
+        // More than k + slack values reach `low`, and fewer than k reach `high`.
+        let (mut low, mut high, mut above) = (ordinal(floor), ordinal(best) + 1, 0);
+        if count_slice(simd, values, floor) <= k + slack {
+            return Cut::at_least(floor);
+        }
+        // Logits that matter lie near the best, so look there before halving the whole range.
+        let mut probe = ordinal(best - 16.0).clamp(low, high - 1);
+        while high - low > 1 {
+            match count_slice(simd, values, from_ordinal(probe)) {
+                found if found < k => (high, above) = (probe, found),
+                found if found > k + slack => low = probe,
+                _ => return Cut::at_least(from_ordinal(probe)),
+            }
+            let middle = ordinal(from_ordinal(low) * 0.5 + from_ordinal(high) * 0.5);
+            let near = from_ordinal(high) - from_ordinal(low);
+            let useful = (1e-3..=16.0).contains(&near) && low < middle && middle < high;
+            probe = if useful { middle } else { low + (high - low) / 2 };
+        }
+        let value = from_ordinal(low);
+        let last_tie = values.iter().enumerate().filter(|tie| *tie.1 == value).nth(k - above - 1);
+        Cut { order: Order::Likely, key: -value, before: last_tie.map_or(usize::MAX, |tie| tie.0 + 1) }
+    })
+}

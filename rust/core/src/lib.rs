@@ -1,0 +1,29 @@
+//! Everything between a language model's logits and its next tokens.
+//!
+//! ```
+//! use tokendraw_core::sampling::{Chain, Sampler, Settings};
+//!
+//! let chain = Chain::new(Settings { temperature: 0.8, top_k: 2, ..Settings::default() })?;
+//! let mut sampler = Sampler::new(chain, 42, &[], None)?;
+//! let token = sampler.sample(&[0.5, 3.0, 2.5, -1.0][..])?;
+//! assert!(token == 1 || token == 2);
+//! # Ok::<(), tokendraw_core::Error>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+pub mod drafting;
+mod error;
+mod kernels;
+pub mod limits;
+#[doc(hidden)]
+pub mod math;
+pub mod sampling;
+pub mod scoring;
+mod storage;
+pub mod tree;
+pub mod verify;
+
+pub use error::{Error, Result};
+pub use kernels::{Format, Mask, Row, SimdLevel};
+pub use storage::write_atomically;

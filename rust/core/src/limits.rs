@@ -1,0 +1,29 @@
+//! Limits on sizes. Each is checked before anything is allocated for it.
+
+use crate::error::{Result, ensure};
+
+/// The most tokens in a vocabulary, and so the bound on token ids.
+pub const MAX_VOCABULARY: usize = 1 << 24;
+/// The most tokens in a history, prompt included, and in any other list of ids.
+pub const MAX_HISTORY: usize = 1 << 24;
+/// The most nodes in a draft.
+pub const MAX_DRAFT: usize = 1 << 16;
+/// The most phrases under one key of a pool, and the most tokens in a phrase.
+pub const MAX_POOL_SIDE: usize = 1 << 10;
+/// The most DRY breakers, and the most bytes or ids in one.
+pub const MAX_BREAKERS: usize = 1 << 10;
+
+pub(crate) fn check_size(name: &str, size: usize, most: usize) -> Result<()> {
+    ensure!((1..=most).contains(&size), "{name} must be from 1 to {most}, got {size}");
+    Ok(())
+}
+
+pub(crate) fn check_ids(name: &str, ids: &[u32], vocab_size: usize) -> Result<()> {
+    for &id in ids {
+        ensure!(
+            (id as usize) < vocab_size,
+            "{name} must hold token ids below {vocab_size}, got {id}"
+        );
+    }
+    Ok(())
+}

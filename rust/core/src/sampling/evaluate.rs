@@ -1,0 +1,132 @@
+//! Running a sampler's chain over one row. Nothing here changes the sampler.
+
+use super::feedback::{Feedback, State};
+use super::noise::Noise;
+use super::survivors::Survivors;
+use super::{Distribution, Input, Sampler};
+use crate::error::{Result, ensure};
+use crate::math::{exp, saturate};
+
+/// A token, and the feedback state that committing it leads to.
+pub(crate) struct Choice {
+    pub token: u32,
+    pub(super) state: Option<State>,
+}
+
+impl Sampler {
+    /// Runs `work` on the tokens that the mask, the bias and the bans leave.
+    pub(super) fn with_allowed<T>(
+        &self,
+        input: Input,
+        work: impl FnOnce(&mut Survivors) -> T,
+    ) -> Result<T> {
+        self.check_width(input)?;
+        Survivors::with(input, self.settings().vocab_size, |survivors| {
+            self.apply_bias_and_bans(survivors)?;
+            Ok(work(survivors))
+        })
+    }
+
+    pub(super) fn check_width(&self, input: Input) -> Result<()> {
+        let (settings, width) = (self.settings(), input.row.len());
+        if input.ids.is_some() {
+            ensure!(
+                settings.mirostat != 1 || settings.vocab_size.is_some(),
+                "mirostat 1 needs the size of the vocabulary: with ids, set vocab_size"
+            );
+        } else if let Some((token, name)) = self.chain.highest_named {
+            ensure!(
+                (token as usize) < width,
+                "{name} must hold token ids below the row's length {width}, got {token}"
+            );
+        }
+        Ok(())
+    }
+
+    fn width(&self, input: Input) -> usize {
+        self.settings().vocab_size.unwrap_or(input.row.len())
+    }
+
+    /// Applies the final draw's own cut or reshaping, if there is one, and returns its name.
+    pub(super) fn apply_feedback(
+        &self,
+        input: Input,
+        survivors: &mut Survivors,
+    ) -> Option<&'static str> {
+        let feedback = Feedback::of(self.settings())?;
+        feedback.reshape(self.state(feedback), self.width(input), survivors, &mut Vec::new());
+        Some(feedback.name())
+    }
+
+    /// Runs `work` on exactly the tokens that the draw comes from.
+    pub(super) fn with_final<T>(
+        &self,
+        input: Input,
+        work: impl FnOnce(&mut Survivors) -> T,
+    ) -> Result<T> {
+        self.with_allowed(input, |survivors| {
+            self.chain.needed.iter().for_each(|&stage| self.apply(stage, survivors));
+            self.apply_feedback(input, survivors);
+            work(survivors)
+        })
+    }
+
+    /// Draws a token, or takes `given`, which must be one that could be drawn.
+    pub(crate) fn choose(&self, input: Input, given: Option<u32>) -> Result<Choice> {
+        self.history.check_room(1)?;
+        let feedback = Feedback::of(self.settings());
+        if let (Some(token), None) = (given, feedback) {
+            return Ok(Choice { token, state: None });
+        }
+        let noise = Noise::new(self.seed(), self.position());
+        self.with_allowed(input, |survivors| {
+            let mut deferred = None;
+            for &stage in &self.chain.needed {
+                if self.chain.deferred == Some(stage) {
+                    deferred = Some(self.nucleus(stage, survivors));
+                } else {
+                    self.apply(stage, survivors);
+                }
+            }
+            if let Some(feedback) = feedback {
+                let pick = |survivors: &mut Survivors| {
+                    given.unwrap_or_else(|| survivors.draw(noise).token)
+                };
+                let (token, state) =
+                    feedback.steer(self.state(feedback), self.width(input), survivors, pick);
+                return Choice { token, state: Some(state) };
+            }
+            let winner = match deferred {
+                Some(nucleus) => nucleus.draw(survivors, noise),
+                None => survivors.draw(noise),
+            };
+            Choice { token: winner.token, state: None }
+        })
+    }
+
+    /// Exactly what the next draw comes from.
+    pub fn distribution<'a>(&self, input: impl Into<Input<'a>>) -> Result<Distribution> {
+        self.with_final(input.into(), |survivors| {
+            let (best, scale) = (f64::from(survivors.best), survivors.scale);
+            let weight = |(token, value)| (token, exp((f64::from(value) - best) * scale));
+            Distribution::from_weights(survivors.compact().iter().map(weight).collect())
+        })
+    }
+
+    /// The row after the whole chain, with removed tokens at -inf. Its softmax is the distribution.
+    pub fn process<'a>(&self, input: impl Into<Input<'a>>) -> Result<Vec<f32>> {
+        let input = input.into();
+        ensure!(input.ids.is_none(), "process takes a full row, without ids");
+        self.with_final(input, |survivors| {
+            let (best, scale) = (f64::from(survivors.best), survivors.scale);
+            // Where a tiny temperature would overflow, the row is shifted, which no softmax can see.
+            let shift =
+                if (best * scale).abs() < f64::from(f32::MAX) || scale == 1.0 { 0.0 } else { best };
+            let mut row = vec![f32::NEG_INFINITY; input.row.len()];
+            for (token, value) in survivors.compact().iter() {
+                row[token as usize] = saturate((f64::from(value) - shift) * scale);
+            }
+            row
+        })
+    }
+}

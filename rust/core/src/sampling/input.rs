@@ -1,0 +1,102 @@
+//! What a caller gives for one step, checked and brought into a form that the kernels read.
+
+use crate::error::{Error, Result, ensure};
+use crate::kernels::{List, Mask, Row};
+use crate::limits::{MAX_VOCABULARY, check_ids};
+
+/// The logits for one step.
+#[derive(Clone, Copy, Debug)]
+pub struct Input<'a> {
+    pub row: Row<'a>,
+    pub mask: Option<Mask<'a>>,
+    /// The token of each logit, when the row holds only some candidates.
+    pub ids: Option<&'a [u32]>,
+}
+
+impl<'a> From<Row<'a>> for Input<'a> {
+    fn from(row: Row<'a>) -> Self {
+        Self { row, mask: None, ids: None }
+    }
+}
+
+impl<'a> From<&'a [f32]> for Input<'a> {
+    fn from(logits: &'a [f32]) -> Self {
+        Row::from(logits).into()
+    }
+}
+
+pub fn not_finite(row: Row, ids: Option<&[u32]>) -> Error {
+    let index = (0..row.len())
+        .find(|&index| row.get(index).is_nan() || row.get(index) == f32::INFINITY)
+        .unwrap_or(0);
+    let token = ids.map_or(index as u32, |ids| ids[index]);
+    let value = if row.get(index).is_nan() { "NaN" } else { "+inf" };
+    Error::Logits(format!("logits must be finite or -inf, got {value} for token {token}"))
+}
+
+/// Checks a full row, and copies it only if the kernels cannot read it where it is.
+pub fn pack_row<'a>(
+    input: Input<'a>,
+    vocab_size: Option<usize>,
+    copy: &'a mut Vec<f32>,
+    allowed: &mut Vec<u32>,
+) -> Result<Row<'a>> {
+    let (width, len) = (input.row.len(), vocab_size.unwrap_or(input.row.len()));
+    ensure!(len <= width, "logits must hold at least vocab_size {len} values, got {width}");
+    if let Some(mask) = input.mask {
+        if let Mask::Bools(bools) = mask {
+            ensure!(
+                (len..=width).contains(&bools.len()),
+                "a bool mask must have one entry for each of the {len} tokens, got {}",
+                bools.len()
+            );
+        }
+        mask.pack(len, allowed);
+    }
+    let row = input.row.truncated(len);
+    if row.is_packed() {
+        return Ok(row);
+    }
+    copy.clear();
+    copy.extend((0..len).map(|index| row.get(index)));
+    Ok(copy[..].into())
+}
+
+/// Checks a row of candidates, and lists those that are allowed in the order of their ids.
+pub fn list_candidates(
+    input: Input,
+    ids: &[u32],
+    vocab_size: Option<usize>,
+    ranks: &mut Vec<u64>,
+    list: &mut List,
+) -> Result<()> {
+    let row = input.row;
+    ensure!(
+        ids.len() == row.len(),
+        "ids must name each of the {} logits, got {} ids",
+        row.len(),
+        ids.len()
+    );
+    check_ids("ids", ids, MAX_VOCABULARY)?;
+    ranks.clear();
+    ranks.extend(ids.iter().zip(0..).map(|(&token, index)| u64::from(token) << 32 | index));
+    ranks.sort_unstable();
+    list.clear();
+    let mut previous = None;
+    for &rank in ranks.iter() {
+        let (token, index) = ((rank >> 32) as u32, rank as u32 as usize);
+        ensure!(previous.replace(token) != Some(token), "ids must all differ, got {token} twice");
+        if vocab_size.is_some_and(|size| token as usize >= size) {
+            continue;
+        }
+        let value = row.get(index);
+        if value.is_nan() || value == f32::INFINITY {
+            return Err(not_finite(row, Some(ids)));
+        }
+        if input.mask.is_none_or(|mask| mask.allows(token)) {
+            list.push(token, value);
+        }
+    }
+    list.pad();
+    Ok(())
+}

@@ -1,0 +1,197 @@
+//! The state of one sequence, and the calls that change it.
+
+use std::sync::Arc;
+
+use super::evaluate::Choice;
+use super::feedback::{Feedback, State};
+use super::history::History;
+use super::noise::{Purpose, key};
+use super::{Breakers, Chain, Input, LogprobRequest, Logprobs, Settings, Stage};
+use crate::error::{Result, ensure};
+use crate::storage::{Kind, Reader, Writer};
+
+const SAVED: Kind = Kind { name: "sampler", tag: *b"tdrawSMP", version: 1 };
+
+/// Draws the tokens of one sequence. A call that fails leaves it as it was.
+#[derive(Clone)]
+pub struct Sampler {
+    pub(super) chain: Arc<Chain>,
+    pub(super) history: History,
+    seed: u64,
+    /// The feedback state after each draw that moved it, with the history's length then.
+    states: Vec<(usize, State)>,
+}
+
+impl Sampler {
+    /// DRY with text breakers needs `breakers`, from [`Vocabulary::breakers`](super::Vocabulary::breakers).
+    pub fn new(
+        chain: Arc<Chain>,
+        seed: u64,
+        prompt: &[u32],
+        breakers: Option<Arc<Breakers>>,
+    ) -> Result<Self> {
+        let breakers = match breakers {
+            Some(breakers) => breakers,
+            None if chain.runs(Stage::Dry) => {
+                Breakers::without_vocabulary(&chain.settings.dry_breakers)?.into()
+            }
+            None => Arc::default(),
+        };
+        Ok(Self {
+            history: History::new(&chain, prompt, breakers)?,
+            chain,
+            seed,
+            states: Vec::new(),
+        })
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.chain.settings
+    }
+
+    pub fn seed(&self) -> u64 {
+        self.seed
+    }
+
+    /// The prompt and every token since.
+    pub fn history(&self) -> &[u32] {
+        self.history.tokens()
+    }
+
+    pub(crate) fn position(&self) -> u64 {
+        self.history().len() as u64
+    }
+
+    pub(super) fn state(&self, feedback: Feedback) -> State {
+        self.states.last().map_or(feedback.initial(), |entry| entry.1)
+    }
+
+    /// Draws the next token and commits it.
+    pub fn sample<'a>(&mut self, input: impl Into<Input<'a>>) -> Result<u32> {
+        Ok(self.advance(input.into(), None, None)?.0)
+    }
+
+    /// Draws the token that `sample` would, commits it, and reports log-probabilities.
+    pub fn sample_with_logprobs<'a>(
+        &mut self,
+        input: impl Into<Input<'a>>,
+        request: LogprobRequest,
+    ) -> Result<Logprobs> {
+        let input = input.into();
+        let choice = self.choose(input, None)?;
+        let logprobs = self.logprobs(input, choice.token, request)?;
+        self.commit(choice);
+        Ok(logprobs)
+    }
+
+    /// Commits `given`, or else a drawn token, as if it had been drawn from `input`.
+    pub(crate) fn advance(
+        &mut self,
+        input: Input,
+        given: Option<u32>,
+        request: Option<LogprobRequest>,
+    ) -> Result<(u32, Option<Logprobs>)> {
+        let choice = self.choose(input, given)?;
+        let logprobs =
+            request.map(|request| self.logprobs(input, choice.token, request)).transpose()?;
+        Ok((self.commit(choice), logprobs))
+    }
+
+    fn commit(&mut self, choice: Choice) -> u32 {
+        self.history.extend(&[choice.token]);
+        self.states.extend(choice.state.map(|state| (self.history.tokens().len(), state)));
+        choice.token
+    }
+
+    /// Commits tokens that came from elsewhere. With no row, mirostat and adaptive state stay put.
+    pub fn accept(&mut self, tokens: &[u32]) -> Result<()> {
+        self.history.check("tokens", tokens, self.settings())?;
+        if !tokens.is_empty() {
+            self.history.extend(tokens);
+        }
+        Ok(())
+    }
+
+    /// Takes back the last `count` tokens, and all the state that they moved.
+    pub fn rewind(&mut self, count: usize) -> Result<()> {
+        let generated = self.history.generated();
+        ensure!(
+            count <= generated,
+            "cannot rewind {count} tokens: only {generated} follow the prompt"
+        );
+        self.restore(self.history().len() - count);
+        Ok(())
+    }
+
+    /// Goes back to an earlier length of the history.
+    pub(crate) fn restore(&mut self, len: usize) {
+        if len < self.history().len() {
+            self.history.truncate(len);
+            self.states.truncate(self.states.partition_point(|entry| entry.0 <= len));
+        }
+    }
+
+    /// A copy. With a `stream`, its seed is derived from this one's and that number.
+    pub fn fork(&self, stream: Option<u64>) -> Self {
+        Self {
+            seed: stream.map_or(self.seed, |stream| key(self.seed, Purpose::Fork, stream)),
+            ..self.clone()
+        }
+    }
+
+    /// The ids, ascending, that bias, bans, penalties and DRY will change in the next row.
+    pub fn adjusted_ids(&self) -> Vec<u32> {
+        let (settings, history) = (self.settings(), &self.history);
+        let mut ids: Vec<_> = (settings.logit_bias.iter().map(|entry| entry.0))
+            .chain(history.banned(settings))
+            .chain(history.penalties(settings).map(|entry| entry.0))
+            .chain(history.dry_losses(settings, &mut Default::default()).map(|entry| entry.0))
+            .collect();
+        ids.sort_unstable();
+        ids.dedup();
+        ids
+    }
+
+    /// All of this sampler but its settings, in a versioned form.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut writer = Writer::new(SAVED);
+        let (prompt, generated) = self.history().split_at(self.history.prompt_len());
+        writer.u64(self.seed);
+        writer.list(prompt);
+        writer.list(generated);
+        let breakers = self.history.breakers.sequences();
+        writer.size(breakers.len());
+        breakers.iter().for_each(|sequence| writer.list(sequence));
+        writer.size(self.states.len());
+        for (len, state) in &self.states {
+            writer.size(*len);
+            state.iter().for_each(|value| writer.u64(value.to_bits()));
+        }
+        writer.finish()
+    }
+
+    /// Reads what `to_bytes` wrote, for the same settings.
+    pub fn from_bytes(chain: Arc<Chain>, bytes: &[u8]) -> Result<Self> {
+        Reader::parse(SAVED, bytes, |reader| {
+            let (seed, prompt, generated) = (reader.u64()?, reader.list()?, reader.list()?);
+            let breakers =
+                (0..reader.count()?).map(|_| reader.list()).collect::<Result<Vec<_>>>()?;
+            let mut sampler =
+                Self::new(chain, seed, &prompt, Some(Breakers::new(breakers).into()))?;
+            sampler.accept(&generated)?;
+            for _ in 0..reader.count()? {
+                let (len, state) =
+                    (reader.size()?, [reader.u64()?, reader.u64()?].map(f64::from_bits));
+                let earlier = sampler.states.last().map_or(prompt.len(), |entry| entry.0);
+                let usable = Feedback::of(sampler.settings())
+                    .is_some_and(|feedback| feedback.can_reach(state));
+                ensure!(
+                    earlier < len && len <= sampler.history().len() && usable,
+                    "its state does not fit its history and settings"
+                );
+                sampler.states.push((len, state));
+            }
+            Ok(sampler)
+        })
+    }
+}

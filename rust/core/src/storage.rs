@@ -1,0 +1,173 @@
+//! The envelope of everything that is saved: an 8-byte tag, a version, the fields and a CRC-32.
+//!
+//! All numbers are little-endian, and a list is its length followed by its items.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::path::Path;
+
+use crate::{Error, Result};
+
+/// One kind of saved thing, and the newest version of its format.
+#[derive(Clone, Copy)]
+pub struct Kind {
+    pub name: &'static str,
+    pub tag: [u8; 8],
+    pub version: u32,
+}
+
+impl Kind {
+    pub fn damaged(&self, why: impl std::fmt::Display) -> Error {
+        Error::Damaged(format!("the saved {} is damaged: {why}", self.name))
+    }
+
+    fn check_tag(&self, bytes: &[u8]) -> Result<()> {
+        if bytes.starts_with(&self.tag) {
+            return Ok(());
+        }
+        Err(Error::Damaged(format!(
+            "this is not a saved tokendraw {}, or its start is damaged",
+            self.name
+        )))
+    }
+
+    /// Reads a file, giving up at once on one of another kind.
+    pub fn load<T>(&self, path: &Path, parse: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
+        let io_error = |source| Error::Io { path: path.into(), source };
+        let read = || {
+            let mut file = File::open(path).map_err(io_error)?;
+            let mut bytes = Vec::new();
+            (&mut file).take(self.tag.len() as u64).read_to_end(&mut bytes).map_err(io_error)?;
+            self.check_tag(&bytes)?;
+            file.read_to_end(&mut bytes).map_err(io_error)?;
+            parse(&bytes)
+        };
+        read().map_err(|error| match error {
+            Error::Damaged(why) => Error::Damaged(format!("{}: {why}", path.display())),
+            other => other,
+        })
+    }
+}
+
+pub struct Writer(Vec<u8>);
+
+impl Writer {
+    pub fn new(kind: Kind) -> Self {
+        Self([&kind.tag[..], &kind.version.to_le_bytes()].concat())
+    }
+
+    pub fn u32(&mut self, value: u32) {
+        self.0.extend(value.to_le_bytes());
+    }
+
+    pub fn size(&mut self, value: usize) {
+        self.u64(value as u64);
+    }
+
+    pub fn u64(&mut self, value: u64) {
+        self.0.extend(value.to_le_bytes());
+    }
+
+    pub fn list(&mut self, values: &[u32]) {
+        self.size(values.len());
+        self.0.extend(values.iter().flat_map(|value| value.to_le_bytes()));
+    }
+
+    pub fn finish(mut self) -> Vec<u8> {
+        self.u32(crc32fast::hash(&self.0));
+        self.0
+    }
+}
+
+pub struct Reader<'a> {
+    kind: Kind,
+    rest: &'a [u8],
+}
+
+impl<'a> Reader<'a> {
+    /// Checks the envelope and runs `parse`, which must use up every field.
+    pub fn parse<T>(
+        kind: Kind,
+        bytes: &'a [u8],
+        parse: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        kind.check_tag(bytes)?;
+        let mut reader = Self { kind, rest: &bytes[kind.tag.len()..] };
+        let version = reader.u32()?;
+        let (fields, checksum) =
+            reader.rest.split_last_chunk().ok_or_else(|| kind.damaged("it is cut short"))?;
+        if crc32fast::hash(&bytes[..bytes.len() - checksum.len()]) != u32::from_le_bytes(*checksum)
+        {
+            return Err(kind.damaged("its checksum does not match, so it was cut or altered"));
+        }
+        if !(1..=kind.version).contains(&version) {
+            return Err(Error::Damaged(format!(
+                "the saved {} has format version {version}, and this tokendraw reads up to {}",
+                kind.name, kind.version
+            )));
+        }
+        reader.rest = fields;
+        let value = parse(&mut reader).map_err(|error| match error {
+            Error::Invalid(why) => kind.damaged(why),
+            other => other,
+        })?;
+        if reader.rest.is_empty() {
+            Ok(value)
+        } else {
+            Err(kind.damaged("it has bytes past its end"))
+        }
+    }
+
+    fn take<const SIZE: usize>(&mut self) -> Result<[u8; SIZE]> {
+        let (bytes, rest) =
+            self.rest.split_first_chunk().ok_or_else(|| self.kind.damaged("it is cut short"))?;
+        self.rest = rest;
+        Ok(*bytes)
+    }
+
+    pub fn u32(&mut self) -> Result<u32> {
+        self.take().map(u32::from_le_bytes)
+    }
+
+    pub fn u64(&mut self) -> Result<u64> {
+        self.take().map(u64::from_le_bytes)
+    }
+
+    pub fn size(&mut self) -> Result<usize> {
+        Ok(usize::try_from(self.u64()?).unwrap_or(usize::MAX))
+    }
+
+    /// The length of a list, which must fit in the bytes that are left.
+    pub fn count(&mut self) -> Result<usize> {
+        let count = self.size()?;
+        if count > self.rest.len() / 4 {
+            return Err(self
+                .kind
+                .damaged(format!("it claims {count} items in {} bytes", self.rest.len())));
+        }
+        Ok(count)
+    }
+
+    pub fn list(&mut self) -> Result<Vec<u32>> {
+        (0..self.count()?).map(|_| self.u32()).collect()
+    }
+}
+
+/// Replaces the file at `path` whole, or leaves it as it was.
+pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
+    let write = || {
+        // Write through a symbolic link, not over it.
+        let target = path.canonicalize().unwrap_or_else(|_| path.into());
+        let folder =
+            target.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+        let mut file = tempfile::Builder::new().make_in(folder, |name| File::create_new(name))?;
+        if let Ok(old) = target.metadata() {
+            file.as_file().set_permissions(old.permissions())?;
+        }
+        file.write_all(bytes)?;
+        file.as_file().sync_all()?;
+        file.persist(target)?;
+        Ok(())
+    };
+    write().map_err(|source| Error::Io { path: path.into(), source })
+}

@@ -1,0 +1,122 @@
+//! A random sequence of sampler calls, checked against the oracle. The fuzzer runs it too.
+
+mod cases;
+mod oracle;
+
+pub use cases::Dice;
+use cases::Layout;
+use oracle::{Oracle, initial_state, next_state};
+use tokendraw_core::sampling::noise::Noise;
+use tokendraw_core::sampling::{Chain, LogprobMode, LogprobRequest, Sampler, with_simd_level};
+use tokendraw_core::{Error, SimdLevel};
+
+/// Returns how many draws the oracle could judge.
+pub fn check_random_calls(dice: &mut Dice, sizes: &[usize]) -> usize {
+    let vocab_size = dice.pick(sizes);
+    let settings = dice.settings(vocab_size);
+    let prompt_len = dice.below(30);
+    let chain = Chain::new(settings.clone()).unwrap();
+    let mut history = dice.tokens(vocab_size, prompt_len);
+    let mut sampler =
+        Sampler::new(chain.clone(), dice.below(1 << 50) as u64, &history, None).unwrap();
+    // The state at each length of the history, while the oracle can follow it.
+    let mut states = vec![Some(initial_state(&settings)); prompt_len + 1];
+    let mut judged = 0;
+    for _ in 0..8 {
+        let mut state = states[history.len()];
+        match dice.below(8) {
+            0 => {
+                let count = dice.below(6);
+                let tokens = dice.tokens(vocab_size, count);
+                sampler.accept(&tokens).unwrap();
+                history.extend(tokens);
+            }
+            1 => {
+                let count = dice.below(history.len() - prompt_len + 1);
+                sampler.rewind(count).unwrap();
+                history.truncate(history.len() - count);
+            }
+            2 => sampler = Sampler::from_bytes(chain.clone(), &sampler.to_bytes()).unwrap(),
+            _ => {
+                let layout = Layout::random(dice, vocab_size);
+                let mut oracle = Oracle::new(&settings, &history, prompt_len, &layout.seen);
+                if oracle.tokens.is_empty() {
+                    assert!(matches!(sampler.sample(layout.input()), Err(Error::Logits(_))));
+                    continue;
+                }
+                let token = check_paths_agree(&sampler, &layout);
+                settings.order.iter().for_each(|&stage| oracle.apply(stage));
+                let feedback = oracle.steer(state.unwrap_or([1.0; 2]), vocab_size);
+                let stateless = settings.mirostat == 0 && settings.adaptive_target.is_none();
+                state = state.filter(|_| stateless || !oracle.near);
+                if let (Some(old), false) = (state, oracle.near) {
+                    check_distribution(&sampler, &layout, &oracle);
+                    assert_eq!(token, oracle.draw(sampler.seed()), "{settings:?}");
+                    let prob = feedback.iter().find(|entry| entry.0 == token).unwrap().1;
+                    state = Some(next_state(&settings, old, prob));
+                    judged += 1;
+                }
+                assert_eq!(sampler.sample(layout.input()).unwrap(), token);
+                history.push(token);
+            }
+        }
+        states.resize(history.len() + 1, state);
+        assert_eq!(sampler.history(), history);
+    }
+    judged
+}
+
+/// Even at a cut too near for the oracle to call, every instruction set gives the same bits, and
+/// the draw that skips finding the cut gives the winner among the distribution's tokens.
+fn check_paths_agree(sampler: &Sampler, layout: &Layout) -> u32 {
+    let request = LogprobRequest { top: 3, mode: LogprobMode::Final, logsumexp: None };
+    let run = || {
+        (
+            sampler.fork(None).sample_with_logprobs(layout.input(), request).unwrap(),
+            sampler.distribution(layout.input()).unwrap(),
+        )
+    };
+    let (report, distribution) = run();
+    for level in SimdLevel::available() {
+        assert_eq!(
+            with_simd_level(level, run),
+            (report.clone(), distribution.clone()),
+            "{}",
+            level.name()
+        );
+    }
+    let noise = Noise::new(sampler.seed(), sampler.history().len() as u64);
+    let times = distribution
+        .tokens()
+        .iter()
+        .zip(distribution.probs())
+        .map(|(&token, prob)| (token, noise.exponential(token) / prob));
+    assert_eq!(
+        times.min_by(|a, b| a.1.total_cmp(&b.1)).unwrap().0,
+        report.token,
+        "{:?}",
+        sampler.settings()
+    );
+    assert!((report.logprob - distribution.prob(report.token).ln()).abs() < 1e-5);
+    for (logprob, prob) in report.top_logprobs.iter().zip(distribution.probs()) {
+        assert!((logprob.exp() - prob).abs() < 1e-5);
+    }
+    report.token
+}
+
+fn check_distribution(sampler: &Sampler, layout: &Layout, oracle: &Oracle) {
+    let settings = sampler.settings();
+    let explanation = sampler.explain(layout.input()).unwrap();
+    assert_eq!(explanation.stages.last().unwrap().tokens, oracle.tokens.len(), "{settings:?}");
+    let distribution = sampler.distribution(layout.input()).unwrap();
+    let ours: std::collections::HashMap<_, _> =
+        distribution.tokens().iter().zip(distribution.probs()).collect();
+    for ((token, _), prob) in oracle.tokens.iter().zip(oracle.probs()) {
+        assert_eq!(explanation.removed_by(*token), None, "{token} {settings:?}");
+        let got = ours.get(token).map_or(0.0, |prob| **prob);
+        assert!(
+            (got - prob).abs() < 1e-5 + 1e-4 * prob,
+            "token {token}: {got} for {prob} with {settings:?}"
+        );
+    }
+}

@@ -1,0 +1,74 @@
+//! The private module `tokendraw._native`. It converts arguments, forwards, and maps errors.
+
+// Python's keyword arguments are the interface, so functions here have many.
+#![allow(clippy::too_many_arguments)]
+
+mod arrays;
+mod batch;
+mod convert;
+mod distribution;
+mod dlpack;
+mod draft;
+mod drafter;
+mod errors;
+mod inputs;
+mod ouroboros;
+mod pool;
+mod reports;
+mod sampler;
+mod scoring;
+mod settings;
+mod sizing;
+mod verify;
+mod vocabulary;
+
+use pyo3::prelude::*;
+use tokendraw_core::{SimdLevel, limits};
+
+/// The instruction set in use: "avx512", "avx2", "neon" or "scalar". TOKENDRAW_SIMD forces one.
+#[pyfunction]
+fn simd_level() -> PyResult<&'static str> {
+    errors::run(SimdLevel::chosen).map(SimdLevel::name)
+}
+
+#[pyfunction]
+fn simd_levels() -> Vec<&'static str> {
+    SimdLevel::available().into_iter().map(SimdLevel::name).collect()
+}
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::{
+        batch::{sample_batch, verify_batch},
+        convert::{checked_count, checked_ids},
+        distribution::{Distribution, rejection_sample, uniform},
+        draft::Draft,
+        drafter::{DraftRequest, Drafter},
+        errors::LogitsError,
+        ouroboros::{JacobiWindow, Lengthened},
+        pool::CandidatePool,
+        reports::{Explanation, Logprobs, StageReport, logprobs},
+        sampler::Sampler,
+        scoring::Scorer,
+        settings::Chain,
+        simd_level, simd_levels,
+        sizing::{CostModel, Payoff},
+        verify::Verified,
+        vocabulary::Vocabulary,
+    };
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    const MAX_HISTORY: usize = super::limits::MAX_HISTORY;
+    #[pymodule_export]
+    const MAX_VOCABULARY: usize = super::limits::MAX_VOCABULARY;
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        // rust-numpy panics if NumPy is missing when it first needs it.
+        module.py().import("numpy")?;
+        module.py().get_type::<LogitsError>().setattr("rows", ())?;
+        module.add("__version__", env!("CARGO_PKG_VERSION"))
+    }
+}

@@ -1,0 +1,82 @@
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::PyString;
+use pyo3::{PyTraverseError, PyVisit};
+use tokendraw_core::limits::MAX_VOCABULARY;
+use tokendraw_core::sampling::{self as core, Breaker, Breakers, Encode};
+
+use crate::convert;
+use crate::errors::{from_python, require, run, wrong_type};
+
+#[pyclass(frozen, subclass, module = "tokendraw._native")]
+pub struct Vocabulary {
+    inner: core::Vocabulary,
+    encode: Option<Py<PyAny>>,
+}
+
+impl Vocabulary {
+    pub fn breakers(&self, py: Python, breakers: &[Breaker]) -> PyResult<Arc<Breakers>> {
+        let encode = self.encode.as_ref().map(|encode| {
+            move |text: &str| {
+                encode
+                    .bind(py)
+                    .call1((text,))
+                    .and_then(|ids| convert::ids("the result of encode", &ids))
+                    .map_err(from_python)
+            }
+        });
+        run(|| self.inner.breakers(breakers, encode.as_ref().map(|encode| encode as Encode)))
+    }
+}
+
+#[pymethods]
+impl Vocabulary {
+    #[new]
+    #[pyo3(signature = (token_bytes, encode=None))]
+    fn new(token_bytes: &Bound<PyAny>, encode: Option<Bound<PyAny>>) -> PyResult<Self> {
+        if let Some(encode) = encode.as_ref().filter(|encode| !encode.is_callable()) {
+            return Err(wrong_type("encode", "a function from text to ids", encode));
+        }
+        let tokens = convert::each(
+            "token_bytes",
+            "a sequence of bytes",
+            token_bytes,
+            MAX_VOCABULARY,
+            |token| {
+                let bytes = if token.is_instance_of::<PyString>() {
+                    token.call_method0("encode")?
+                } else {
+                    token.clone()
+                };
+                bytes
+                    .extract::<PyBackedBytes>()
+                    .map_err(|_| wrong_type("each of token_bytes", "bytes", token))
+            },
+        )?;
+        Ok(Self {
+            inner: run(|| core::Vocabulary::new(tokens))?,
+            encode: encode.map(Bound::unbind),
+        })
+    }
+
+    fn __len__(&self) -> usize {
+        self.inner.size()
+    }
+
+    /// The bytes of one token.
+    fn token_bytes(&self, token: &Bound<PyAny>) -> PyResult<&[u8]> {
+        let bytes = self.inner.token_bytes(convert::id("token", token)?);
+        require!(bytes.is_some(), "token must be below {}, got {token}", self.inner.size());
+        Ok(bytes.unwrap_or_default())
+    }
+
+    fn _first_difference(&self, other: &Self) -> Option<u32> {
+        self.inner.first_difference(&other.inner)
+    }
+
+    fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
+        visit.call(&self.encode)
+    }
+}
