@@ -8,6 +8,8 @@ pub const MAX_VOCABULARY: usize = 1 << 24;
 pub const MAX_HISTORY: usize = 1 << 24;
 /// The most nodes in a draft.
 pub const MAX_DRAFT: usize = 1 << 16;
+/// The most rows of logits in one call.
+pub const MAX_ROWS: usize = 1 << 20;
 /// The most phrases under one key of a pool, and the most tokens in a phrase.
 pub const MAX_POOL_SIDE: usize = 1 << 10;
 /// The most DRY breakers, and the most bytes or ids in one.

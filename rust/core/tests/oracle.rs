@@ -2,7 +2,8 @@
 
 mod support;
 
-use support::{Dice, check_random_calls};
+use support::{Dice, Layout, check_paths_agree, check_random_calls};
+use tokendraw_core::sampling::{Chain, PromptScope, Sampler, Settings, Stage};
 
 /// `ORACLE_SCALE=100` runs a hundred times the cases.
 fn check(cases: u64, sizes: &[usize]) {
@@ -28,4 +29,37 @@ fn rows_of_many_blocks_give_the_oracles_token() {
 #[test]
 fn rows_of_real_size_give_the_oracles_token() {
     check(16, &[16_500, 40_001]);
+}
+
+/// A long history lets the sampler skip the penalties of tokens that its first cut will drop.
+#[test]
+fn a_long_history_draws_from_the_distribution_of_the_whole_row() {
+    for seed in 0..400 {
+        let (mut dice, vocab_size) = (Dice::new(seed, &[]), 3000);
+        let settings = Settings {
+            repeat_penalty: dice.pick(&[1.0, 1.3, 0.9]),
+            frequency_penalty: dice.pick(&[0.0, 0.3, 4.0]),
+            presence_penalty: dice.pick(&[0.1, 2.0]),
+            penalty_window: None,
+            prompt_counts_for: PromptScope {
+                repeat: true,
+                frequency: true,
+                presence: true,
+                dry: true,
+            },
+            no_repeat_ngram: 0,
+            top_k: dice.pick(&[0, 1, 10, 40]),
+            min_p: dice.pick(&[0.0, 0.02, 0.3]),
+            order: Stage::DEFAULT_ORDER.into(),
+            ..dice.settings(vocab_size)
+        };
+        let mut prompt: Vec<_> =
+            (0..dice.pick(&[1500, 6000])).map(|_| dice.below(vocab_size) as u32).collect();
+        prompt.extend_from_within(100..104);
+        let sampler = Sampler::new(Chain::new(settings).unwrap(), seed, &prompt, None).unwrap();
+        let layout = Layout::random(&mut dice, vocab_size);
+        if sampler.distribution(layout.input()).is_ok() {
+            (0..4).for_each(|stream| _ = check_paths_agree(&sampler.fork(Some(stream)), &layout));
+        }
+    }
 }

@@ -3,7 +3,7 @@
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
-use tokendraw_core::limits::MAX_VOCABULARY;
+use tokendraw_core::limits::{MAX_ROWS, MAX_VOCABULARY};
 use tokendraw_core::sampling::Input;
 use tokendraw_core::{Mask, Row};
 
@@ -113,7 +113,12 @@ impl Step {
 pub struct Table {
     name: &'static str,
     pub len: usize,
-    source: Result<Array, Py<PyAny>>,
+    source: Source,
+}
+
+enum Source {
+    Whole(Array),
+    Sequence(Py<PyAny>),
 }
 
 impl Table {
@@ -123,13 +128,16 @@ impl Table {
             && (value.hasattr("__dlpack__")?
                 || value.hasattr("__array__")?
                 || pyo3::types::PyMemoryView::from(value).is_ok());
-        if is_array {
-            let array = Array::new(name, value)?;
-            return Ok(Self { name, len: array.rows(), source: Ok(array) });
-        }
-        let len =
-            value.len().map_err(|_| wrong_type(name, "an array or a sequence of rows", value))?;
-        Ok(Self { name, len, source: Err(value.clone().unbind()) })
+        let (len, source) = if is_array {
+            Array::new(name, value).map(|array| (array.rows(), Source::Whole(array)))?
+        } else {
+            let len = value
+                .len()
+                .map_err(|_| wrong_type(name, "an array or a sequence of rows", value))?;
+            (len, Source::Sequence(value.clone().unbind()))
+        };
+        require!(len <= MAX_ROWS, "{name} may hold {MAX_ROWS} rows, got {len}");
+        Ok(Self { name, len, source })
     }
 
     /// A table that must have `len` rows, each of which is `one_for`.
@@ -147,8 +155,8 @@ impl Table {
     /// `None` where a sequence holds `None`.
     pub fn get(&self, py: Python, row: usize) -> PyResult<Option<Array>> {
         match &self.source {
-            Ok(array) => array.row(py, row).map(Some),
-            Err(rows) => {
+            Source::Whole(array) => array.row(py, row).map(Some),
+            Source::Sequence(rows) => {
                 let item = rows.bind(py).get_item(row)?;
                 (!item.is_none()).then(|| one_row(self.name, &item)).transpose()
             }

@@ -9,19 +9,20 @@ use crate::draft::Draft;
 use crate::errors::run;
 use crate::inputs::Table;
 use crate::pool::{CandidatePool, shared};
+use crate::sizing::Payoff;
 
 /// Runs `work` on the pool, with a function that gives the model's best token after a node.
 fn with_best(
     pool: &CandidatePool,
     logits: &Bound<PyAny>,
-    work: impl FnOnce(&mut core::CandidatePool, &dyn Fn(usize) -> Result<u32>) -> Result<()>,
+    work: impl FnOnce(&mut core::CandidatePool, &dyn Fn(i32) -> Result<u32>) -> Result<()>,
 ) -> PyResult<()> {
     Table::new("logits", logits)?.with_logits(logits.py(), |rows: &[Row]| {
         let mut pool = shared(&pool.0);
         let vocab_size = pool.vocab_size();
-        let best = |node: usize| {
+        let best = |node: i32| {
             let row = rows
-                .get(node + 1)
+                .get((node + 1) as usize)
                 .ok_or_else(|| Error::Invalid(format!("logits has no row for node {node}")))?;
             Ok(top_tokens(*row, vocab_size, 1)?[0].0)
         };
@@ -62,18 +63,23 @@ impl Lengthened {
     #[new]
     fn new(
         pool: &CandidatePool,
+        payoff: &Payoff,
         text: Vec<u32>,
         chain: Vec<u32>,
+        own: Vec<f64>,
         branches: usize,
-        max_nodes: usize,
     ) -> PyResult<Self> {
-        run(|| core::Lengthened::new(&shared(&pool.0), &text, &chain, branches, max_nodes))
+        run(|| core::Lengthened::new(&shared(&pool.0), &payoff.0, &text, &chain, &own, branches))
             .map(Self)
     }
 
     #[getter]
     fn draft(&self) -> Draft {
-        self.0.tree.clone().into()
+        Draft { probs: Some(self.0.probs.clone()), ..self.0.tree.clone().into() }
+    }
+
+    fn judge(&self, payoff: &mut Payoff, tokens: Vec<u32>) {
+        self.0.judge(&mut payoff.0, &tokens);
     }
 
     fn harvest(
@@ -86,6 +92,7 @@ impl Lengthened {
     }
 
     fn refine(&self, pool: &CandidatePool, logits: &Bound<PyAny>) -> PyResult<()> {
-        with_best(pool, logits, |pool, best| self.0.refine(pool, best))
+        let fed = logits.len()?.saturating_sub(1);
+        with_best(pool, logits, |pool, best| self.0.refine(pool, fed, best))
     }
 }

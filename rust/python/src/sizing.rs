@@ -25,6 +25,10 @@ impl CostModel {
         })
     }
 
+    fn record_prompt(&mut self, tokens: usize, seconds: f64) {
+        self.0.record_prompt(tokens, seconds);
+    }
+
     fn seconds(&self, width: usize) -> Option<f64> {
         self.0.seconds(width)
     }
@@ -39,7 +43,7 @@ impl CostModel {
 }
 
 #[pyclass(module = "tokendraw._native")]
-pub struct Payoff(core::Payoff);
+pub struct Payoff(pub core::Payoff);
 
 #[pymethods]
 impl Payoff {
@@ -62,15 +66,5 @@ impl Payoff {
 
     fn should_extend(&self, target: &CostModel, own: Vec<f64>, bar: f64) -> PyResult<bool> {
         run(|| Ok(self.0.should_extend(&target.0, &own, bar)))
-    }
-
-    fn lengthened_width(
-        &self,
-        target: &mut CostModel,
-        own: Vec<f64>,
-        branches: usize,
-        length: usize,
-    ) -> PyResult<usize> {
-        run(|| Ok(self.0.lengthened_width(&mut target.0, &own, branches, length)))
     }
 }

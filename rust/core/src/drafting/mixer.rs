@@ -99,6 +99,9 @@ pub struct Forecast {
 pub struct Mixer {
     /// Each weight with the sum of its squared gradients.
     weights: Vec<[f32; 2]>,
+    /// How much more often than expected the text has lately gone its own way, as a logit. It moves
+    /// fast, and stays with one request.
+    novelty: f32,
 }
 
 impl Mixer {
@@ -108,7 +111,7 @@ impl Mixer {
     const SETTLED: f32 = 400.0;
 
     pub fn new() -> Self {
-        Self { weights: vec![[0.0; 2]; WEIGHTS] }
+        Self { weights: vec![[0.0; 2]; WEIGHTS], novelty: 0.0 }
     }
 
     pub fn forecast(&self, evidence: &Evidence, out: &mut Forecast) {
@@ -125,7 +128,7 @@ impl Mixer {
                 self.weights[usize::from(feature)][0];
         }
         let corrected = |chance: f32, logit: f32| chance * logit.clamp(-30.0, 30.0).exp();
-        out.other = corrected(unexplained, out.logits[out.candidates.len()]);
+        out.other = corrected(unexplained, out.logits[out.candidates.len()] + self.novelty);
         let mut total = out.other;
         for (candidate, &logit) in out.candidates.iter_mut().zip(&out.logits) {
             candidate.chance = corrected(candidate.chance, logit);
@@ -139,6 +142,7 @@ impl Mixer {
     pub fn learn(&mut self, forecast: &Forecast, token: u32) {
         let right =
             forecast.tokens.iter().position(|&other| other == token).map(|place| place as u8);
+        self.novelty = 0.97 * self.novelty + 0.25 * (f32::from(right.is_none()) - forecast.other);
         for &(place, feature) in &forecast.features {
             let chance = place
                 .map_or(forecast.other, |place| forecast.candidates[usize::from(place)].chance);
@@ -178,7 +182,7 @@ impl Mixer {
             bits.len() == 2 * WEIGHTS && weights.iter().all(fits),
             "its calibration is not well formed"
         );
-        Ok(Self { weights })
+        Ok(Self { weights, novelty: 0.0 })
     }
 }
 
@@ -195,9 +199,9 @@ impl Forecast {
                 (source as usize * LEVELS + level, successors.total, successors.iter().count());
             // Room is left for a new token: the more, the shorter the context and the more varied.
             let doubt = match (source, level) {
-                (Source::Recycled, _) => total as f32 * 1.5,
+                (Source::Recycled, _) => total as f32 * [4.0, 2.5, 1.5][level],
                 (_, 0) => 40.0,
-                (Source::Request, _) => 1.5 + distinct as f32,
+                (Source::Request, 2..) => 1.5 + distinct as f32,
                 _ => 3.0 + distinct as f32,
             };
             let unit = left / (total as f32 + doubt);

@@ -2,14 +2,14 @@
 
 use std::collections::VecDeque;
 
-use super::CandidatePool;
+use super::{CandidatePool, Payoff, WIDTHS};
 use crate::error::{Result, ensure};
 use crate::limits::{MAX_DRAFT, check_ids};
 use crate::tree::{ROOT, Tree};
 
-/// A model's best token after a node. It is asked only where it is needed.
-pub trait Best: FnMut(usize) -> Result<u32> {}
-impl<F: FnMut(usize) -> Result<u32>> Best for F {}
+/// A model's best token after a node, or after the text for -1. It is asked only where it is needed.
+pub trait Best: FnMut(i32) -> Result<u32> {}
+impl<F: FnMut(i32) -> Result<u32>> Best for F {}
 
 /// The guesses of Lookahead decoding, which ride along with the draft model's passes and settle
 /// into phrases for the pool.
@@ -20,7 +20,7 @@ pub struct JacobiWindow {
     /// Each column, the oldest row first.
     columns: Vec<VecDeque<u32>>,
     /// The node of each column's last cell in the pass under way.
-    ends: Vec<usize>,
+    ends: Vec<i32>,
 }
 
 impl JacobiWindow {
@@ -49,8 +49,7 @@ impl JacobiWindow {
         for column in &self.columns[..columns] {
             above = tree.push(above, column[0]);
             self.ends
-                .push(column.iter().skip(1).fold(above, |parent, &token| tree.push(parent, token))
-                    as usize);
+                .push(column.iter().skip(1).fold(above, |parent, &token| tree.push(parent, token)));
         }
         Ok(tree)
     }
@@ -66,43 +65,107 @@ impl JacobiWindow {
     }
 }
 
-/// A draft model's chain, with the pool's phrases hanging off its end.
+/// A draft model's chain, which may be empty, with the pool's phrases hanging off its end.
 #[derive(Clone, Debug)]
 pub struct Lengthened {
     pub tree: Tree,
+    /// The chance that each node is accepted.
+    pub probs: Vec<f64>,
     chain_len: usize,
-    /// The phrases that fitted whole, with their nodes.
+    /// For each node past the chain, how many tokens before it the pool has seen lead to it. A node
+    /// that is not its parent's first child counts 0.
+    overlaps: Vec<usize>,
+    /// The key of the phrases, and each phrase with its nodes.
+    key: u32,
     branches: Vec<(Vec<u32>, Vec<i32>)>,
 }
 
 impl Lengthened {
-    /// Hangs up to `branches` phrases off `chain`, which follows `text`, within `max_nodes` in all.
+    /// The first branch follows the pool for as long as it keeps this much of the chain's chance.
+    const TRUNK_SHARE: f64 = 0.15;
+
+    /// Hangs up to `branches` branches off `chain`, which follows `text`. `own` holds the draft
+    /// model's probability for each token of the chain.
     ///
-    /// They are the newest under its last token, but first the one that the text itself leads into.
+    /// The first is made of the phrases that the text itself leads into, and the others are the
+    /// newest under the last token.
     pub fn new(
         pool: &CandidatePool,
+        payoff: &Payoff,
         text: &[u32],
         chain: &[u32],
+        own: &[f64],
         branches: usize,
-        max_nodes: usize,
     ) -> Result<Self> {
-        check_ids("chain", chain, pool.vocab_size())?;
-        let mut lengthened =
-            Self { tree: Tree::chain(chain.into())?, chain_len: chain.len(), branches: Vec::new() };
-        let Some(&last) = chain.last() else { return Ok(lengthened) };
-        let led = pool.propose(&[text, chain].concat(), pool.phrase_length(), false)?;
-        let mut phrases: Vec<_> = pool.phrases(last).collect();
-        phrases.sort_by_key(|phrase| {
-            std::cmp::Reverse(phrase.iter().zip(led.tokens()).take_while(|(a, b)| a == b).count())
-        });
-        for phrase in phrases.into_iter().take(branches) {
-            let nodes =
-                lengthened.tree.graft(chain.len() as i32 - 1, phrase, max_nodes.min(MAX_DRAFT));
-            if nodes.len() == phrase.len() {
-                lengthened.branches.push((phrase.into(), nodes));
-            }
+        let mut text = [text, chain].concat();
+        check_ids("text", &text, pool.vocab_size())?;
+        ensure!(
+            own.len() == chain.len() && !text.is_empty(),
+            "lengthening needs a text, and a probability for each token of the chain"
+        );
+        let mut this = Self {
+            tree: Tree::chain(chain.into())?,
+            probs: payoff.reach(own).collect(),
+            chain_len: chain.len(),
+            overlaps: Vec::new(),
+            key: text[text.len() - 1],
+            branches: Vec::new(),
+        };
+        let (end, mut share) = (chain.len() as i32 - 1, 1.0);
+        let mut node = end;
+        while branches > 0
+            && share >= Self::TRUNK_SHARE
+            && this.overlaps.len() < WIDTHS[WIDTHS.len() - 1]
+            && let Some((token, overlap)) = pool.continuation(&text)
+        {
+            node = this.add(payoff, node, token, overlap);
+            share *= payoff.phrase_chance(overlap);
+            text.push(token);
         }
-        Ok(lengthened)
+        let leads = |phrase: &&[u32]| Some(&phrase[0]) == this.tree.tokens().get(chain.len());
+        let led = pool.phrases(this.key).find(leads);
+        for phrase in led
+            .into_iter()
+            .chain(pool.phrases(this.key).filter(|phrase| Some(*phrase) != led))
+            .take(branches)
+        {
+            let mut nodes = Vec::new();
+            for (place, &token) in phrase.iter().enumerate() {
+                let parent = nodes.last().copied().unwrap_or(end);
+                let is_first = !this.tree.parents()[chain.len()..].contains(&parent);
+                nodes.push(match this.tree.child(parent, token) {
+                    Some(node) => node,
+                    None if is_first => this.add(payoff, parent, token, place + 1),
+                    None if branches > 1 => this.add(payoff, parent, token, 0),
+                    // A single branch must stay a chain.
+                    None => break,
+                });
+            }
+            this.branches.push((phrase.into(), nodes));
+        }
+        Ok(this)
+    }
+
+    fn add(&mut self, payoff: &Payoff, parent: i32, token: u32, overlap: usize) -> i32 {
+        let reach = usize::try_from(parent).map_or(1.0, |parent| self.probs[parent]);
+        self.probs.push(reach * payoff.phrase_chance(overlap));
+        self.overlaps.push(overlap);
+        self.tree.push(parent, token)
+    }
+
+    /// Learns from the tokens that really came, also about nodes that were never fed.
+    pub fn judge(&self, payoff: &mut Payoff, tokens: &[u32]) {
+        let mut node = ROOT;
+        for &token in tokens {
+            let pooled = self.tree.parents().iter().zip(self.tree.tokens()).skip(self.chain_len);
+            for ((_, &guess), &overlap) in
+                pooled.zip(&self.overlaps).filter(|((parent, _), _)| **parent == node)
+            {
+                payoff.record_phrase(overlap, guess == token);
+            }
+            let Some(child) = self.tree.child(node, token) else { return };
+            node = child;
+        }
     }
 
     /// After a rejection, saves the stretches past it with which the target agreed.
@@ -115,19 +178,22 @@ impl Lengthened {
         if accepted + pool.phrase_length() > self.chain_len {
             return Ok(());
         }
-        let target = (accepted..self.chain_len).map(best).collect::<Result<Vec<_>>>()?;
+        let target =
+            (accepted as i32..self.chain_len as i32).map(best).collect::<Result<Vec<_>>>()?;
         pool.harvest(&self.tree.tokens()[accepted..self.chain_len], &target)
     }
 
-    /// Replaces each branch in the pool by the target's own predictions along it.
-    pub fn refine(&self, pool: &mut CandidatePool, mut best: impl Best) -> Result<()> {
+    /// Replaces each phrase that lay within the first `fed` nodes by the target's own predictions
+    /// along it.
+    pub fn refine(&self, pool: &mut CandidatePool, fed: usize, mut best: impl Best) -> Result<()> {
         for (phrase, nodes) in self.branches.iter().rev() {
-            let last = self.chain_len - 1;
-            let before = std::iter::once(last)
-                .chain(nodes.iter().map(|&node| node as usize))
-                .take(nodes.len());
-            let predicted = before.map(&mut best).collect::<Result<Vec<_>>>()?;
-            pool.replace(self.tree.tokens()[last], phrase, &predicted)?;
+            let before = std::iter::once(self.chain_len as i32 - 1)
+                .chain(nodes.iter().copied())
+                .take(phrase.len());
+            if before.clone().filter(|&node| node < fed as i32).count() == phrase.len() {
+                let predicted = before.map(&mut best).collect::<Result<Vec<_>>>()?;
+                pool.replace(self.key, phrase, &predicted)?;
+            }
         }
         Ok(())
     }

@@ -9,13 +9,16 @@ const BANDS: usize = 8;
 pub struct Payoff {
     /// Accepted and judged tokens, in each band of the draft model's own probability.
     bands: [[f64; 2]; BANDS],
-    /// The same over all bands, with a shorter memory.
+    /// The same for the pool's tokens, by their overlap with the text.
+    phrases: [[f64; 2]; BANDS],
+    /// The draft model's over all bands, with a shorter memory.
     overall: [f64; 2],
     /// The seconds, tokens and passes of its latest passes, fading.
     work: [f64; 3],
     /// Steps since it last ran, and how many may go by before it is tried again.
     idle: u32,
     patience: u32,
+    was_all_right: bool,
 }
 
 impl Default for Payoff {
@@ -25,7 +28,15 @@ impl Default for Payoff {
         let bands = std::array::from_fn(|band| {
             [4.0 * (0.3 + 0.65 * (band as f64 + 0.5) / BANDS as f64), 4.0]
         });
-        Self { bands, overall: [4.0, 6.0], work: [0.0; 3], idle: 0, patience: Self::LEAST_PATIENCE }
+        Self {
+            bands,
+            phrases: [0.08, 0.2, 0.4, 0.55, 0.7, 0.8, 0.88, 0.9].map(|chance| [6.0 * chance, 6.0]),
+            overall: [4.0, 6.0],
+            work: [0.0; 3],
+            idle: 0,
+            patience: Self::LEAST_PATIENCE,
+            was_all_right: false,
+        }
     }
 }
 
@@ -40,9 +51,6 @@ fn fade([hits, trials]: [f64; 2], kept: f64, hit: bool) -> [f64; 2] {
 impl Payoff {
     const LEAST_PATIENCE: u32 = 8;
     const MOST_PATIENCE: u32 = 128;
-    /// The chance that a phrase's first token follows a draft, and that each next one does.
-    const BRANCH_START: f64 = 0.25;
-    const BRANCH_STEP: f64 = 0.65;
 
     /// Notes one forward pass of the draft model.
     pub fn record_pass(&mut self, seconds: f64, tokens: usize) {
@@ -57,9 +65,8 @@ impl Payoff {
             *band = fade(*band, 0.98, place < accepted);
             self.overall = fade(self.overall, 0.95, place < accepted);
         }
-        // A trial that went well is followed up at once.
-        if accepted >= own.len() && !own.is_empty() && self.patience > Self::LEAST_PATIENCE {
-            (self.idle, self.patience) = (Self::LEAST_PATIENCE, Self::LEAST_PATIENCE);
+        if !own.is_empty() {
+            self.was_all_right = accepted >= own.len();
         }
     }
 
@@ -68,7 +75,7 @@ impl Payoff {
     }
 
     /// The chance that each token of a draft is accepted.
-    fn reach<'a>(&'a self, own: &'a [f64]) -> impl Iterator<Item = f64> + 'a {
+    pub(super) fn reach<'a>(&'a self, own: &'a [f64]) -> impl Iterator<Item = f64> + 'a {
         own.iter().scan(1.0, |reach, &probability| {
             let [accepted, judged] = self.bands[band(probability)];
             *reach *= accepted / judged;
@@ -102,6 +109,12 @@ impl Payoff {
             return true;
         }
         self.idle += 1;
+        // A trial that went well is followed up at once, if being right could pay at all.
+        let is_quick =
+            self.token_seconds().is_some_and(|seconds| seconds * rival_rate.max(plain) < 0.5);
+        if std::mem::take(&mut self.was_all_right) && is_quick {
+            return true;
+        }
         let is_due = self.idle > self.patience;
         if is_due {
             (self.idle, self.patience) = (0, (self.patience * 2).min(Self::MOST_PATIENCE));
@@ -125,22 +138,14 @@ impl Payoff {
         gain >= break_even().unwrap_or(0.3).min(bar)
     }
 
-    /// How many nodes a draft should have once phrases of `length` tokens hang off its end.
-    pub fn lengthened_width(
-        &self,
-        target: &mut CostModel,
-        own: &[f64],
-        branches: usize,
-        length: usize,
-    ) -> usize {
-        let mut probs: Vec<_> = self.reach(own).collect();
-        let end = probs.last().copied().unwrap_or(0.0) * Self::BRANCH_START;
-        let chance = |node: usize| {
-            end * Self::BRANCH_STEP.powi((node % length) as i32) / (1 + node / length) as f64
-        };
-        probs
-            .extend((0..branches.saturating_mul(length).min(WIDTHS[WIDTHS.len() - 1])).map(chance));
-        // The chain is drawn and paid for, and its rung of widths may have room to spare.
-        target.choose(&probs).0.max(target.widest_free(own.len(), 0.02))
+    /// The chance of a pool's token, given its parent, by how many tokens lead to it.
+    pub(super) fn phrase_chance(&self, overlap: usize) -> f64 {
+        let [accepted, judged] = self.phrases[overlap.min(BANDS - 1)];
+        accepted / judged
+    }
+
+    pub(super) fn record_phrase(&mut self, overlap: usize, accepted: bool) {
+        let band = &mut self.phrases[overlap.min(BANDS - 1)];
+        *band = fade(*band, 0.98, accepted);
     }
 }

@@ -149,7 +149,7 @@ impl CandidatePool {
         let known = text.len();
         let trunk_nodes = if tree { max_nodes - max_nodes / 3 } else { max_nodes };
         while text.len() - known < trunk_nodes
-            && let Some(token) = self.continuation(&text)
+            && let Some((token, _)) = self.continuation(&text)
         {
             text.push(token);
         }
@@ -163,13 +163,14 @@ impl CandidatePool {
         Ok(draft)
     }
 
-    /// The next token of the newest phrase that, with its key, overlaps the end of `text` the most.
-    pub(super) fn continuation(&self, text: &[u32]) -> Option<u32> {
+    /// The next token of the newest phrase that, with its key, overlaps the end of `text` the most,
+    /// and the length of that overlap.
+    pub(super) fn continuation(&self, text: &[u32]) -> Option<(u32, usize)> {
         (1..=self.phrase_length.min(text.len())).rev().find_map(|overlap| {
             let (&key, rest) = text[text.len() - overlap..].split_first()?;
             self.phrases(key)
                 .find(|phrase| phrase.starts_with(rest))
-                .map(|phrase| phrase[rest.len()])
+                .map(|phrase| (phrase[rest.len()], overlap))
         })
     }
 

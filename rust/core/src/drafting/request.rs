@@ -112,7 +112,7 @@ impl Request {
         out: &mut Forecast,
     ) {
         let contexts = Contexts::of(text);
-        let pooled = pool.and_then(|pool| pool.continuation(text));
+        let pooled = pool.and_then(|pool| pool.continuation(text)).map(|(token, _)| token);
         let pooled =
             pooled.filter(|&token| (token as usize) < self.vocab_size).map(Successors::one);
         let mut evidence: Evidence = Default::default();

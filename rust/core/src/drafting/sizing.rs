@@ -5,6 +5,9 @@ pub const WIDTHS: [usize; 12] = [0, 1, 2, 3, 5, 7, 11, 15, 23, 31, 47, 63];
 
 const SAMPLES: usize = 5;
 
+/// A number of rows, and their time.
+type Point = (f64, f64);
+
 #[derive(Clone, Default)]
 struct Timings {
     /// The latest times, relative to the model's pace when they were taken.
@@ -28,6 +31,9 @@ pub struct CostModel {
     /// Follows what slows all widths alike, such as a growing context or a busy machine.
     pace: f64,
     steps: u64,
+    prompt: Option<Point>,
+    /// By what share the last choice might have been beaten, at best.
+    hope: f64,
     /// How much time probes may still waste, in plain steps.
     credit: f64,
     /// For a probe that is under way: its rung, and how long it may take and lose nothing.
@@ -40,7 +46,9 @@ impl Default for CostModel {
             timings: Default::default(),
             pace: 1.0,
             steps: 0,
-            credit: Self::MOST_CREDIT / 2.0,
+            prompt: None,
+            hope: 0.0,
+            credit: 1.0,
             probe: None,
         }
     }
@@ -54,9 +62,34 @@ fn rows(rung: usize) -> f64 {
     WIDTHS[rung] as f64 + 1.0
 }
 
+/// Of equal rates, the narrowest.
+fn fastest(rungs: impl Iterator<Item = usize>, rate: impl Fn(usize) -> f64) -> usize {
+    rungs.reduce(|best, other| if rate(other) > rate(best) { other } else { best }).unwrap_or(0)
+}
+
+/// The expected and the least plausible time for a number of rows that has not been measured.
+///
+/// One row often has a kernel of its own, so the step from there says little about wider ones.
+fn guess(known: &[Point], rows: f64) -> (f64, f64) {
+    let Some(place) = known.iter().rposition(|point| point.0 < rows) else {
+        return (known[0].1, known[0].1 / 2.0);
+    };
+    let below = known[place];
+    let exponent = |low: Point, high: Point| (high.1 / low.1).ln() / (high.0 / low.0).ln();
+    let rising = |exponent: f64| below.1 * (rows / below.0).powf(exponent);
+    let expected = match (known.get(place + 1), known[..place].iter().find(|point| point.0 > 1.0)) {
+        (Some(&above), _) if below.0 == 1.0 => rising(exponent(below, above)),
+        (Some(above), _) => below.1 + (above.1 - below.1) * (rows - below.0) / (above.0 - below.0),
+        (None, Some(&first)) => rising((exponent(first, below) + 0.2).clamp(0.3, 1.0)),
+        (None, None) if place > 0 => rising((exponent(known[0], below) + 0.2).clamp(0.3, 0.7)),
+        (None, None) => rising(0.8),
+    };
+    (expected, expected.min(below.1))
+}
+
 impl CostModel {
-    /// The share of all time that may go to trying widths that seem worse.
-    const PROBE_SHARE: f64 = 0.015;
+    /// The share of all time that may go to trying widths that seem worse. With much to hope for, it is more.
+    const PROBE_SHARE: f64 = 0.01;
     const MOST_CREDIT: f64 = 3.0;
 
     /// Notes how long a step with `width` draft nodes took.
@@ -84,7 +117,10 @@ impl CostModel {
             .filter(|probe| probe.0 == rung(width))
             .map_or(0.0, |probe| (seconds - probe.1).max(0.0));
         let plain = self.seconds(0).unwrap_or(seconds);
-        self.credit = (self.credit + (Self::PROBE_SHARE * seconds - wasted) / plain)
+        self.credit = (self.credit
+            + ((Self::PROBE_SHARE + (0.03 * (self.hope - 0.5)).clamp(0.0, 0.1)) * seconds
+                - wasted)
+                / plain)
             .clamp(-Self::MOST_CREDIT, Self::MOST_CREDIT);
     }
 
@@ -93,35 +129,41 @@ impl CostModel {
         self.estimates().map(|estimates| estimates[rung(width)].0)
     }
 
+    /// Notes the time of a long stretch of new text. It is no step, but it shows for free what a
+    /// wide one may cost.
+    pub fn record_prompt(&mut self, tokens: usize, seconds: f64) {
+        let point = (tokens as f64, seconds / self.pace);
+        let is_quicker = |old: Point| point.1 / point.0 < old.1 / old.0;
+        if tokens >= 16
+            && seconds > 0.0
+            && seconds.is_finite()
+            && self.prompt.is_none_or(is_quicker)
+        {
+            self.prompt = Some(point);
+        }
+    }
+
     /// For each rung, its expected time and the least that it might plausibly be.
     fn estimates(&self) -> Option<[(f64, f64); WIDTHS.len()]> {
-        let known: Vec<_> = (0..)
-            .zip(&self.timings)
-            .filter_map(|(rung, timings)| Some((rung, timings.typical()? * self.pace)))
-            .collect();
-        let slope = |low: (usize, f64), high: (usize, f64)| {
-            (high.1 / low.1).ln() / (rows(high.0) / rows(low.0)).ln()
-        };
-        let first = *known.first()?;
+        let measured = self
+            .timings
+            .iter()
+            .enumerate()
+            .filter_map(|(rung, timings)| Some((rows(rung), timings.typical()?)));
+        let mut known: Vec<Point> = measured.collect();
+        let widest = known.last()?.0;
+        known.extend(self.prompt.filter(|prompt| prompt.0 >= 2.0 * widest));
         Some(std::array::from_fn(|rung| {
-            let Some(place) = known.iter().rposition(|other| other.0 <= rung) else {
-                return (first.1, first.1 / 2.0);
+            let Timings { recent, last_step } = &self.timings[rung];
+            let (expected, least) = match self.timings[rung].typical() {
+                Some(time) => {
+                    let doubt = 0.25 / recent.len().pow(2) as f64
+                        + (self.steps - last_step) as f64 / 1000.0;
+                    (time, time * (1.0 - doubt.min(0.6)))
+                }
+                None => guess(&known, rows(rung)),
             };
-            let below = known[place];
-            if below.0 == rung {
-                let Timings { recent, last_step } = &self.timings[rung];
-                let doubt = 0.25 / (recent.len() * recent.len()) as f64
-                    + (self.steps - last_step) as f64 / 1000.0;
-                return (below.1, below.1 * (1.0 - doubt.min(0.6)));
-            }
-            // Between measured widths the time is interpolated, and past them it goes on rising.
-            let exponent = match known.get(place + 1) {
-                Some(&above) => slope(below, above),
-                None if place > 0 => (slope(first, below) + 0.2).clamp(0.3, 1.0),
-                None => 0.8,
-            };
-            let expected = below.1 * (rows(rung) / rows(below.0)).powf(exponent);
-            (expected, expected.min(below.1))
+            (expected * self.pace, least * self.pace)
         }))
     }
 
@@ -131,28 +173,24 @@ impl CostModel {
     /// only might be better, to find out.
     pub fn choose(&mut self, probs: &[f64]) -> (usize, f64) {
         self.probe = None;
-        let Some(estimates) = self.estimates() else {
-            return (0, 0.0);
-        };
+        let Some(estimates) = self.estimates() else { return (0, 0.0) };
         let width = |rung: usize| WIDTHS[rung].min(probs.len());
         let tokens: Vec<_> = (0..=rung(probs.len()))
             .map(|rung| 1.0 + probs[..width(rung)].iter().sum::<f64>())
             .collect();
-        // Of equal rates the narrowest wins.
-        let fastest = |rungs: &mut dyn Iterator<Item = usize>, time: fn((f64, f64)) -> f64| {
-            rungs
-                .map(|rung| (rung, tokens[rung] / time(estimates[rung])))
-                .reduce(|best, other| if other.1 > best.1 { other } else { best })
-        };
-        let (best, rate) = fastest(&mut (0..tokens.len()), |time| time.0).unwrap_or_default();
-        let affordable = |&rung: &usize| {
-            estimates[rung].0 - tokens[rung] / rate <= self.credit.max(0.0) * estimates[0].0
-        };
-        let hopeful = fastest(&mut (0..tokens.len()).filter(affordable), |time| time.1)
-            .map_or(best, |found| found.0);
-        if hopeful != best {
-            self.probe = Some((hopeful, tokens[hopeful] / rate));
+        let expected = |rung: usize| tokens[rung] / estimates[rung].0;
+        let hoped = |rung: usize| tokens[rung] / estimates[rung].1;
+        let best = fastest(0..tokens.len(), expected);
+        let rate = expected(best);
+        // The more there is to gain, the sooner it is worth finding out.
+        self.hope = hoped(fastest(0..tokens.len(), hoped)) / rate - 1.0;
+        let loss = |rung: usize| (estimates[rung].0 - tokens[rung] / rate) / estimates[0].0;
+        let hopeful =
+            fastest((0..tokens.len()).filter(|&rung| loss(rung) <= self.credit.max(1e-9)), hoped);
+        if hoped(hopeful) < 1.05 * hoped(best) {
+            return (width(best), rate);
         }
+        self.probe = Some((hopeful, tokens[hopeful] / rate));
         (width(hopeful), rate)
     }
 

@@ -76,7 +76,6 @@ impl<'a> From<&'a [f32]> for Blocks<'a> {
 impl<'a> Blocks<'a> {
     #[inline(always)]
     pub fn new(row: Row<'a>, allowed: &'a [u32], overlay: &'a Overlay) -> Self {
-        debug_assert!(row.is_packed());
         Self { row, allowed, edited: &overlay.edited, edits: &overlay.values }
     }
 

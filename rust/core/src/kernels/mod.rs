@@ -4,6 +4,7 @@
 //! same bits everywhere: sums are in fixed point, and multiply-adds are always fused.
 
 mod blocks;
+mod edit;
 mod level;
 mod row;
 mod scan;
@@ -11,8 +12,9 @@ mod select;
 mod sums;
 
 pub use blocks::{BLOCK, Blocks, Overlay};
+pub use edit::edit;
 pub use level::SimdLevel;
 pub use row::{Format, Mask, Row};
-pub use scan::{block_maxima, largest, map_indexed, repair_maxima, smallest};
+pub use scan::{block_maxima, largest, map_indexed, smallest};
 pub use select::{Cut, List, Order, count, first_at_least, gather, leaders, visit_block};
 pub use sums::{Fixed, Softmax, deviation, fixed, mass, mass_and_gap, mass_of, to_float, weights};

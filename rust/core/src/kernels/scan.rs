@@ -85,10 +85,10 @@ pub fn block_maxima(level: SimdLevel, blocks: &Blocks, maxima: &mut Vec<f32>) ->
 }
 
 /// Recomputes every maximum that is marked stale by +inf.
-pub fn repair_maxima(level: SimdLevel, blocks: &Blocks, maxima: &mut [f32]) {
+pub(super) fn repair_maxima(level: SimdLevel, blocks: &Blocks, maxima: &mut [f32]) {
     dispatch!(level, simd => {
-        for (group, maxima) in maxima.chunks_exact_mut(BLOCK).enumerate() {
-            let marks: [f32; BLOCK] = std::array::from_fn(|block| maxima[block]);
+        for (group, maxima) in maxima.as_chunks_mut::<BLOCK>().0.iter_mut().enumerate() {
+            let marks = *maxima;
             for block in OpenBlocks::new(simd, &marks, f32::INFINITY) {
                 maxima[block] = lane_maxima(blocks.load(simd, group * BLOCK + block)).reduce_max();
             }

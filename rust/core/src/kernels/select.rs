@@ -1,6 +1,6 @@
 //! Finding and collecting the tokens that rank before a cut, without a sort.
 
-use fearless_simd::{f32x16, i32x16, prelude::*};
+use fearless_simd::{f32x16, i32x16, mask32x16, prelude::*, u32x16};
 
 use super::blocks::{Block, LANES, OpenBlocks};
 use super::level::dispatch;
@@ -83,6 +83,25 @@ impl List {
     pub fn push(&mut self, index: u32, value: f32) {
         self.indices.push(index);
         self.values.push(value);
+    }
+
+    #[inline(always)]
+    fn extend_compressed<S: Simd>(&mut self, simd: S, values: &Block<S>, block: usize, bits: u128) {
+        let mut len = self.len();
+        self.indices.extend([0; BLOCK]);
+        self.values.extend([0.0; BLOCK]);
+        let lanes = u32x16::from_fn(simd, |lane| (block * BLOCK + lane) as u32);
+        for (vector, value) in values.iter().enumerate() {
+            let chosen = (bits >> (vector * LANES)) as u16;
+            let mask = mask32x16::from_bitmask(simd, chosen.into());
+            (lanes + (vector * LANES) as u32)
+                .compress(mask)
+                .store_slice(&mut self.indices[len..][..LANES]);
+            value.compress(mask).store_slice(&mut self.values[len..][..LANES]);
+            len += chosen.count_ones() as usize;
+        }
+        self.indices.truncate(len);
+        self.values.truncate(len);
     }
 
     pub fn pad(&mut self) {
@@ -199,7 +218,11 @@ pub fn gather(
                 let early = if tie_count >= BLOCK { u128::MAX } else { (1 << tie_count) - 1 };
                 bits = at_least(&values, floor) & (below | (tied & early));
             }
-            visit_bits(&values, block, bits, #[inline(always)] |index, value| out.push(index, value));
+            if bits.count_ones() > 6 {
+                out.extend_compressed(simd, &values, block, bits);
+            } else {
+                visit_bits(&values, block, bits, #[inline(always)] |index, value| out.push(index, value));
+            }
         }
     });
     out.pad();

@@ -22,6 +22,19 @@ pub fn to_float(sum: Fixed) -> f64 {
     sum as f64 / ONE
 }
 
+/// Each step is done on this many vectors in turn. One vector's steps all wait for each other.
+const GROUP: usize = 4;
+type Group<S> = [f32x16<S>; GROUP];
+
+macro_rules! each {
+    (|$at:ident| $value:expr) => {
+        each!($at, $value, 0 1 2 3)
+    };
+    ($at:ident, $value:expr, $($index:literal)+) => {
+        [$({ let $at = $index; $value }),+]
+    };
+}
+
 /// Gives a logit the weight 2^((logit - best) * rate), so the best token weighs exactly 1.
 #[derive(Clone, Copy, Debug)]
 pub struct Softmax {
@@ -31,7 +44,7 @@ pub struct Softmax {
 }
 
 impl Softmax {
-    /// `scale` is one over the temperature, from 1e-70 to 1e70.
+    /// `scale` is one over the temperature, from 1e-60 to 1e70.
     pub fn new(best: f32, scale: f64) -> Self {
         const WIDE: f64 = (1u128 << 120) as f64;
         let coarse = if scale > 1e30 {
@@ -48,32 +61,42 @@ impl Softmax {
         f64::from(self.factors[0]) * f64::from(self.factors[1])
     }
 
-    /// The log2 of each weight. Tokens below `floor` get one so low that its weight sums as 0.
+    /// The log2 of each weight, and the weight. That of a token below `floor` sums as 0.
+    ///
+    /// `PLAIN` leaves out the steps that [`Self::is_plain`] says would change nothing.
     #[inline(always)]
-    fn exponents<S: Simd>(&self, simd: S, values: f32x16<S>, floor: f32) -> f32x16<S> {
-        let nothing = f32x16::splat(simd, -60.0);
-        values.simd_ge(floor).select(
-            ((values - self.best) * self.factors[0] * self.factors[1]).max(nothing),
-            nothing,
-        )
+    fn weigh<S: Simd, const PLAIN: bool>(&self, values: Group<S>, floor: f32) -> [Group<S>; 2] {
+        // Adding this leaves the nearest integer in the low bits.
+        const ROUNDER: f32 = 12_582_912.0;
+        // The minimax fit of 2^f on -0.5..=0.5 that is exact at 0. It is within 2e-7 of it.
+        #[expect(clippy::approx_constant)]
+        const POLYNOMIAL: [f32; 6] =
+            [0.001326473, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0];
+        let [coarse, fine] = self.factors;
+        let simd = values[0].simd;
+        let nothing = f32x16::splat(simd, -60.0 / fine);
+        let gaps = each!(|at| if PLAIN {
+            (values[at] - self.best).max(nothing)
+        } else {
+            values[at]
+                .simd_ge(floor)
+                .select(((values[at] - self.best) * coarse).max(nothing), nothing)
+        });
+        let shifted = each!(|at| gaps[at].mul_add_precise(fine, ROUNDER));
+        let fractions = each!(|at| gaps[at].mul_sub_precise(fine, shifted[at] - ROUNDER));
+        let mut powers = [f32x16::splat(simd, POLYNOMIAL[0]); GROUP];
+        for &coefficient in &POLYNOMIAL[1..] {
+            powers = each!(|at| powers[at].mul_add_precise(fractions[at], coefficient));
+        }
+        [
+            each!(|at| gaps[at] * fine),
+            each!(|at| (powers[at].to_bits() + (shifted[at].to_bits() << 23)).bitcast()),
+        ]
     }
-}
 
-/// 2^x for x in -60..=0, with a relative error under 2e-7.
-#[inline(always)]
-fn exp2<S: Simd>(simd: S, x: f32x16<S>) -> f32x16<S> {
-    // Adding this leaves the nearest integer in the low bits.
-    const ROUNDER: f32 = 12_582_912.0;
-    // The minimax fit of 2^f on -0.5..=0.5 that is exact at 0, highest power first.
-    #[expect(clippy::approx_constant)]
-    const POLYNOMIAL: [f32; 6] = [0.001326473, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0];
-    let shifted = x + ROUNDER;
-    let fraction = x - (shifted - ROUNDER);
-    let mut power = f32x16::splat(simd, POLYNOMIAL[0]);
-    for &coefficient in &POLYNOMIAL[1..] {
-        power = power.mul_add_precise(fraction, coefficient);
+    fn is_plain(&self, floor: f32) -> bool {
+        floor == f32::MIN && self.factors[0] == 1.0
     }
-    (power.to_bits() + (shifted.to_bits() << 23)).bitcast()
 }
 
 /// Adds up [`fixed`] of each term, as two halves of 22 bits in 32-bit lanes.
@@ -97,11 +120,14 @@ impl<S: Simd> Accumulator<S> {
     }
 
     #[inline(always)]
-    fn add(&mut self, terms: f32x16<S>) {
-        let high = terms + Self::HIGH;
-        let low = (terms - (high - Self::HIGH)) + Self::LOW;
-        self.high += high.bitcast::<i32x16<S>>();
-        self.low += low.bitcast::<i32x16<S>>();
+    fn add(&mut self, terms: Group<S>) {
+        let high = each!(|at| terms[at] + Self::HIGH);
+        let rest = each!(|at| f32x16::splat(terms[0].simd, Self::HIGH + Self::LOW) - high[at]);
+        let low = each!(|at| terms[at] + rest[at]);
+        for at in 0..GROUP {
+            self.high += high[at].bitcast::<i32x16<S>>();
+            self.low += low[at].bitcast::<i32x16<S>>();
+        }
     }
 
     #[inline(always)]
@@ -131,14 +157,14 @@ fn sum<S: Simd, const N: usize>(
     simd: S,
     blocks: &Blocks,
     open: impl Iterator<Item = usize>,
-    terms: impl Fn(f32x16<S>) -> [f32x16<S>; N],
+    terms: impl Fn(Group<S>) -> [Group<S>; N],
 ) -> [Fixed; N] {
     let mut sums: [_; N] = std::array::from_fn(
         #[inline(always)]
         |_| Accumulator::new(simd),
     );
     for block in open {
-        for values in blocks.load(simd, block) {
+        for &values in blocks.load(simd, block).as_chunks().0 {
             for (sum, term) in sums.iter_mut().zip(terms(values)) {
                 sum.add(term);
             }
@@ -162,15 +188,20 @@ pub fn mass(
     floor: f32,
     softmax: Softmax,
 ) -> Fixed {
-    dispatch!(level, simd => sum(simd, blocks, OpenBlocks::new(simd, maxima, floor), #[inline(always)] |values| {
-        [exp2(simd, softmax.exponents(simd, values, floor))]
-    }))[0]
+    dispatch!(level, simd => {
+        let open = OpenBlocks::new(simd, maxima, floor);
+        if softmax.is_plain(floor) {
+            sum(simd, blocks, open, #[inline(always)] |values| [softmax.weigh::<_, true>(values, floor)[1]])
+        } else {
+            sum(simd, blocks, open, #[inline(always)] |values| [softmax.weigh::<_, false>(values, floor)[1]])
+        }
+    })[0]
 }
 
-/// The same for plain values, padded to whole blocks.
+/// The same for bare values, padded to whole blocks.
 pub fn mass_of(level: SimdLevel, values: &[f32], floor: f32, softmax: Softmax) -> Fixed {
     dispatch!(level, simd => sum(simd, &values.into(), 0..values.len() / BLOCK, #[inline(always)] |values| {
-        [exp2(simd, softmax.exponents(simd, values, floor))]
+        [softmax.weigh::<_, false>(values, floor)[1]]
     }))[0]
 }
 
@@ -182,11 +213,18 @@ pub fn mass_and_gap(
     floor: f32,
     softmax: Softmax,
 ) -> [Fixed; 2] {
-    dispatch!(level, simd => sum(simd, blocks, OpenBlocks::new(simd, maxima, floor), #[inline(always)] |values| {
-        let exponents = softmax.exponents(simd, values, floor);
-        let weights = exp2(simd, exponents);
-        [weights, weights * -exponents]
-    }))
+    #[inline(always)]
+    fn terms<S: Simd>([exponents, weights]: [Group<S>; 2]) -> [Group<S>; 2] {
+        [weights, each!(|at| weights[at] * -exponents[at])]
+    }
+    dispatch!(level, simd => {
+        let open = OpenBlocks::new(simd, maxima, floor);
+        if softmax.is_plain(floor) {
+            sum(simd, blocks, open, #[inline(always)] |values| terms(softmax.weigh::<_, true>(values, floor)))
+        } else {
+            sum(simd, blocks, open, #[inline(always)] |values| terms(softmax.weigh::<_, false>(values, floor)))
+        }
+    })
 }
 
 /// The sums of |d| and of d², where d = `center` - value * `unit` must lie in -1..=1.
@@ -199,18 +237,22 @@ pub fn deviation(
     center: f32,
 ) -> [Fixed; 2] {
     dispatch!(level, simd => sum(simd, blocks, OpenBlocks::new(simd, maxima, floor), #[inline(always)] |values| {
-        let distance = values.simd_ge(floor).select((values * unit - center).abs(), f32x16::splat(simd, 0.0));
-        [distance, distance * distance]
+        let zero = f32x16::splat(simd, 0.0);
+        let distances = each!(|at| values[at].simd_ge(floor).select((values[at] * unit - center).abs(), zero));
+        [distances, each!(|at| distances[at] * distances[at])]
     }))
 }
 
-/// Writes the weight of each of `values`, whose length is a multiple of 16.
+/// Writes the weight of each of `values`, which is padded to whole blocks.
 pub fn weights(level: SimdLevel, values: &[f32], softmax: Softmax, out: &mut Vec<f32>) {
     out.resize(values.len(), 0.0);
     dispatch!(level, simd => {
-        for (lanes, out) in values.as_chunks().0.iter().zip(out.as_chunks_mut().0) {
-            let exponents = softmax.exponents(simd, f32x16::load_array_ref(simd, lanes), f32::MIN);
-            exp2(simd, exponents).store_array(out);
+        for (values, out) in values.chunks_exact(GROUP * LANES).zip(out.chunks_exact_mut(GROUP * LANES)) {
+            let values = each!(|at| f32x16::from_slice(simd, &values[at * LANES..][..LANES]));
+            let [_, weights] = softmax.weigh::<_, false>(values, f32::MIN);
+            for (weights, out) in weights.iter().zip(out.chunks_exact_mut(LANES)) {
+                weights.store_slice(out);
+            }
         }
     })
 }

@@ -1,16 +1,18 @@
 //! Running a sampler's chain over one row. Nothing here changes the sampler.
 
 use super::feedback::{Feedback, State};
+use super::logprobs::Summary;
 use super::noise::Noise;
 use super::survivors::Survivors;
-use super::{Distribution, Input, Sampler};
+use super::{Distribution, Input, LogprobMode, LogprobRequest, Logprobs, Sampler};
 use crate::error::{Result, ensure};
 use crate::math::{exp, saturate};
 
 /// A token, and the feedback state that committing it leads to.
-pub(crate) struct Choice {
+pub(super) struct Choice {
     pub token: u32,
-    pub(super) state: Option<State>,
+    pub state: Option<State>,
+    pub logprobs: Option<Logprobs>,
 }
 
 impl Sampler {
@@ -72,36 +74,69 @@ impl Sampler {
     }
 
     /// Draws a token, or takes `given`, which must be one that could be drawn.
-    pub(crate) fn choose(&self, input: Input, given: Option<u32>) -> Result<Choice> {
+    pub(super) fn choose(
+        &self,
+        input: Input,
+        given: Option<u32>,
+        request: Option<LogprobRequest>,
+    ) -> Result<Choice> {
         self.history.check_room(1)?;
-        let feedback = Feedback::of(self.settings());
-        if let (Some(token), None) = (given, feedback) {
-            return Ok(Choice { token, state: None });
+        self.check_width(input)?;
+        // Raw logprobs come from the same read of the row, unless a mask hides a part of it.
+        let early = request.filter(|request| {
+            request.mode == LogprobMode::Raw && input.mask.is_none() && input.ids.is_none()
+        });
+        let mut choice = match (given, Feedback::of(self.settings()), early) {
+            (Some(token), None, None) => Choice { token, state: None, logprobs: None },
+            _ => Survivors::with(input, self.settings().vocab_size, |survivors| {
+                let summary = early
+                    .map(|request| Summary::new(survivors, request.top, request.logsumexp))
+                    .transpose()?;
+                self.apply_bias_and_bans(survivors)?;
+                let (token, state) = self.run_chain(input, survivors, given);
+                Ok(Choice {
+                    token,
+                    state,
+                    logprobs: summary
+                        .map(|summary| summary.report(token, input.row.get(token as usize))),
+                })
+            })?,
+        };
+        if let (Some(request), None) = (request, early) {
+            choice.logprobs = Some(self.logprobs(input, choice.token, request)?);
+        }
+        Ok(choice)
+    }
+
+    fn run_chain(
+        &self,
+        input: Input,
+        survivors: &mut Survivors,
+        given: Option<u32>,
+    ) -> (u32, Option<State>) {
+        self.shortlist(survivors);
+        let mut deferred = None;
+        for &stage in &self.chain.needed {
+            if self.chain.deferred == Some(stage) {
+                deferred = Some(self.nucleus(stage, survivors));
+            } else {
+                self.apply(stage, survivors);
+            }
         }
         let noise = Noise::new(self.seed(), self.position());
-        self.with_allowed(input, |survivors| {
-            let mut deferred = None;
-            for &stage in &self.chain.needed {
-                if self.chain.deferred == Some(stage) {
-                    deferred = Some(self.nucleus(stage, survivors));
-                } else {
-                    self.apply(stage, survivors);
-                }
-            }
-            if let Some(feedback) = feedback {
-                let pick = |survivors: &mut Survivors| {
-                    given.unwrap_or_else(|| survivors.draw(noise).token)
-                };
+        let pick = |survivors: &mut Survivors| match (given, deferred) {
+            (Some(token), _) => token,
+            (None, Some(nucleus)) => nucleus.draw(survivors, noise).token,
+            (None, None) => survivors.draw(noise).token,
+        };
+        match Feedback::of(self.settings()) {
+            Some(feedback) => {
                 let (token, state) =
                     feedback.steer(self.state(feedback), self.width(input), survivors, pick);
-                return Choice { token, state: Some(state) };
+                (token, Some(state))
             }
-            let winner = match deferred {
-                Some(nucleus) => nucleus.draw(survivors, noise),
-                None => survivors.draw(noise),
-            };
-            Choice { token: winner.token, state: None }
-        })
+            None => (pick(survivors), None),
+        }
     }
 
     /// Exactly what the next draw comes from.

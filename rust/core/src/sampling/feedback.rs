@@ -105,7 +105,8 @@ impl Feedback {
                 let level = survivors.split().0.level;
                 kernels::weights(level, &survivors.compact().values, softmax, original);
                 original.iter_mut().for_each(|weight| *weight /= mass);
-                survivors.replace(|index| {
+                survivors.scale = 1.0;
+                survivors.replace(|index, _, _| {
                     let distance = ((original[index] - aim) / 0.3).abs();
                     5.0 - 10.0 * distance * distance / (1.0 + distance)
                 });

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use indexmap::map::Slice;
 
-use super::counts::{Count, Counts};
+use super::counts::{Count, Counts, Penalties};
 use super::matches::Matches;
 use super::{Breakers, Chain, Settings, Stage};
 use crate::error::{Result, ensure};
@@ -93,7 +94,7 @@ impl History {
     }
 
     /// The tokens that may not come next. One may be named twice.
-    pub fn banned<'a>(&'a self, settings: &'a Settings) -> impl Iterator<Item = u32> + 'a {
+    pub fn banned<'a>(&'a self, settings: &'a Settings) -> impl Iterator<Item = u32> + Clone + 'a {
         let sequences = settings.banned_sequences.iter().filter_map(|sequence| {
             let (&last, rest) = sequence.split_last()?;
             self.tokens.ends_with(rest).then_some(last)
@@ -107,24 +108,27 @@ impl History {
             .chain(early_ends.copied())
     }
 
-    /// Each penalised token, with its repeat penalty and what is then subtracted.
+    /// The tokens in the penalty window.
+    pub fn counted(&self) -> &Slice<u32, Count> {
+        self.counts.as_ref().map_or(Slice::new(), Counts::as_slice)
+    }
+
+    pub fn count(&self, token: u32) -> Count {
+        self.counts.as_ref().map(|counts| counts.get(token)).unwrap_or_default()
+    }
+
     #[inline(always)]
-    pub fn penalties<'a>(
-        &'a self,
-        settings: &'a Settings,
-    ) -> impl Iterator<Item = (u32, (f64, f64))> + 'a {
-        let scope = settings.prompt_counts_for;
-        let seen = |count: Count, with_prompt: bool| {
-            if with_prompt { count.all } else { count.after_prompt }
-        };
-        self.counts.iter().flat_map(Counts::iter).filter_map(move |(token, count)| {
-            let repeat = if seen(count, scope.repeat) > 0 { settings.repeat_penalty } else { 1.0 };
-            let presence =
-                if seen(count, scope.presence) > 0 { settings.presence_penalty } else { 0.0 };
-            let loss =
-                f64::from(seen(count, scope.frequency)) * settings.frequency_penalty + presence;
-            (repeat != 1.0 || loss != 0.0).then_some((token, (repeat, loss)))
-        })
+    pub fn penalised(&self, penalties: Penalties) -> impl Iterator<Item = (u32, Count)> + Clone {
+        let all = penalties.reach_the_prompt();
+        self.counted()
+            .iter()
+            .map(|(&token, &count)| (token, count))
+            .filter(move |entry| all || entry.1.after_prompt > 0)
+    }
+
+    /// DRY penalises no more tokens than this.
+    pub fn dry_bound(&self) -> usize {
+        self.dry.as_ref().map_or(0, |matches| matches.live().len())
     }
 
     /// Each token that DRY penalises, with its loss. `lengths` is scratch space.
@@ -132,7 +136,7 @@ impl History {
         &'a self,
         settings: &'a Settings,
         lengths: &'a mut HashMap<u32, u32>,
-    ) -> impl Iterator<Item = (u32, f64)> + 'a {
+    ) -> impl Iterator<Item = (u32, f64)> + Clone + 'a {
         lengths.clear();
         let allowed = settings.dry_allowed_length;
         let mut cap = 0;

@@ -6,7 +6,7 @@ use super::survivors::Survivors;
 use super::{Input, Sampler, Stage};
 use crate::error::{Error, Result, ensure};
 use crate::kernels::{Row, to_float};
-use crate::limits::check_ids;
+use crate::limits::{MAX_VOCABULARY, check_ids};
 use crate::math::{ln, ordinal};
 
 /// Which distribution is reported.
@@ -53,33 +53,55 @@ pub struct Logprobs {
     pub top_logprobs: Vec<f64>,
 }
 
-fn report(survivors: &mut Survivors, token: u32, top: usize, logsumexp: Option<f64>) -> Logprobs {
-    let log_mass = match logsumexp {
-        Some(logsumexp) => logsumexp - f64::from(survivors.best),
-        None => ln(to_float(survivors.mass())),
-    };
-    let mut best = Vec::new();
-    if top > 0 {
-        survivors.gather_top(top.min(crate::limits::MAX_VOCABULARY));
-        let (view, spare) = survivors.split();
-        best.extend(spare.list.iter().map(|(index, value)| (view.token(index), value)));
-        best.sort_unstable_by_key(|&(token, value)| (!ordinal(value), token));
+/// All of a report that does not depend on the token drawn.
+pub(super) struct Summary {
+    best: f64,
+    scale: f64,
+    log_mass: f64,
+    top: Vec<(u32, f32)>,
+}
+
+impl Summary {
+    pub fn new(survivors: &mut Survivors, count: usize, logsumexp: Option<f64>) -> Result<Self> {
+        let (best, scale) = (f64::from(survivors.best), survivors.scale);
+        let log_mass = match logsumexp {
+            Some(logsumexp) => logsumexp - best,
+            None => ln(to_float(survivors.mass())),
+        };
+        ensure!(log_mass.is_finite(), "logsumexp must be finite, got {log_mass}");
+        let mut top = Vec::new();
+        if count > 0 {
+            survivors.gather_top(count.min(MAX_VOCABULARY));
+            let (view, spare) = survivors.split();
+            top.extend(spare.list.iter().map(|(index, value)| (view.token(index), value)));
+            top.sort_unstable_by_key(|&(token, value)| (!ordinal(value), token));
+        }
+        Ok(Self { best, scale, log_mass, top })
     }
-    let logprob = |value| survivors.log_weight(value) - log_mass;
-    let (top_tokens, top_logprobs) =
-        best.into_iter().map(|(token, value)| (token, logprob(value))).unzip();
-    Logprobs { token, logprob: logprob(survivors.value(token)), top_tokens, top_logprobs }
+
+    fn logprob(&self, logit: f32) -> f64 {
+        (f64::from(logit) - self.best) * self.scale - self.log_mass
+    }
+
+    fn top(&self) -> impl Iterator<Item = (u32, f64)> {
+        self.top.iter().map(|&(token, logit)| (token, self.logprob(logit)))
+    }
+
+    pub fn report(&self, token: u32, logit: f32) -> Logprobs {
+        let (top_tokens, top_logprobs) = self.top().unzip();
+        Logprobs { token, logprob: self.logprob(logit), top_tokens, top_logprobs }
+    }
 }
 
 /// The log-softmax of `row` at each of `tokens`, and the row's best token.
 pub(crate) fn log_softmax(row: Row, tokens: &[u32]) -> Result<(Vec<f64>, u32)> {
     check_ids("tokens", tokens, row.len())?;
     Survivors::with(row.into(), None, |survivors| {
-        let log_mass = ln(to_float(survivors.mass()));
-        let logprob = |&token| survivors.log_weight(survivors.value(token)) - log_mass;
-        let logprobs = tokens.iter().map(logprob).collect();
-        survivors.gather_top(1);
-        Ok((logprobs, survivors.spare.list.indices[0]))
+        let summary = Summary::new(survivors, 1, None)?;
+        Ok((
+            tokens.iter().map(|&token| summary.logprob(survivors.value(token))).collect(),
+            summary.top[0].0,
+        ))
     })
 }
 
@@ -100,32 +122,32 @@ pub fn logprobs(rows: &[Row], tokens: &[u32]) -> Result<Vec<f64>> {
 /// The `k` likeliest tokens among the first `vocab_size` of `row`, each with its logit less the best.
 pub fn top_tokens(row: Row, vocab_size: usize, k: usize) -> Result<Vec<(u32, f64)>> {
     Survivors::with(row.truncated(vocab_size).into(), None, |survivors| {
-        let found = report(survivors, 0, k, Some(survivors.best.into()));
-        Ok(found.top_tokens.into_iter().zip(found.top_logprobs).collect())
+        Ok(Summary::new(survivors, k, Some(survivors.best.into()))?.top().collect())
     })
 }
 
 impl Sampler {
-    /// Reports on `token` as the next one.
-    pub(crate) fn logprobs(
+    /// Reports on `token` as the next one, from a read of its own.
+    pub(super) fn logprobs(
         &self,
         input: Input,
         token: u32,
         request: LogprobRequest,
     ) -> Result<Logprobs> {
-        let LogprobRequest { top, mode, logsumexp } = request;
-        match mode {
+        let report = |survivors: &mut Survivors, logsumexp| {
+            Ok(Summary::new(survivors, request.top, logsumexp)?
+                .report(token, survivors.value(token)))
+        };
+        match request.mode {
             LogprobMode::Raw => {
                 ensure!(
-                    input.ids.is_none() || logsumexp.is_some(),
-                    "raw logprobs over ids need the whole row's logsumexp: pass it, or choose the mode \"adjusted\" or \"final\""
+                    input.ids.is_none() || request.logsumexp.is_some(),
+                    "raw logprobs over ids need the whole row's logsumexp: pass it, or choose the \
+                     mode \"adjusted\" or \"final\""
                 );
-                if let Some(logsumexp) = logsumexp {
-                    ensure!(logsumexp.is_finite(), "logsumexp must be finite, got {logsumexp}");
-                }
                 let unmasked = Input { mask: None, ..input };
                 Survivors::with(unmasked, self.settings().vocab_size, |survivors| {
-                    Ok(report(survivors, token, top, logsumexp))
+                    report(survivors, request.logsumexp)
                 })
             }
             LogprobMode::Adjusted => self.with_allowed(input, |survivors| {
@@ -135,11 +157,9 @@ impl Sampler {
                     .iter()
                     .filter(|stage| matches!(stage, Stage::Penalties | Stage::Dry));
                 adjusting.for_each(|&stage| self.apply(stage, survivors));
-                report(survivors, token, top, None)
-            }),
-            LogprobMode::Final => {
-                self.with_final(input, |survivors| report(survivors, token, top, None))
-            }
+                report(survivors, None)
+            })?,
+            LogprobMode::Final => self.with_final(input, |survivors| report(survivors, None))?,
         }
     }
 }

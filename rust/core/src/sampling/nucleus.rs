@@ -3,7 +3,7 @@
 use super::draw::Winner;
 use super::noise::Noise;
 use super::survivors::Survivors;
-use crate::kernels::{self, Cut, Fixed, Order, Softmax};
+use crate::kernels::{self, BLOCK, Cut, Fixed, Order, Softmax};
 use crate::math::{ordinal, saturate};
 
 /// One such cut, fixed by the survivors at its place in the chain.
@@ -137,7 +137,7 @@ impl Nucleus {
             return false;
         }
         let maxima_from = |floor| kernels::mass_of(view.level, view.maxima, floor, self.softmax);
-        kernels::weights(view.level, &[winner.value; 16], self.softmax, &mut spare.floats);
+        kernels::weights(view.level, &[winner.value; BLOCK], self.softmax, &mut spare.floats);
         let rest =
             kernels::fixed(spare.floats[0]) + maxima_from(self.floor) - maxima_from(winner.value);
         self.keeps(count, mass, mass + rest)

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use super::counts::Penalties;
 use super::evaluate::Choice;
 use super::feedback::{Feedback, State};
 use super::history::History;
 use super::noise::{Purpose, key};
-use super::{Breakers, Chain, Input, LogprobRequest, Logprobs, Settings, Stage};
+use super::{Breakers, Chain, Drawn, Input, LogprobRequest, Logprobs, Settings, Stage};
 use crate::error::{Result, ensure};
 use crate::storage::{Kind, Reader, Writer};
 
@@ -77,11 +78,8 @@ impl Sampler {
         input: impl Into<Input<'a>>,
         request: LogprobRequest,
     ) -> Result<Logprobs> {
-        let input = input.into();
-        let choice = self.choose(input, None)?;
-        let logprobs = self.logprobs(input, choice.token, request)?;
-        self.commit(choice);
-        Ok(logprobs)
+        let (_, logprobs) = self.advance(input.into(), None, Some(request))?;
+        Ok(logprobs.expect("a report was requested"))
     }
 
     /// Commits `given`, or else a drawn token, as if it had been drawn from `input`.
@@ -90,17 +88,11 @@ impl Sampler {
         input: Input,
         given: Option<u32>,
         request: Option<LogprobRequest>,
-    ) -> Result<(u32, Option<Logprobs>)> {
-        let choice = self.choose(input, given)?;
-        let logprobs =
-            request.map(|request| self.logprobs(input, choice.token, request)).transpose()?;
-        Ok((self.commit(choice), logprobs))
-    }
-
-    fn commit(&mut self, choice: Choice) -> u32 {
-        self.history.extend(&[choice.token]);
-        self.states.extend(choice.state.map(|state| (self.history.tokens().len(), state)));
-        choice.token
+    ) -> Result<Drawn> {
+        let Choice { token, state, logprobs } = self.choose(input, given, request)?;
+        self.history.extend(&[token]);
+        self.states.extend(state.map(|state| (self.history.tokens().len(), state)));
+        Ok((token, logprobs))
     }
 
     /// Commits tokens that came from elsewhere. With no row, mirostat and adaptive state stay put.
@@ -144,7 +136,7 @@ impl Sampler {
         let (settings, history) = (self.settings(), &self.history);
         let mut ids: Vec<_> = (settings.logit_bias.iter().map(|entry| entry.0))
             .chain(history.banned(settings))
-            .chain(history.penalties(settings).map(|entry| entry.0))
+            .chain(history.penalised(Penalties::of(settings)).map(|entry| entry.0))
             .chain(history.dry_losses(settings, &mut Default::default()).map(|entry| entry.0))
             .collect();
         ids.sort_unstable();

@@ -242,7 +242,12 @@ impl Settings {
         let vocab_size = self.vocab_size.unwrap_or(MAX_VOCABULARY);
         check_size("vocab_size", vocab_size, MAX_VOCABULARY)?;
         check_ids("eos_tokens", &self.eos_tokens, vocab_size)?;
+        let mut biased = foldhash::HashSet::default();
         for &(token, bias) in &self.logit_bias {
+            ensure!(
+                biased.insert(token),
+                "logit_bias must name each token once, got {token} twice"
+            );
             check_ids("logit_bias", &[token], vocab_size)?;
             ensure!(
                 bias < f64::INFINITY,

@@ -2,6 +2,8 @@
 
 use std::f64::consts::LN_2;
 
+use super::chain::FirstCut;
+use super::counts::Penalties;
 use super::noise::{Purpose, keyed_uniform};
 use super::nucleus::Nucleus;
 use super::survivors::Survivors;
@@ -13,6 +15,7 @@ use crate::math::{exp, ln, pow, round_up, saturate};
 impl Sampler {
     pub(super) fn apply_bias_and_bans(&self, survivors: &mut Survivors) -> Result<()> {
         let settings = self.settings();
+        // A ban comes after any bias on the same token, and so overrides it.
         let bans = self.history.banned(settings).map(|token| (token, f64::NEG_INFINITY));
         survivors.edit(settings.logit_bias.iter().copied().chain(bans), |logit, bias| {
             if bias == f64::NEG_INFINITY {
@@ -22,6 +25,33 @@ impl Sampler {
             }
         });
         survivors.ensure_any("every token with a finite logit is banned or masked")
+    }
+
+    /// Drops tokens that the chain's first cut is sure to drop, so that a long history's penalties
+    /// need only be looked up for the rest.
+    pub(super) fn shortlist(&self, survivors: &mut Survivors) {
+        let Some(FirstCut { k, reach }) = self.chain.first_cut else { return };
+        let penalties = Penalties::of(self.settings());
+        let needed = k.saturating_add(self.history.dry_bound());
+        let mut size = needed.saturating_mul(3).saturating_add(32);
+        while size < self.history.counted().len() / 2 && survivors.split().0.list.is_none() {
+            survivors.gather_top(size);
+            // No token outside the list is above its last, and a penalty can only lower it.
+            let list = &survivors.spare.list;
+            let bar = list.iter().fold(f64::INFINITY, |least, (_, logit)| least.min(logit.into()))
+                + reach;
+            let penalised = |(token, logit)| penalties.apply(logit, self.history.count(token), 1.0);
+            if list
+                .iter()
+                .map(penalised)
+                .filter(|&logit| f64::from(logit) > bar)
+                .nth(needed - 1)
+                .is_some()
+            {
+                return survivors.adopt();
+            }
+            size *= 4;
+        }
     }
 
     pub(super) fn nucleus(&self, stage: Stage, survivors: &mut Survivors) -> Nucleus {
@@ -34,22 +64,23 @@ impl Sampler {
 
     pub(super) fn apply(&self, stage: Stage, survivors: &mut Survivors) {
         let settings = self.settings();
-        // Logits are stored before the temperature, so a loss that comes after it is scaled up.
         let temperature = 1.0 / survivors.scale;
         match stage {
-            Stage::Penalties => survivors.edit(
-                self.history.penalties(settings),
-                #[inline(always)]
-                |logit, (repeat, loss)| {
-                    let logit = f64::from(logit);
-                    let repeated = std::hint::select_unpredictable(
-                        logit > 0.0,
-                        logit / repeat,
-                        logit * repeat,
+            Stage::Penalties => {
+                let (history, penalties) = (&self.history, Penalties::of(settings));
+                if survivors.split().0.list.is_some_and(|list| list.len() < history.counted().len())
+                {
+                    survivors.replace(|_, token, logit| {
+                        penalties.apply(logit, history.count(token), temperature)
+                    });
+                } else {
+                    survivors.edit(
+                        history.penalised(penalties),
+                        #[inline(always)]
+                        move |logit, count| penalties.apply(logit, count, temperature),
                     );
-                    saturate(f64::from(saturate(repeated)) - loss * temperature)
-                },
-            ),
+                }
+            }
             Stage::Dry => {
                 let mut lengths = std::mem::take(&mut survivors.spare.lengths);
                 let losses = self.history.dry_losses(settings, &mut lengths);
@@ -109,7 +140,7 @@ fn apply_temperature(survivors: &mut Survivors, settings: &Settings) {
     }
     if temperature > 0.0 {
         // Past these bounds no difference of two logits can tell, and products would overflow.
-        survivors.scale = 1.0 / temperature.clamp(1e-70, 1e70);
+        survivors.scale = 1.0 / temperature.clamp(1e-70, 1e60);
     } else {
         survivors.keep_top(1);
     }

@@ -250,14 +250,14 @@ impl Survivors<'_> {
     }
 
     /// Gives each named survivor the logit `change(old, argument)`, which is finite or -inf.
+    /// A token may be named twice only if that gives the same logit as once.
     #[inline(always)]
-    pub fn edit<A>(
+    pub fn edit<A: Copy + Default>(
         &mut self,
-        edits: impl Iterator<Item = (u32, A)>,
+        edits: impl Iterator<Item = (u32, A)> + Clone,
         change: impl Fn(f32, A) -> f32,
     ) {
-        let mut edits = edits.peekable();
-        if edits.peek().is_none() {
+        if edits.clone().next().is_none() {
             return;
         }
         // A floor would take an edited survivor for a token that was cut.
@@ -280,33 +280,18 @@ impl Survivors<'_> {
             return;
         };
         let Store { allowed, overlay, .. } = &mut *self.store;
-        let maxima = &mut self.maxima[..];
-        overlay.prepare(row.len());
-        edits.filter(|(token, _)| (*token as usize) < row.len()).for_each(
-            #[inline(always)]
-            |(token, argument)| {
-                let index = token as usize;
-                let old = Blocks::new(row, allowed, overlay).get(index);
-                if old != f32::NEG_INFINITY {
-                    let new = change(old, argument);
-                    overlay.set(index, new);
-                    let maximum = &mut maxima[index / BLOCK];
-                    let stale = (old == *maximum) | (new > *maximum);
-                    *maximum = std::hint::select_unpredictable(stale, f32::INFINITY, *maximum);
-                }
-            },
-        );
-        kernels::repair_maxima(self.level, &Blocks::new(row, allowed, overlay), maxima);
-        self.best = kernels::largest(self.level, maxima);
+        kernels::edit(self.level, row, allowed, overlay, self.maxima, edits, change);
+        self.best = kernels::largest(self.level, self.maxima);
     }
 
-    /// Replaces every logit of a compacted list by `new(index)`, at temperature 1.
-    pub fn replace(&mut self, new: impl Fn(usize) -> f32) {
-        let list = &mut self.store.list;
-        for (index, value) in list.values[..list.indices.len()].iter_mut().enumerate() {
-            *value = new(index);
+    /// Gives each survivor in the list the logit `new(index, token, old)`.
+    pub fn replace(&mut self, new: impl Fn(usize, u32, f32) -> f32) {
+        let List { indices, values } = &mut self.store.list;
+        for (index, (&token, value)) in indices.iter().zip(values).enumerate() {
+            *value =
+                if *value >= self.floor { new(index, token, *value) } else { f32::NEG_INFINITY };
         }
-        self.scale = 1.0;
+        self.floor = f32::MIN;
         self.scan();
     }
 }

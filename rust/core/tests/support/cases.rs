@@ -57,7 +57,8 @@ impl<'a> Dice<'a> {
         }
         let windows = [None, None, Some(0), Some(1), Some(5), Some(20)];
         let final_draw = self.below(10);
-        let biased = self.seldom(0, &[1, 4]);
+        let count = self.seldom(0, &[1, 4]);
+        let biased = std::collections::BTreeSet::from_iter(self.tokens(vocab_size, count));
         Settings {
             temperature: self.pick(&[1.0, 1.0, 0.7, 1.6, 0.0, 1e-4, 1e-40, 50.0]),
             dynatemp_range: if self.one_in(8) { 0.5 } else { 0.0 },
@@ -87,7 +88,8 @@ impl<'a> Dice<'a> {
                 presence: self.one_in(2),
                 dry: !self.one_in(4),
             },
-            logit_bias: (self.tokens(vocab_size, biased).into_iter())
+            logit_bias: biased
+                .into_iter()
                 .map(|token| (token, self.pick(&[f64::NEG_INFINITY, -3.0, 2.0, 25.0])))
                 .collect(),
             banned_sequences: self.sequences(vocab_size),

@@ -3,8 +3,7 @@
 mod cases;
 mod oracle;
 
-pub use cases::Dice;
-use cases::Layout;
+pub use cases::{Dice, Layout};
 use oracle::{Oracle, initial_state, next_state};
 use tokendraw_core::sampling::noise::Noise;
 use tokendraw_core::sampling::{Chain, LogprobMode, LogprobRequest, Sampler, with_simd_level};
@@ -68,7 +67,7 @@ pub fn check_random_calls(dice: &mut Dice, sizes: &[usize]) -> usize {
 
 /// Even at a cut too near for the oracle to call, every instruction set gives the same bits, and
 /// the draw that skips finding the cut gives the winner among the distribution's tokens.
-fn check_paths_agree(sampler: &Sampler, layout: &Layout) -> u32 {
+pub fn check_paths_agree(sampler: &Sampler, layout: &Layout) -> u32 {
     let request = LogprobRequest { top: 3, mode: LogprobMode::Final, logsumexp: None };
     let run = || {
         (

@@ -1,0 +1,131 @@
+"""Score a model on WinoGrande, HellaSwag or other multiple-choice tasks."""
+
+import argparse
+import json
+import math
+import os
+import random
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from .. import Backend
+from .._score import BATCH_TOKENS, IdPair, score_ids, tokenise_pair
+from .._tasks import Task, read_tasks
+from . import options
+
+# Enough tasks to fill several passes, and few enough to see the results arrive.
+_TASKS_AT_ONCE = 64
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file", type=Path, help="the tasks; their layout is found from the contents"
+    )
+    options.add_model(parser)
+    subset = parser.add_mutually_exclusive_group()
+    subset.add_argument(
+        "--limit", type=options.positive, metavar="N", help="take the first N tasks"
+    )
+    subset.add_argument(
+        "--sample", type=options.positive, metavar="N", help="take N tasks at random"
+    )
+    parser.add_argument(
+        "--seed", type=options.count, default=0, help="for --sample (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help="write each task's scores as JSONL"
+    )
+    parser.add_argument(
+        "--batch-tokens",
+        type=options.positive,
+        default=BATCH_TOKENS,
+        metavar="N",
+        help="the most tokens in a pass (default: %(default)s)",
+    )
+
+
+def _choose(tasks: list[Task], arguments: argparse.Namespace) -> list[Task]:
+    if arguments.sample is None:
+        return tasks[: arguments.limit]
+    # Only `random()` is promised to give the same numbers in every Python.
+    dice = random.Random(arguments.seed)
+    chosen = sorted(tasks, key=lambda _: dice.random())[: arguments.sample]
+    return sorted(chosen, key=lambda task: task.index)
+
+
+def _tokenise(model: Backend, task: Task, path: Path) -> list[IdPair]:
+    pairs = [tokenise_pair(model, "a pair", pair) for pair in task.pairs]
+    longest = max(len(context) + len(continuation) for context, continuation in pairs)
+    if model.context_length is not None and longest > model.context_length + 1:
+        raise ValueError(
+            f"{path}, line {task.line}: the task has {longest} tokens, and the model's context holds {model.context_length}"
+        )
+    return pairs
+
+
+def _scores(
+    model: Backend, tokenised: list[list[IdPair]], batch_tokens: int, show: Callable[[float], None]
+) -> Iterator[list[float]]:
+    for first in range(0, len(tokenised), _TASKS_AT_ONCE):
+        group = tokenised[first : first + _TASKS_AT_ONCE]
+
+        def progress(fed: int, total: int, first: int = first, size: int = len(group)) -> None:
+            show(first + size * fed / total)
+
+        scores = iter(
+            score_ids(model, [pair for pairs in group for pair in pairs], batch_tokens, progress)
+        )
+        yield from ([next(scores)[0] for _ in pairs] for pairs in group)
+
+
+def _best(scores: list[float]) -> int:
+    return scores.index(max(scores))
+
+
+def _summary(name: str, hits: list[bool]) -> str:
+    share = sum(hits) / len(hits)
+    error = math.sqrt(share * (1 - share) / max(len(hits) - 1, 1))
+    return f"{name}: {share:.4f} +/- {error:.4f} ({sum(hits)} of {len(hits)})"
+
+
+def run(arguments: argparse.Namespace) -> None:
+    tasks = _choose(
+        read_tasks(arguments.file, lambda note: print(f"tokendraw: {note}", file=sys.stderr)),
+        arguments,
+    )
+    options.check_output(arguments.output, arguments.file)
+    model = options.open_model(arguments, arguments.model)
+    tokenised = [_tokenise(model, task, arguments.file) for task in tasks]
+    hits: dict[str, list[bool]] = {"accuracy": [], "length-normalised accuracy": []}
+    with (
+        open(arguments.output or os.devnull, "w", encoding="utf-8") as output,
+        options.progress_bar(len(tasks), "task") as bar,
+    ):
+        scores = _scores(
+            model, tokenised, arguments.batch_tokens, lambda done: bar.update(int(done) - bar.n)
+        )
+        for task, logprobs in zip(tasks, scores, strict=True):
+            record = {
+                "index": task.index,
+                "line": task.line,
+                "logprobs": logprobs,
+                "answer": task.answer,
+                "prediction": _best(logprobs),
+            }
+            if task.lengths:
+                record["normalised_prediction"] = _best(
+                    [score / length for score, length in zip(logprobs, task.lengths, strict=True)]
+                )
+            for name, key in zip(hits, ("prediction", "normalised_prediction"), strict=True):
+                if task.answer is not None and key in record:
+                    hits[name].append(record[key] == task.answer)
+            print(json.dumps(record), file=output, flush=True)
+            if hits["accuracy"]:
+                bar.set_postfix_str(
+                    f"accuracy {sum(hits['accuracy']) / len(hits['accuracy']):.4f}", refresh=False
+                )
+    print(
+        "\n".join(_summary(name, found) for name, found in hits.items() if found)
+        or f"scored {len(tasks)} tasks, which have no answers"
+    )

@@ -1,0 +1,81 @@
+"""Reading text and JSON records as people save them, with errors that name the line."""
+
+import codecs
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+Note = Callable[[str], object]
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
+
+
+class LineError(ValueError):
+    def __init__(self, line: int, cause: str) -> None:
+        super().__init__(f"line {line}: {cause}")
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except LineError as error:
+        raise ValueError(f"{path}, {error}") from None
+
+
+def read_text(path: Path) -> str:
+    """The text of a file in UTF-8, or in UTF-16 or UTF-32 with a byte-order mark, with \\n for line ends."""
+    data = path.read_bytes()
+    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].count(b"\n") + 1
+        raise LineError(line, "this is not UTF-8 text: save the file as UTF-8") from None
+    if "\0" in text:
+        raise LineError(
+            text.count("\n", 0, text.index("\0")) + 1,
+            "this is not UTF-8 text: save the file as UTF-8",
+        )
+    return re.sub("\r+\n|\r", "\n", text).removesuffix("\x1a")
+
+
+def json_records(text: str, first_line: int = 1) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each object of JSONL or of one JSON array, with its line. Keys come in lower case."""
+    decoder = json.JSONDecoder(
+        object_pairs_hook=lambda pairs: {key.lower(): value for key, value in pairs}
+    )
+    body = text.rstrip()
+    is_array = body.lstrip().startswith("[") and body.endswith("]")
+    place, end = (body.index("[") + 1, len(body) - 1) if is_array else (0, len(body))
+    line, counted = first_line, 0
+    while (gap := _BETWEEN_RECORDS.match(body, place)) and (place := gap.end()) < end:
+        line, counted = line + body.count("\n", counted, place), place
+        try:
+            record, place = decoder.raw_decode(body, place)
+        except (ValueError, RecursionError) as error:
+            raise LineError(
+                line, f"this is not valid JSON ({getattr(error, 'msg', error)})"
+            ) from None
+        if not isinstance(record, dict):
+            raise LineError(line, f"expected a JSON object, got {type(record).__name__}")
+        yield line, record
+
+
+def text_field(line: int, name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise LineError(
+            line,
+            f"{name} is missing" if value is None else f"{name} must be text, got {value!r:.60}",
+        )
+    if re.search("[\ud800-\udfff]", value):
+        raise LineError(line, f"{name} holds half of a character (a lone surrogate)")
+    return value

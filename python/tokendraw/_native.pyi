@@ -1,0 +1,364 @@
+"""Types for the Rust binding. `help()` on any of these gives its full description."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, Literal, Self, SupportsIndex, TypeAlias, final, overload
+
+import numpy as np
+from numpy.typing import NDArray
+from typing_extensions import disjoint_base
+
+from ._settings import Settings
+
+__all__ = [
+    "MAX_HISTORY", "MAX_VOCABULARY", "CandidatePool", "Chain", "CostModel", "Distribution", "Draft", "DraftRequest", "Drafter",
+    "Explanation", "JacobiWindow", "Lengthened", "LogitsError", "Logprobs", "Payoff", "Sampler", "Scorer", "StageReport", "Verified",
+    "Vocabulary", "__version__", "checked_count", "checked_ids", "logprobs", "rejection_sample", "sample_batch", "simd_level",
+    "simd_levels", "uniform", "verify_batch",
+]  # fmt: skip
+
+# A NumPy array, a CPU torch tensor, a buffer, a DLPack exporter, or a sequence of rows of those.
+_Array: TypeAlias = Any
+_Ids: TypeAlias = Iterable[SupportsIndex]
+_Path: TypeAlias = str | os.PathLike[str]
+_Mode: TypeAlias = Literal["raw", "adjusted", "final"]
+_OnError: TypeAlias = Literal["raise", "skip"]
+_Counts: TypeAlias = int | Sequence[int | None]
+
+__version__: str
+MAX_HISTORY: int
+MAX_VOCABULARY: int
+
+class LogitsError(ValueError):
+    """NaN or +inf in a row, or no token left to draw. In a batch, `rows` names the bad rows."""
+
+    rows: Sequence[int]
+
+@final
+class Sampler:
+    """Draws the tokens of one sequence. A call that raises leaves it as it was."""
+
+    def __new__(
+        cls,
+        settings: Settings,
+        seed: int | None = None,
+        prompt: _Ids = (),
+        vocabulary: Vocabulary | None = None,
+    ) -> Self: ...
+    def sample(self, logits: _Array, mask: _Array = None, ids: _Ids | None = None) -> int:
+        """Draws the next token from one row of logits, and commits it."""
+
+    def sample_with_logprobs(
+        self,
+        logits: _Array,
+        top: int = 5,
+        mode: _Mode = "raw",
+        mask: _Array = None,
+        ids: _Ids | None = None,
+        logsumexp: float | None = None,
+    ) -> Logprobs:
+        """The same token, reported with the `top` likeliest."""
+
+    def distribution(
+        self, logits: _Array, mask: _Array = None, ids: _Ids | None = None
+    ) -> Distribution:
+        """Exactly what the next draw comes from."""
+
+    def process(self, logits: _Array, mask: _Array = None) -> NDArray[np.float32]:
+        """A new row after the whole chain, with removed tokens at -inf."""
+
+    def explain(self, logits: _Array, mask: _Array = None, ids: _Ids | None = None) -> Explanation:
+        """How many tokens and how much mass survive each stage."""
+
+    def verify(
+        self,
+        logits: _Array,
+        draft: Draft | _Ids,
+        draft_distributions: Sequence[Distribution] | None = None,
+        rule: str | None = None,
+        max_tokens: int | None = None,
+        masks: _Array | Callable[[list[int]], _Array] = None,
+        ids: _Array = None,
+        *,
+        logprobs: int | None = None,
+        mode: _Mode = "raw",
+        logsumexp: Iterable[float] | None = None,
+    ) -> Verified:
+        """Commits the accepted tokens of a draft and one more."""
+
+    def accept(self, tokens: _Ids | int) -> None:
+        """Commits tokens that came from elsewhere."""
+
+    def rewind(self, n: int) -> None:
+        """Takes back the last `n` tokens and all the state that they moved."""
+
+    def fork(self, stream: int | None = None) -> Sampler:
+        """A copy. With a `stream`, its seed is derived from this one's and that number."""
+
+    def adjusted_ids(self) -> NDArray[np.int64]:
+        """The ids that bias, bans, penalties and DRY will change in the next row."""
+
+    @property
+    def history(self) -> list[int]: ...
+    @property
+    def position(self) -> int: ...
+    @property
+    def seed(self) -> int: ...
+    @property
+    def settings(self) -> Settings: ...
+
+@overload
+def sample_batch(
+    samplers: Iterable[Sampler],
+    logits: _Array,
+    masks: _Array = None,
+    ids: _Array = None,
+    threads: int = 1,
+    on_error: _OnError = "raise",
+    *,
+    logprobs: None = None,
+    mode: _Mode = "raw",
+    logsumexp: Iterable[float | None] | None = None,
+) -> NDArray[np.int64]:
+    """Draws and commits one token for each sampler, with the GIL released."""
+
+@overload
+def sample_batch(
+    samplers: Iterable[Sampler],
+    logits: _Array,
+    masks: _Array = None,
+    ids: _Array = None,
+    threads: int = 1,
+    on_error: _OnError = "raise",
+    *,
+    logprobs: _Counts,
+    mode: _Mode = "raw",
+    logsumexp: Iterable[float | None] | None = None,
+) -> tuple[NDArray[np.int64], list[Logprobs | None]]: ...
+def verify_batch(
+    samplers: Iterable[Sampler],
+    logits: _Array,
+    drafts: Iterable[Draft | _Ids],
+    draft_distributions: Sequence[Sequence[Distribution] | None] | None = None,
+    rule: str | None = None,
+    max_tokens: _Counts | None = None,
+    masks: _Array = None,
+    ids: _Array = None,
+    threads: int = 1,
+    on_error: _OnError = "raise",
+    *,
+    logprobs: _Counts | None = None,
+    mode: _Mode = "raw",
+    logsumexp: Iterable[float | None] | None = None,
+) -> list[Verified | None]:
+    """`Sampler.verify` for each sampler, with the rows of all drafts end to end."""
+
+def logprobs(logits: _Array, tokens: _Ids) -> NDArray[np.float64]:
+    """The log-softmax of each row at that row's token."""
+
+def rejection_sample(
+    target: Distribution, draft: Distribution, token: int, u_accept: float, u_resample: float
+) -> tuple[bool, int]:
+    """One step of speculative sampling: whether `token` is accepted, and the token to commit."""
+
+def uniform(seed: int, position: int, stream: int = 0) -> float:
+    """A keyed random number in (0, 1)."""
+
+def simd_level() -> Literal["avx512", "avx2", "neon", "scalar"]:
+    """The instruction set in use. TOKENDRAW_SIMD forces one."""
+
+@final
+class Distribution:
+    """Tokens and their probabilities, the likeliest first and ties to the lower id."""
+
+    def __new__(cls, tokens: _Ids, probs: _Array) -> Self: ...
+    def __len__(self) -> int: ...
+    def draw(self, u: float) -> int: ...
+    def prob(self, token: int) -> float: ...
+    @property
+    def tokens(self) -> NDArray[np.int64]: ...
+    @property
+    def probs(self) -> NDArray[np.float64]: ...
+
+@final
+class Logprobs:
+    @property
+    def token(self) -> int: ...
+    @property
+    def logprob(self) -> float: ...
+    @property
+    def top_tokens(self) -> list[int]: ...
+    @property
+    def top_logprobs(self) -> list[float]: ...
+
+@final
+class StageReport:
+    @property
+    def name(self) -> str: ...
+    @property
+    def tokens(self) -> int: ...
+    @property
+    def mass(self) -> float: ...
+
+@final
+class Explanation:
+    def removed_by(self, token: int) -> str | None: ...
+    @property
+    def stages(self) -> list[StageReport]: ...
+
+@final
+class Draft:
+    """Guessed tokens. Parent -1 is the committed text, and with no `parents` it is a chain."""
+
+    def __new__(
+        cls,
+        tokens: _Ids,
+        parents: Iterable[int] | None = None,
+        probs: Iterable[float] | None = None,
+    ) -> Self: ...
+    def __len__(self) -> int: ...
+    def first(self, n: int) -> Draft: ...
+    @property
+    def tokens(self) -> list[int]: ...
+    @property
+    def parents(self) -> list[int]: ...
+    @property
+    def probs(self) -> list[float] | None: ...
+    @property
+    def _sources(self) -> list[str]: ...
+
+@final
+class Verified:
+    @property
+    def tokens(self) -> list[int]: ...
+    @property
+    def path(self) -> list[int]: ...
+    @property
+    def logprobs(self) -> list[Logprobs]: ...
+
+@final
+class CandidatePool:
+    """For each token, a sliding window of the phrases that may follow it."""
+
+    def __new__(cls, vocab_size: int, window: int = 20, phrase_length: int = 6) -> Self: ...
+    def insert(self, key: int, phrase: _Ids) -> None: ...
+    def candidates(self, key: int) -> list[list[int]]: ...
+    def observe(self, tokens: _Ids) -> None: ...
+    def harvest(self, draft_tokens: _Ids, target_tokens: _Ids) -> None: ...
+    def propose(self, history: _Ids, max_nodes: int, tree: bool = False) -> Draft: ...
+    def save(self, path: _Path) -> None: ...
+    @staticmethod
+    def load(path: _Path) -> CandidatePool: ...
+    @property
+    def vocab_size(self) -> int: ...
+    @property
+    def window(self) -> int: ...
+    @property
+    def phrase_length(self) -> int: ...
+    @property
+    def capacity(self) -> int: ...
+    @property
+    def windows_used(self) -> int: ...
+    @property
+    def windows_full(self) -> int: ...
+    @property
+    def phrase_count(self) -> int: ...
+
+@final
+class Drafter:
+    """Drafts with no model. Threads can share one; keep one for each tenant."""
+
+    def __new__(cls, vocab_size: int, max_bytes: int = 268435456) -> Self: ...
+    def start(self, prompt: _Ids, *, pool: CandidatePool | None = None) -> DraftRequest: ...
+    def save(self, path: _Path) -> None: ...
+    @staticmethod
+    def load(path: _Path) -> Drafter: ...
+    @property
+    def vocab_size(self) -> int: ...
+    @property
+    def max_bytes(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def token_count(self) -> int: ...
+
+@final
+class DraftRequest:
+    """One request's use of a `Drafter`: propose, observe, accept, and at last finish."""
+
+    def propose(self, max_nodes: int, tree: bool = False) -> Draft: ...
+    def observe(self, draft: Draft | _Ids, logits: _Array) -> None: ...
+    def accept(self, tokens: _Ids | int) -> None: ...
+    def finish(self, remember: bool = True) -> None: ...
+
+@disjoint_base
+class Vocabulary:
+    def __new__(
+        cls, token_bytes: Iterable[bytes | str], encode: Callable[[str], _Ids] | None = None
+    ) -> Self: ...
+    def __len__(self) -> int: ...
+    def token_bytes(self, token: int) -> bytes: ...
+    def _first_difference(self, other: Vocabulary) -> int | None: ...
+
+# The rest is private to the package.
+
+def checked_ids(name: str, value: object) -> list[int]: ...
+def checked_count(name: str, value: object) -> int: ...
+def simd_levels() -> list[str]: ...
+
+@final
+class Chain:
+    def __new__(cls, settings: Settings) -> Self: ...
+
+@final
+class CostModel:
+    WIDEST: ClassVar[int]
+    def record(self, width: int, seconds: float) -> None: ...
+    def record_prompt(self, tokens: int, seconds: float) -> None: ...
+    def seconds(self, width: int) -> float | None: ...
+    def choose(self, probs: list[float]) -> tuple[int, float]: ...
+    def widest_free(self, width: int, tolerance: float) -> int: ...
+
+@final
+class Payoff:
+    def record_pass(self, seconds: float, tokens: int) -> None: ...
+    def record_draft(self, own: list[float], accepted: int) -> None: ...
+    def should_run(self, target: CostModel, rival_rate: float, bar: float) -> bool: ...
+    def should_extend(self, target: CostModel, own: list[float], bar: float) -> bool: ...
+
+@final
+class JacobiWindow:
+    def attach(self, pool: CandidatePool, draft: Draft, text: list[int], columns: int) -> Draft: ...
+    def advance(self, pool: CandidatePool, logits: _Array) -> None: ...
+
+@final
+class Lengthened:
+    def __new__(
+        cls,
+        pool: CandidatePool,
+        payoff: Payoff,
+        text: list[int],
+        chain: list[int],
+        own: list[float],
+        branches: int,
+    ) -> Self: ...
+    def judge(self, payoff: Payoff, tokens: list[int]) -> None: ...
+    def harvest(self, pool: CandidatePool, logits: _Array, accepted: int) -> None: ...
+    def refine(self, pool: CandidatePool, logits: _Array) -> None: ...
+    @property
+    def draft(self) -> Draft: ...
+
+@final
+class Scorer:
+    def __new__(
+        cls,
+        pairs: list[tuple[list[int], list[int]]],
+        vocab_size: int,
+        context_length: int | None,
+        budget: int,
+        supports: str,
+    ) -> Self: ...
+    def next_pass(self) -> tuple[int, list[int], list[int], list[int], list[int]] | None: ...
+    def absorb(self, rows: _Array) -> None: ...
+    def progress(self) -> tuple[int, int]: ...
+    def scores(self) -> list[tuple[float, bool]]: ...

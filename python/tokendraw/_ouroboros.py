@@ -1,0 +1,103 @@
+"""Ouroboros (Zhao et al. 2024): a pool speeds up the draft model and lengthens its drafts."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from . import _native
+from ._draft_model import FromModel
+from ._native import CandidatePool, CostModel, Draft, Lengthened, LogitsError, Verified
+from ._speculators import Proposal
+from .backends._protocol import Rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ouroboros:
+    """The parts of `speculate="ouroboros"`, to turn some off or to bring a pool.
+
+    `phrases` and `jacobi` speed up the draft model, `branches` phrases lengthen its draft, and
+    `harvest` and `refine` feed the pool from the target's rows. With `warm_start` and no `pool` of
+    yours, one is kept with the draft model from request to request.
+    """
+
+    pool: CandidatePool | None = None
+    phrases: bool = True
+    jacobi: bool = True
+    branches: int = 3
+    harvest: bool = True
+    refine: bool = True
+    warm_start: bool = True
+
+    def __post_init__(self) -> None:
+        _native.checked_count("branches", self.branches)
+
+
+class FromOuroboros(FromModel):
+    def __init__(
+        self, parts: Ouroboros, pool: CandidatePool, prompt: list[int], **options: Any
+    ) -> None:
+        super().__init__(rule="match", **options)
+        self._parts, self._pool = parts, pool
+        self._window = _native.JacobiWindow()
+        # The phrases in the draft model's pass under way, and in the target's.
+        self._guessed: Lengthened | None = None
+        self._lengthened: Lengthened | None = None
+        pool.observe(prompt)
+
+    def _lengthen(self, text: list[int], chain: list[int], branches: int, tree: bool) -> Lengthened:
+        own, tail = self._own_probs if chain else [], text[-self._pool.phrase_length :]
+        return Lengthened(
+            self._pool, self.payoff, tail, chain, own, branches if tree else min(branches, 1)
+        )
+
+    def _guess(self, text: list[int], room: int) -> Draft:
+        cursor, length = self._cursor, self._pool.phrase_length
+        costs, tree = cursor.known.costs, cursor.takes_trees(text)
+        space = (cursor.backend.context_length or _native.MAX_HISTORY) - len(text)
+        self._guessed = self._lengthen(text, [], 3 if self._parts.phrases else 0, tree)
+        guess = self._guessed.draft.first(min(room, space))
+        if self._width is None:
+            guess = guess.first(costs.choose(guess.probs or [])[0])
+        # The window takes only the width that costs the draft model next to nothing.
+        free = costs.widest_free(len(guess), 0.1) if self._width is None else len(guess) + length
+        columns = (
+            min((min(free, space) - len(guess)) // length, 2) if self._parts.jacobi and tree else 0
+        )
+        return self._window.attach(self._pool, guess, text[-2 * length :], max(columns, 0))
+
+    def _read(self, rows: Rows, verified: Verified) -> None:
+        if self._guessed is not None:
+            self._guessed.judge(self.payoff, verified.tokens)
+        with suppress(LogitsError):
+            self._window.advance(self._pool, rows)
+
+    def propose(self, text: list[int], room: int, tree: bool) -> Proposal:
+        """While the draft model does not pay, the pool still drafts."""
+        return self.draft(text, room, tree, with_model=room > 0 and self.should_run())
+
+    def draft(self, text: list[int], room: int, tree: bool, with_model: bool = True) -> Proposal:
+        nodes = min(room, CostModel.WIDEST if self._width is None else self._width)
+        kept_back = nodes // 3 if self._width and self._parts.branches else 0
+        chain, _ = self._draw_chain(text, nodes - kept_back if with_model else 0)
+        branches = 0 if self._ends.intersection(chain) else self._parts.branches
+        self._lengthened = self._lengthen(text, chain, branches, tree)
+        draft = self._lengthened.draft.first(nodes)
+        if self._width is None:
+            # The chain is drawn and paid for, so it goes in whole.
+            draft = draft.first(max(self._costs.choose(draft.probs or [])[0], len(chain)))
+        self._proposal = Proposal(
+            draft, ["model"] * len(chain) + ["pool"] * (len(draft) - len(chain))
+        )
+        return self._proposal
+
+    def learn(self, text: list[int], proposal: Proposal, rows: Rows, verified: Verified) -> None:
+        super().learn(text, proposal, rows, verified)
+        if proposal is self._proposal and self._lengthened is not None:
+            self._lengthened.judge(self.payoff, verified.tokens)
+            # Only rows that the text reaches may fail it, as in plain decoding.
+            with suppress(LogitsError):
+                if self._parts.harvest:
+                    self._lengthened.harvest(self._pool, rows, len(verified.path))
+                if self._parts.refine:
+                    self._lengthened.refine(self._pool, rows)
+        self._pool.observe(text[-len(verified.tokens) - self._pool.phrase_length :])

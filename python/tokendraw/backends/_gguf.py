@@ -1,0 +1,138 @@
+"""A GGUF file's weights and tokenizer, through llama-cpp-python."""
+
+import ctypes
+import errno
+import logging
+import os
+import subprocess
+import sys
+import weakref
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from .._extras import require
+
+# llama.cpp aborts on some damaged files, so another process opens each file first.
+_TRIAL = """
+import sys, llama_cpp as api
+params = api.llama_model_default_params()
+params.n_gpu_layers, params.use_extra_bufts, params.vocab_only = 0, False, sys.argv[2] == "True"
+model = api.llama_model_load_from_file(sys.argv[1].encode(errors="surrogateescape"), params)
+if not model:
+    sys.exit(1)
+api.llama_tokenize(api.llama_model_get_vocab(model), b"A trial.", 8, (api.llama_token * 16)(), 16, True, True)
+options = api.llama_context_default_params()
+options.n_ctx = options.n_batch = options.n_ubatch = 32
+sys.exit(not params.vocab_only and not api.llama_init_from_model(model, options))
+"""
+
+
+def _check_file(path: str, vocab_only: bool) -> None:
+    trial = subprocess.run(
+        [sys.executable, "-c", _TRIAL, path, str(vocab_only)],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+    )
+    if trial.returncode != 0:
+        lines = trial.stderr.decode(errors="replace").splitlines()
+        causes = (
+            line
+            for line in lines
+            if any(word in line.lower() for word in ("error", "failed", "invalid"))
+        )
+        raise ValueError(
+            f"{path} is damaged, or not a GGUF model that llama.cpp knows: {next(causes, 'it gave no reason')}"
+        )
+
+
+class GgufFile:
+    def __init__(
+        self, path: str, *, vocab_only: bool = False, gpu_layers: int = 0, check: bool = True
+    ) -> None:
+        if not os.path.isfile(path):
+            raise FileNotFoundError(errno.ENOENT, "no such model file", path)
+        self.api = api = require("llama_cpp", "llamacpp")
+        if check:
+            _check_file(path, vocab_only)
+        logger = logging.getLogger("llama-cpp-python")
+        logger.setLevel(logger.level or logging.ERROR)
+        api.llama_backend_init()
+        params = api.llama_model_default_params()
+        params.vocab_only, params.n_gpu_layers = vocab_only, gpu_layers
+        self.model = api.llama_model_load_from_file(os.fsencode(path), params)
+        if not self.model:
+            raise ValueError(f"llama.cpp cannot load {path}")
+        # At exit another thread may still be using it.
+        weakref.finalize(self, api.llama_model_free, self.model).atexit = False
+
+    def metadata(self, key: str) -> str:
+        buffer = ctypes.create_string_buffer(256)
+        self.api.llama_model_meta_val_str(self.model, key.encode(), buffer, len(buffer))
+        return buffer.value.decode(errors="replace")
+
+
+class GgufTokenizer:
+    """The file's own tokenizer and chat template, called as a transformers tokenizer is."""
+
+    def __init__(self, file: GgufFile) -> None:
+        self._file, self._api = file, file.api
+        self.vocab = self._api.llama_model_get_vocab(file.model)
+        bos, eos = self._api.llama_vocab_bos(self.vocab), self._api.llama_vocab_eos(self.vocab)
+        self.bos_token_id: int | None = bos if bos >= 0 else None
+        self.eos_token_id: int | None = eos if eos >= 0 else None
+        template = self._api.llama_model_chat_template(file.model, None)
+        self.chat_template: str | None = template.decode() if template else None
+
+    def __len__(self) -> int:
+        return int(self._api.llama_vocab_n_tokens(self.vocab))
+
+    def token_bytes(self) -> list[bytes]:
+        return self._pieces
+
+    @cached_property
+    def _pieces(self) -> list[bytes]:
+        pieces, buffer = [], ctypes.create_string_buffer(64)
+        for token in range(len(self)):
+            while (
+                size := self._api.llama_token_to_piece(
+                    self.vocab, token, buffer, len(buffer), 0, True
+                )
+            ) < 0:
+                buffer = ctypes.create_string_buffer(-size)
+            pieces.append(buffer.raw[:size])
+        return pieces
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        data = text.encode()
+        room = len(data) + 8
+        while True:
+            tokens = (self._api.llama_token * room)()
+            count = self._api.llama_tokenize(
+                self.vocab, data, len(data), tokens, room, add_special_tokens, True
+            )
+            if count >= 0:
+                return list(tokens[:count])
+            room = -count
+
+    def decode(self, tokens: Sequence[int], /) -> str:
+        return b"".join(self._pieces[token] for token in tokens).decode(errors="replace")
+
+    def apply_chat_template(
+        self, messages: Sequence[Any], *, tokenize: bool = True, add_generation_prompt: bool = False
+    ) -> Any:
+        if self.chat_template is None:
+            raise ValueError("this model has no chat template")
+        bos, eos = (
+            self.decode([] if token is None else [token])
+            for token in (self.bos_token_id, self.eos_token_id)
+        )
+        formats = require("llama_cpp.llama_chat_format", "llamacpp")
+        text = formats.Jinja2ChatFormatter(self.chat_template, eos, bos, add_generation_prompt)(
+            messages=messages
+        ).prompt
+        return self.encode(text, add_special_tokens=False) if tokenize else text
+
+
+def load_tokenizer(path: str) -> GgufTokenizer:
+    return GgufTokenizer(GgufFile(path, vocab_only=True))

@@ -1,0 +1,93 @@
+"""The one interface between tokendraw and a model, and the checks that our backends share."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, Protocol, runtime_checkable
+
+from .. import _native
+from .._tokenizer import Tokenizer
+
+Support = Literal["tree", "chain", "append"]
+
+
+class Rows(Protocol):
+    """Rows of logits: a 2D array, or a sequence that makes each row when it is asked for."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, row: int, /) -> Any: ...
+
+
+@runtime_checkable
+class Backend(Protocol):
+    """A model with a cached text. `tokendraw.testing.check_backend` tests an implementation.
+
+    `supports` is "tree", "chain" (no branches) or "append" (no branches, and no rolling back).
+    """
+
+    vocab_size: int
+    context_length: int | None
+    eos_tokens: Sequence[int]
+    tokenizer: Tokenizer | None
+    supports: Support
+
+    def forward(self, tokens: Sequence[int], parents: Sequence[int], wanted: Sequence[int]) -> Rows:
+        """Runs nodes that hang off the cached text, which is parent -1.
+
+        Returns a row for each of the `wanted` nodes, valid until the next call.
+        """
+
+    def keep(self, path: Sequence[int]) -> None:
+        """Adds these nodes of the last `forward` to the cached text, and drops the rest."""
+
+    def truncate(self, length: int) -> None:
+        """Cuts the cached text to `length` tokens. Every backend can start afresh with 0."""
+
+
+def is_chain(parents: Sequence[int]) -> bool:
+    return list(parents) == list(range(-1, len(parents) - 1))
+
+
+def checked_depths(
+    backend: Backend,
+    cached: int,
+    tokens: Sequence[int],
+    parents: Sequence[int],
+    wanted: Sequence[int],
+) -> list[int]:
+    """Checks the arguments of `forward`, and returns how many ancestors each node has."""
+    ids = _native.checked_ids("tokens", tokens)
+    if not ids or len(parents) != len(ids):
+        raise ValueError(
+            f"forward needs tokens, and a parent for each: got {len(ids)} and {len(parents)}"
+        )
+    if max(ids) >= backend.vocab_size:
+        raise ValueError(f"tokens must be ids below {backend.vocab_size}, got {max(ids)}")
+    if not all(0 <= node < len(ids) for node in wanted):
+        raise ValueError(f"wanted must name nodes below {len(ids)}, got {list(wanted)}")
+    if backend.supports != "tree" and not is_chain(parents):
+        raise ValueError("this model takes chains only, and the nodes make a tree")
+    depths: list[int] = []
+    for node, parent in enumerate(parents):
+        if not -1 <= parent < node:
+            raise ValueError(f"parents[{node}] must be -1 or an earlier node, got {parent}")
+        depths.append(0 if parent < 0 else depths[parent] + 1)
+    length = cached + max(depths) + 1
+    if backend.context_length is not None and length > backend.context_length:
+        raise ValueError(
+            f"{length} tokens do not fit the model's context of {backend.context_length}"
+        )
+    return depths
+
+
+def check_path(backend: Backend, path: Sequence[int], parents: Sequence[int]) -> None:
+    for above, node in zip([-1, *path], path, strict=False):
+        if not 0 <= node < len(parents) or parents[node] != above:
+            raise ValueError(f"path must lead down the nodes of the last forward, got {list(path)}")
+    if backend.supports == "append" and len(path) != len(parents):
+        raise ValueError("this model cannot roll back: keep every node, or truncate to 0")
+
+
+def check_length(backend: Backend, length: int, cached: int) -> None:
+    if not 0 <= length <= cached:
+        raise ValueError(f"length must be from 0 to the {cached} cached tokens, got {length}")
+    if backend.supports == "append" and 0 < length < cached:
+        raise ValueError("this model cannot roll back: it can only truncate to 0")

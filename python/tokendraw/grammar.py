@@ -1,0 +1,94 @@
+"""Constraints for `generate` and `stream`, on llguidance. They need the extra "grammar"."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ._constraint import Constraint, ConstraintState
+from ._extras import require
+from ._known import known_about
+from .backends._gguf import GgufTokenizer
+from .backends._protocol import Backend
+
+__all__ = ["json_schema", "regex"]
+
+
+def json_schema(schema: Mapping[str, Any] | str) -> Constraint:
+    """Output that is JSON and fits `schema`. It has one space after each comma and colon."""
+    text = schema if isinstance(schema, str) else json.dumps(schema)
+    # Free whitespace would let a weak model pad the text without end.
+    layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    matcher = require("llguidance", "grammar").LLMatcher
+    return _Grammar("schema", matcher.grammar_from_json_schema(text, defaults=layout))
+
+
+def regex(pattern: str) -> Constraint:
+    """Output that matches `pattern` as a whole, in the syntax of Rust's regex crate."""
+    return _Grammar(
+        "pattern", require("llguidance", "grammar").LLMatcher.grammar_from_regex(pattern)
+    )
+
+
+class _Grammar:
+    def __init__(self, name: str, grammar: str) -> None:
+        self._matcher, self._grammar = require("llguidance", "grammar").LLMatcher, grammar
+        if problem := self._matcher.validate_grammar(grammar):
+            raise ValueError(f"the {name} cannot be used: {problem}")
+
+    def start(self, model: Backend, eos_tokens: Sequence[int]) -> ConstraintState:
+        if model.tokenizer is None or not eos_tokens:
+            raise ValueError("a grammar needs a model with a tokenizer, and an end token")
+        # Only the latest is kept: it is large, and requests may choose their own end tokens.
+        derived, ends = known_about(model).derived, list(eos_tokens)
+        known_ends, tokenizer = derived.get("llguidance", (None, None))
+        if known_ends != ends:
+            tokenizer = _llguidance_tokenizer(model, ends)
+            derived["llguidance"] = ends, tokenizer
+        return _State(self._matcher(tokenizer, self._grammar, log_level=0), model.tokenizer)
+
+
+def _llguidance_tokenizer(model: Backend, ends: list[int]) -> Any:
+    tokenizer: Any = model.tokenizer
+    options = {"n_vocab": max(model.vocab_size, len(tokenizer)), "eos_token": ends}
+    if isinstance(tokenizer, GgufTokenizer):
+        return require("llguidance.llamacpp", "grammar").lltokenizer_from_vocab(
+            tokenizer.vocab, **options
+        )
+    return require("llguidance.hf", "grammar").from_tokenizer(tokenizer, **options)
+
+
+class _State:
+    def __init__(self, matcher: Any, tokenizer: object) -> None:
+        # The matcher may point into the tokenizer's memory.
+        self._matcher, self._tokenizer = matcher, tokenizer
+        # Draft tokens that the matcher has consumed, but that are not yet part of the text.
+        self._ahead: list[int] = []
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise ValueError(f"the grammar failed: {self._matcher.get_error()}")
+
+    def _move_to(self, ahead: Sequence[int]) -> None:
+        if list(ahead[: len(self._ahead)]) != self._ahead:
+            self._matcher.rollback(len(self._ahead))
+            self._ahead = []
+        if len(ahead) > len(self._ahead):
+            self._matcher.consume_tokens(list(ahead[len(self._ahead) :]))
+        self._ahead = list(ahead)
+
+    def mask(self, ahead: Sequence[int]) -> Any:
+        self._move_to(ahead)
+        words = self._matcher.compute_bitmask()
+        self._check()
+        return np.frombuffer(words, dtype=np.int32)
+
+    def forced(self) -> Sequence[int]:
+        return list(self._matcher.compute_ff_tokens())
+
+    def accept(self, tokens: Sequence[int]) -> None:
+        self._move_to(tokens)
+        self._ahead = []
+        self._check()

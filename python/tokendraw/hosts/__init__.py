@@ -1,0 +1,1 @@
+"""Adapters for frameworks that drive us. Import the one you need: each imports its framework."""
