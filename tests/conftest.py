@@ -1,0 +1,37 @@
+import pytest
+import tokendraw as td
+from helpers import MODEL
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return td.load(MODEL)
+
+
+@pytest.fixture(scope="session")
+def tiny(smol):
+    """A random two-layer Llama with the real tokenizer."""
+    import tiny_models
+
+    return td.backends.from_transformers(
+        tiny_models.build("llama", vocab_size=smol.vocab_size), smol.tokenizer
+    )
+
+
+@pytest.fixture(scope="session")
+def gguf_path(tiny, tmp_path_factory):
+    """The same model as a float32 GGUF file."""
+    import tiny_models
+
+    return tiny_models.write_llama_gguf(
+        tiny.model, tiny.tokenizer, tmp_path_factory.mktemp("gguf") / "tiny.gguf"
+    )
+
+
+@pytest.fixture(scope="session")
+def gguf(gguf_path):
+    return td.load(gguf_path)

@@ -1,0 +1,89 @@
+"""Small things that many tests use."""
+
+import os
+import subprocess
+import sys
+import zlib
+from pathlib import Path
+
+import numpy as np
+import tokendraw as td
+from scipy import stats
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROOT = Path(__file__).parent.parent
+GREEDY = td.Settings(temperature=0)
+inf = float("inf")
+
+
+def row(*values, dtype=np.float32):
+    return np.array(values, dtype)
+
+
+def sampler(prompt=(), seed=1, **settings):
+    return td.Sampler(td.Settings(**settings), seed, prompt)
+
+
+def probs(distribution):
+    return dict(zip(distribution.tokens.tolist(), distribution.probs.tolist(), strict=True))
+
+
+def bitmask(allowed):
+    padded = np.pad(np.asarray(allowed, bool), (0, -len(allowed) % 32))
+    return np.packbits(padded, bitorder="little").view(np.int32)
+
+
+def log_softmax(logits):
+    logits = np.asarray(logits, np.float64)
+    return logits - np.logaddexp.reduce(logits)
+
+
+def hashed_row(tokens, vocab_size=24, context=None, spread=3.0):
+    """A row that depends on the last `context` tokens, or on every one."""
+    seen = tokens[-context:] if context else tokens
+    rng = np.random.default_rng(zlib.crc32(np.array(seen, np.int64).tobytes()))
+    return rng.normal(0, spread, vocab_size).astype(np.float32)
+
+
+def hashing_model(vocab_size=24, context=None, **options):
+    return td.backends.from_function(
+        lambda tokens: hashed_row(tokens, vocab_size, context), vocab_size, **options
+    )
+
+
+def scripted_model(next_token, vocab_size, **options):
+    """A model that is all but sure of `next_token(tokens)`."""
+
+    def fn(tokens):
+        logits = np.zeros(vocab_size, np.float32)
+        logits[next_token(tokens)] = 30
+        return logits
+
+    return td.backends.from_function(fn, vocab_size, **options)
+
+
+def assert_fits(counts, expected):
+    """A chi-square test. Cells that expect under five are pooled."""
+    counts, expected = np.asarray(counts, float), np.asarray(expected) * np.sum(counts)
+    assert not counts[expected == 0].any()
+    rare = expected < 5
+    if expected[rare].sum() > 0:
+        counts, expected = (
+            np.append(cells[~rare], cells[rare].sum()) for cells in (counts, expected)
+        )
+    assert stats.chisquare(counts[expected > 0], expected[expected > 0]).pvalue > 1e-4
+
+
+def run_python(code, *, data=None, **environment):
+    """Runs code in a new process that can import the tests' modules, and returns what it prints."""
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | environment
+    done = subprocess.run(
+        [sys.executable, "-c", code], input=data, capture_output=True, env=environment, timeout=300
+    )
+    assert done.returncode == 0, done.stderr.decode()
+    return done.stdout.decode().strip()
+
+
+def chat(model, text):
+    messages = [{"role": "user", "content": text}]
+    return model.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)

@@ -1,0 +1,213 @@
+"""The frameworks that drive us. vLLM is not run: its calling convention is."""
+
+from types import SimpleNamespace
+
+import llama_cpp
+import numpy as np
+import pytest
+import tokendraw as td
+import torch
+import transformers
+from helpers import GREEDY
+from tokendraw.hosts import llamacpp, vllm
+from tokendraw.hosts.transformers import LogitsProcessor, custom_generate
+
+DRY = td.Settings(
+    temperature=0.3,
+    dry_multiplier=3,
+    dry_allowed_length=1,
+    frequency_penalty=0.5,
+    logit_bias={2: -100, 7: 9, 30: 9},
+)
+PROMPTS = [[5, 6, 7, 30, 5, 6], [9, 7, 30]]
+BATCH = {
+    "input_ids": torch.tensor([PROMPTS[0], [7] * 3 + PROMPTS[1]]),
+    "attention_mask": torch.tensor([[1] * 6, [0, 0, 0, 1, 1, 1]]),
+}
+
+
+def test_custom_generate_honours_the_config(tiny):
+    model = tiny.model
+    start = model.generate(**BATCH, max_new_tokens=4)[:, 6:].tolist()
+    for options in (
+        {"max_new_tokens": 12},
+        {
+            "max_length": 14,
+            "repetition_penalty": 1.5,
+            "no_repeat_ngram_size": 2,
+            "suppress_tokens": [start[1][0]],
+        },
+        {"max_new_tokens": 9, "eos_token_id": start[0][2]},
+        {"max_new_tokens": 9, "eos_token_id": start[0][2], "min_new_tokens": 5},
+        {"max_new_tokens": 9, "eos_token_id": start[0][2], "min_length": 10},
+        {"max_new_tokens": 9, "do_sample": True, "top_k": 1, "num_return_sequences": 2},
+    ):
+        assert (
+            model.generate(**BATCH, **options, custom_generate=custom_generate).tolist()
+            == model.generate(**BATCH, **options).tolist()
+        )
+    ids, stop = (
+        torch.tensor(PROMPTS[:1]),
+        [transformers.StopStringCriteria(tiny.tokenizer, [tiny.tokenizer.decode(start[0][2:3])])],
+    )
+    assert (
+        model.generate(
+            ids,
+            max_new_tokens=9,
+            stopping_criteria=stop,
+            custom_generate=custom_generate,
+            return_dict_in_generate=True,
+        )
+        .sequences[0, 6:]
+        .tolist()
+        == start[0][:3]
+    )
+    for name, option in {
+        "num_beams": 2,
+        "logits_processor": [LogitsProcessor(GREEDY)],
+        "output_scores": True,
+    }.items():
+        with pytest.raises(ValueError, match="cannot honour"):
+            model.generate(ids, max_new_tokens=2, custom_generate=custom_generate, **{name: option})
+
+
+def test_custom_generate_seeds_streams_and_takes_our_settings(tiny):
+    options = {
+        "do_sample": True,
+        "temperature": 0.7,
+        "max_new_tokens": 10,
+        "custom_generate": custom_generate,
+    }
+    streamer = transformers.TextIteratorStreamer(tiny.tokenizer, skip_prompt=True)
+    ours = {
+        "seed": 4,
+        "settings": {"dry_multiplier": 2},
+        "text_tokenizer": tiny.tokenizer,
+        "token_streamer": streamer,
+    }
+    output = tiny.model.generate(torch.tensor(PROMPTS[:1]), **options, **ours)[0, 6:].tolist()
+    assert (
+        output
+        == td.generate(
+            tiny, PROMPTS[0], td.Settings(temperature=0.7, top_k=50, dry_multiplier=2), 4, 10
+        ).tokens
+    )
+    assert "".join(streamer) == tiny.tokenizer.decode(output)
+    texts = [
+        torch.manual_seed(seed) and tiny.model.generate(**BATCH, **options).tolist()
+        for seed in (1, 1, 2)
+    ]
+    assert texts[0] == texts[1] != texts[2]
+
+
+def test_our_stages_in_transformers_loop_on_a_padded_batch(tiny):
+    vocabulary, settings = (
+        td.Vocabulary.from_tokenizer(tiny.tokenizer),
+        DRY.replace(temperature=0, repeat_penalty=2),
+    )
+    processor = LogitsProcessor(
+        settings.replace(temperature=1), None, vocabulary, attention_mask=BATCH["attention_mask"]
+    )
+    expected = [td.generate(tiny, prompt, settings, max_tokens=16).tokens for prompt in PROMPTS]
+    for _ in range(2):
+        assert (
+            tiny.model.generate(**BATCH, max_new_tokens=16, logits_processor=[processor])[
+                :, 6:
+            ].tolist()
+            == expected
+        )
+    assert tiny.model.generate(**BATCH, max_new_tokens=16)[:, 6:].tolist() != expected
+    steering = LogitsProcessor(DRY.replace(mirostat=2, mirostat_tau=1), 8, vocabulary)
+    output = tiny.model.generate(
+        torch.tensor(PROMPTS[:1]), max_new_tokens=16, do_sample=True, logits_processor=[steering]
+    )
+    assert (
+        output[0, 6:].tolist()
+        == td.generate(tiny, PROMPTS[0], DRY.replace(mirostat=2, mirostat_tau=1), 8, 16).tokens
+    )
+
+
+def test_the_processor_follows_beams(tiny):
+    ours = tiny.model.generate(
+        **BATCH,
+        max_new_tokens=10,
+        num_beams=3,
+        logits_processor=[
+            LogitsProcessor(td.Settings(repeat_penalty=3), attention_mask=BATCH["attention_mask"])
+        ],
+    )
+    assert (
+        ours.tolist()
+        == tiny.model.generate(
+            **BATCH, max_new_tokens=10, num_beams=3, repetition_penalty=3.0
+        ).tolist()
+    )
+
+
+def llama_tokens(llama, prompt, count, **options):
+    llama.reset()
+    return [
+        token for _, token in zip(range(count), llama.generate(prompt, **options), strict=False)
+    ]
+
+
+def test_the_llamacpp_processor(gguf, gguf_path):
+    llama = llama_cpp.Llama(str(gguf_path), verbose=False, type_k=0, type_v=0)
+    processors = llama_cpp.LogitsProcessorList(
+        [llamacpp.LogitsProcessor(DRY, 5, llamacpp.vocabulary(llama))]
+    )
+    for prompt in PROMPTS:
+        assert (
+            llama_tokens(llama, prompt, 20, logits_processor=processors)
+            == td.generate(gguf, prompt, DRY, 5, 20).tokens
+        )
+
+
+def test_the_llamacpp_draft_model(gguf, gguf_path):
+    draft_model, passes = llamacpp.DraftModel(), []
+    llama = llama_cpp.Llama(
+        str(gguf_path), verbose=False, type_k=0, type_v=0, draft_model=draft_model, logits_all=True
+    )
+    evaluate = llama.eval
+    llama.eval = lambda tokens: passes.append(1) or evaluate(tokens)
+    expected = td.generate(gguf, PROMPTS[0], GREEDY, max_tokens=60).tokens
+    assert llama_tokens(llama, PROMPTS[0], 60, temp=0) == expected
+    cold = len(passes)
+    assert llama_tokens(llama, PROMPTS[0], 60, temp=0) == expected
+    assert len(passes) - cold < cold * 0.7 and draft_model.drafter.token_count > 50
+
+
+def test_the_vllm_proposer_with_rows_that_are_moved_and_reused():
+    model_config = SimpleNamespace(get_vocab_size=lambda: 1000, max_model_len=60)
+    proposer = vllm.Proposer(
+        SimpleNamespace(
+            model_config=model_config, speculative_config=SimpleNamespace(num_speculative_tokens=3)
+        )
+    )
+    buffer, lengths = np.zeros((4, 60), np.int32), np.zeros(4, np.int32)
+
+    def step(*rows):
+        """Each row is the first token of a cycle of ten, the text's length, and how many are new."""
+        for row, (first, length, _) in enumerate(rows):
+            buffer[row, :length], lengths[row] = first + np.arange(length) % 10, length
+        sampled = [
+            buffer[row, length - new : length].tolist() for row, (_, length, new) in enumerate(rows)
+        ]
+        return proposer.propose(sampled, lengths, buffer, slot_mappings=None)
+
+    assert step((100, 21, 1), (200, 25, 1), (300, 9, 0)) == [[101, 102, 103], [205, 206, 207], []]
+    assert step((200, 29, 4), (100, 22, 1), (300, 22, 1)) == [
+        [209, 200, 201],
+        [102, 103, 104],
+        [302, 303, 304],
+    ]
+    assert step((400, 30, 1), (300, 23, 1), (300, 23, 1)) == [
+        [400, 401, 402],
+        [303, 304, 305],
+        [303, 304, 305],
+    ]
+    assert step((100, 24, 2), (500, 58, 1), (600, 60, 1)) == [[104, 105, 106], [508], []]
+    for _ in range(20):
+        step()
+    # Each request's output is remembered once: none was lost, and none was taken for a new one.
+    assert proposer.drafter.token_count == (1 + 1 + 2) + (1 + 4) + (1 + 1) + 1 + 1 + 1 + 1

@@ -1,0 +1,77 @@
+"""Each stated limit is refused at once, in a process that may take 1 GB."""
+
+import struct
+import sys
+import zlib
+
+import numpy as np
+import pytest
+import tokendraw as td
+from helpers import run_python
+
+
+def sealed(tag, *numbers):
+    data = tag + struct.pack(f"<I{len(numbers)}Q", 1, *numbers)
+    return data + struct.pack("<I", zlib.crc32(data))
+
+
+def refusals(path):
+    settings, huge = td.Settings(), 2**40
+    sampler, ids = td.Sampler(settings), np.broadcast_to(np.int64(1), huge)
+
+    def load(kind, data):
+        path.write_bytes(data)
+        kind.load(path)
+
+    for size in (2**24 + 1, huge):
+        yield lambda size=size: sampler.sample(np.broadcast_to(np.float32(0), size))
+        yield lambda size=size: sampler.sample(np.zeros(2), np.broadcast_to(True, size))
+        yield lambda size=size: sampler.accept(range(size))
+        yield lambda size=size: td.Settings(vocab_size=size)
+        yield lambda size=size: td.CandidatePool(size)
+        yield lambda size=size: td.Drafter(size)
+        yield lambda size=size: td.backends.from_function(print, size)
+    yield lambda: sampler.accept([2**24])
+    yield lambda: td.Sampler(settings, prompt=ids)
+    yield lambda: td.Sampler(settings, prompt=ids[: 2**24]).sample(np.zeros(2))
+    yield lambda: td.Settings(eos_tokens=ids)
+    yield lambda: td.Settings(dry_breakers=["x"] * 1025)
+    yield lambda: td.Settings(dry_breakers=["x" * 1025])
+    yield lambda: td.Vocabulary(range(huge))
+    yield lambda: td.Distribution(ids, ids)
+    yield lambda: td.Draft(ids[: 2**16 + 1])
+    yield lambda: td.logprobs(np.broadcast_to(np.float32(0), (huge, 2)), [0])
+    yield lambda: td.CandidatePool(9, window=1025)
+    yield lambda: td.CandidatePool(9, phrase_length=1025)
+    yield lambda: td.CandidatePool(9).propose([1], huge)
+    yield lambda: td.Drafter(9, 2**36 + 1)
+    yield lambda: td.Drafter(9, 2**16 - 1)
+    yield lambda: td.Drafter(9).start([1]).propose(2**16 + 1)
+    yield lambda: td.Drafter(9).start([1]).observe([], np.broadcast_to(np.float32(0), (huge, 2)))
+    yield lambda: td.generate(td.backends.from_function(print, 9), [1], width=1025)
+    yield lambda: load(td.CandidatePool, sealed(b"tdrawPOL", huge, 20, 6, 0))
+    yield lambda: load(td.CandidatePool, sealed(b"tdrawPOL", 9, 20, 6, huge))
+    yield lambda: load(td.Drafter, sealed(b"tdrawDFT", 9, 2**28, huge))
+    yield lambda: td.Sampler._restore(settings, sealed(b"tdrawSMP", 1, huge))
+
+
+def check_under_a_cap(path):
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30))
+    for call in refusals(path):
+        with pytest.raises(ValueError, match=r"\d"):
+            call()
+    # The largest sizes cost nothing until they are used.
+    td.CandidatePool(2**24, 1024, 1024).insert(5, [1] * 1024)
+    td.Drafter(2**24, 2**36).start([1]).finish()
+    assert (
+        td.Sampler(td.Settings(temperature=0)).sample(np.arange(2**24, dtype=np.float32))
+        == 2**24 - 1
+    )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
+def test_limits(tmp_path):
+    code = f"import pathlib, test_limits; test_limits.check_under_a_cap(pathlib.Path({str(tmp_path / 'file')!r})); print('refused')"
+    assert run_python(code, OPENBLAS_NUM_THREADS="1") == "refused"

@@ -1,0 +1,145 @@
+"""What a release promises: its names, its seeds and its files. Nothing here may be changed or
+removed; a release may only add to it."""
+
+import inspect
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tokendraw as td
+
+FIXTURES = Path(__file__).parent / "fixtures"
+CHAINS = {
+    "plain": {},
+    "cuts": {"temperature": 0.8, "top_k": 400, "top_p": 0.95, "min_p": 0.001, "top_n_sigma": 4},
+    "entropy": {
+        "typical_p": 0.9,
+        "eta_cutoff": 1e-3,
+        "epsilon_cutoff": 1e-4,
+        "dynatemp_range": 0.3,
+    },
+    "history": {
+        "repeat_penalty": 1.1,
+        "frequency_penalty": 0.1,
+        "dry_multiplier": 0.8,
+        "dry_breakers": [[3]],
+        "xtc_probability": 0.5,
+        "xtc_threshold": 0.02,
+    },
+    "mirostat 1": {"mirostat": 1},
+    "mirostat 2": {"mirostat": 2},
+    "adaptive": {"adaptive_target": 0.1},
+}
+
+
+def pinned_row(step):
+    """Made of integers, so it is the same on every platform and with every NumPy."""
+    ids = np.arange(5000)
+    return ((ids * ids * 31 + ids * (step % 3 + 7)) % 1009) ** 3 / 2**26
+
+
+def pinned_texts():
+    texts = {}
+    for name, fields in CHAINS.items():
+        sampler = td.Sampler(td.Settings(**fields), 2026, [1, 2, 3])
+        texts[name] = [sampler.sample(pinned_row(step)) for step in range(16)]
+    for rule in ("rejection", "block"):
+        sampler = td.Sampler(td.Settings(), 2026)
+        for _ in range(8):
+            drafter, row = sampler.fork(stream=sampler.position), pinned_row(0) / 2
+            distributions = [drafter.distribution(row)] * 3
+            sampler.verify(
+                [pinned_row(0)] * 4, [drafter.sample(row) for _ in range(3)], distributions, rule
+            )
+        texts[rule] = sampler.history
+    return texts
+
+
+def test_pinned_seeds():
+    assert pinned_texts() == json.loads((FIXTURES / "seeds.json").read_text())
+
+
+def test_pool_version_1():
+    pool = td.CandidatePool.load(FIXTURES / "pool-v1.bin")
+    assert (pool.vocab_size, pool.window, pool.phrase_length, pool.phrase_count) == (100, 2, 2, 6)
+    assert pool.candidates(1) == [[6, 7], [4, 5]]
+
+
+def test_drafter_version_1():
+    drafter = td.Drafter.load(FIXTURES / "drafter-v1.bin")
+    assert (drafter.vocab_size, drafter.max_bytes, drafter.token_count) == (100, 2**20, 20)
+    assert drafter.start([11, 12]).propose(3).tokens == [13, 14, 15]
+    assert drafter.start([50]).propose(1).tokens == [51]
+
+
+def test_sampler_and_settings_version_1():
+    sampler = pickle.loads((FIXTURES / "sampler-v1.pickle").read_bytes())
+    settings = td.Settings(
+        mirostat=2,
+        dry_multiplier=0.8,
+        dry_allowed_length=1,
+        logit_bias={4: 1.5},
+        top_k=30,
+        eos_tokens=[2],
+    )
+    assert (
+        sampler.settings == settings == pickle.loads((FIXTURES / "settings-v1.pickle").read_bytes())
+    )
+    fresh = td.Sampler(
+        settings, 7, [1, 2, 3], td.Vocabulary([bytes([token % 256]) for token in range(5000)])
+    )
+    assert sampler.history[3:] == [fresh.sample(pinned_row(0)) for _ in range(20)]
+    assert [sampler.sample(pinned_row(0)) for _ in range(20)] == [
+        fresh.sample(pinned_row(0)) for _ in range(20)
+    ]
+
+
+def test_damaged_sampler_state_is_refused():
+    restore, (settings, state) = td.Sampler(td.Settings(), 1, [1, 2]).__reduce__()
+    for damaged in (state[:-1], state[:20] + b"\7" + state[21:], b""):
+        with pytest.raises(ValueError, match="sampler"):
+            restore(settings, damaged)
+
+
+def public_objects():
+    from tokendraw.hosts import llamacpp, lm_eval, transformers, vllm
+
+    for module in (td, td.backends, td.grammar, td.testing, llamacpp, lm_eval, transformers, vllm):
+        for name in module.__all__:
+            value = getattr(module, name)
+            yield f"{module.__name__}.{name}", value
+            for base in value.__mro__ if inspect.isclass(value) else ():
+                members = vars(base) if base.__module__.startswith("tokendraw") else ()
+                yield from (
+                    (f"{module.__name__}.{name}.{member}", getattr(value, member))
+                    for member in members
+                    if member[0] != "_"
+                )
+
+
+def public_interface():
+    lines = set()
+    for name, value in public_objects():
+        try:
+            parameters = inspect.signature(value).parameters.values()
+        except (TypeError, ValueError):
+            lines.add(name)
+            continue
+        plain = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+        lines.add(f"{name}{inspect.Signature(plain)}")
+    return sorted(lines)
+
+
+def test_the_public_names_and_call_shapes():
+    assert public_interface() == (FIXTURES / "interface.txt").read_text().splitlines()
+
+
+def test_every_public_name_has_a_docstring():
+    documentable = [
+        (name, value)
+        for name, value in public_objects()
+        if callable(value) or inspect.isdatadescriptor(value) or inspect.ismodule(value)
+    ]
+    assert [name for name, value in documentable if not value.__doc__] == []

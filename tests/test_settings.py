@@ -1,0 +1,266 @@
+"""Settings, and the presets' reading of each peer's parameters."""
+
+import dataclasses
+import json
+import pickle
+
+import numpy as np
+import pytest
+from helpers import inf
+from tokendraw import Settings
+from transformers import GenerationConfig
+
+FLOATS = [field.name for field in dataclasses.fields(Settings) if type(field.default) is float]
+
+
+def test_settings_are_frozen_values():
+    bias, banned = {"3": 1.5}, [[1, 2]]
+    settings = Settings(
+        logit_bias=bias, banned_sequences=banned, top_k=np.int64(4), eos_tokens=np.array([2])
+    )
+    bias["4"], banned[0][0] = 1, 9
+    assert settings == Settings(
+        logit_bias=[(3, 1), (3, 0.5)], banned_sequences=((1, 2),), top_k=4, eos_tokens=[2]
+    )
+    assert hash(pickle.loads(pickle.dumps(settings))) == hash(settings)
+    assert eval(repr(settings)) == settings == settings.replace(top_k=9).replace(top_k=4)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        settings.top_k = 1
+    with pytest.raises(TypeError):
+        settings.logit_bias[3] = 0
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({name: np.nan} for name in [*FLOATS, "adaptive_target"]),
+        *(
+            {name: value}
+            for name in ("top_p", "min_p", "typical_p", "xtc_probability", "eta_cutoff")
+            for value in (-0.1, 1.1)
+        ),
+        {"repeat_penalty": 0},
+        {"frequency_penalty": inf},
+        {"temperature": 10**400},
+        {"penalty_window": -2},
+        {"logit_bias": {-1: 1}},
+        {"logit_bias": {1: inf}},
+        {"logit_bias": {"cat": 1}},
+        {"logit_bias": {5: 1}, "vocab_size": 5},
+        {"banned_sequences": [[]]},
+        {"dry_breakers": [""]},
+        {"eos_tokens": [-1]},
+        {"vocab_size": 0},
+        {"mirostat": 3},
+        {"mirostat": 2, "adaptive_target": 0.5},
+        {"order": ["top_q"]},
+        {"order": ["top_k", "top_k"]},
+        {"order": ["top_k"], "top_p": 0.5},
+        {"prompt_counts_for": ["all"]},
+    ],
+    ids=str,
+)
+def test_what_has_no_meaning_is_refused(fields):
+    with pytest.raises(ValueError, match=next(iter(fields))):
+        Settings(**fields)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"top_k": 1.5},
+        {"top_p": "0.5"},
+        {"order": "top_k"},
+        {"dry_breakers": "\n"},
+        {"logit_bias": 3},
+        {"banned_sequences": [1]},
+    ],
+    ids=str,
+)
+def test_a_wrong_type_is_refused(fields):
+    with pytest.raises(TypeError, match=next(iter(fields))):
+        Settings(**fields)
+
+
+def test_llamacpp():
+    default = Settings.from_llamacpp(
+        {
+            "prompt": "Hi",
+            "n_predict": 5,
+            "seed": -1,
+            "stop": ["\n"],
+            "grammar": "",
+            "top_k": None,
+            "tfs_z": 1.0,
+        }
+    )
+    assert (
+        default.temperature,
+        default.top_k,
+        default.top_p,
+        default.min_p,
+        default.penalty_window,
+        default.dry_window,
+    ) == (0.8, 40, 0.95, 0.05, 64, 64)
+    assert default.order == (
+        "penalties",
+        "dry",
+        "top_n_sigma",
+        "top_k",
+        "typical",
+        "top_p",
+        "min_p",
+        "xtc",
+        "temperature",
+    )
+    for samplers in ("kt", "top_k;temperature", ["Top-K", "temp"]):
+        chosen = Settings.from_llamacpp({"samplers": samplers, "repeat_penalty": 2})
+        assert (chosen.order, chosen.top_p, chosen.repeat_penalty) == (
+            ("top_k", "temperature"),
+            1,
+            1,
+        )
+    mirostat = Settings.from_llamacpp(
+        {"mirostat_mode": 2, "repeat_penalty": 2, "dynatemp_range": 1}
+    )
+    assert (
+        mirostat.mirostat,
+        mirostat.order,
+        mirostat.repeat_penalty,
+        mirostat.dynatemp_range,
+    ) == (2, ("temperature",), 1, 0)
+    assert Settings.from_llamacpp({"adaptive_target": 0.5}).adaptive_target is None
+    assert (
+        Settings.from_llamacpp(
+            {"adaptive_target": 0.5, "samplers": ["min_p", "adaptive_p"]}
+        ).adaptive_target
+        == 0.5
+    )
+    for bias in ([[1, False], [2, 1], [2, 1]], {"1": False, "2": 2}):
+        assert Settings.from_llamacpp({"logit_bias": bias}).logit_bias == {1: -inf, 2: 2}
+    assert Settings.from_llamacpp({"top_p": 1.5, "dry_base": 0.5}) == default.replace(top_p=1)
+    assert Settings.from_llamacpp({"ignore_eos": True}, eos_tokens=[2]).min_tokens == 2**24
+
+
+def test_texts_go_through_a_tokenizer(smol):
+    def ids(text):
+        return tuple(smol.tokenizer.encode(text))
+
+    assert tuple(
+        Settings.from_llamacpp(
+            {"logit_bias": [["Hello world", -1]]}, tokenizer=smol.tokenizer
+        ).logit_bias
+    ) == ids("Hello world")
+    assert Settings.from_vllm(
+        {"bad_words": ["cat"]}, tokenizer=smol.tokenizer
+    ).banned_sequences == (ids("cat"), ids(" cat"))
+
+
+def test_transformers():
+    assert Settings.from_transformers(GenerationConfig()).temperature == 0
+    assert Settings.from_transformers(
+        {"temperature": 0.5, "top_k": 3, "typical_p": 0.2, "eta_cutoff": 0.1}
+    ) == Settings.from_transformers({})
+    config = GenerationConfig(
+        do_sample=True,
+        eos_token_id=2,
+        bad_words_ids=[[2], [3, 4]],
+        suppress_tokens=[5],
+        sequence_bias=[[[6], 1.0], [[7, 8], -inf]],
+        max_new_tokens=9,
+    )
+    for form in (
+        config,
+        config.to_dict(),
+        json.loads(config.to_json_string()) | {"sequence_bias": {(6,): 1.0, (7, 8): -inf}},
+    ):
+        settings = Settings.from_transformers(form)
+        assert (
+            settings.top_k,
+            settings.eos_tokens,
+            settings.logit_bias,
+            settings.banned_sequences,
+        ) == (50, (2,), {6: 1}, ((3, 4), (5,), (7, 8)))
+
+
+def test_vllm_and_openai():
+    body = {
+        "model": "m",
+        "messages": [],
+        "n": 2,
+        "stream": True,
+        "temperature": None,
+        "logit_bias": {"5": -100},
+        "top_k": -1,
+        "user": "u",
+    }
+    for preset in (Settings.from_vllm, Settings.from_openai):
+        settings = preset(body)
+        assert (
+            settings.temperature,
+            settings.top_k,
+            settings.logit_bias,
+            settings.prompt_counts_for,
+        ) == (1, 0, {5: -100}, ("repeat",))
+        assert [stage for stage in settings.order if stage != "dry"][:5] == [
+            "penalties",
+            "temperature",
+            "min_p",
+            "top_k",
+            "top_p",
+        ]
+    settings = Settings.from_vllm(
+        {
+            "temperature": 1e-5,
+            "logit_bias": {1: 500},
+            "stop_token_ids": [7],
+            "ignore_eos": True,
+            "min_tokens": 2,
+        }
+    )
+    assert (
+        settings.temperature,
+        settings.logit_bias,
+        settings.stop_tokens,
+        settings.eos_tokens,
+    ) == (0.01, {1: 100}, (7,), ())
+
+
+@pytest.mark.parametrize(
+    ("system", "params"),
+    [
+        ("llamacpp", {"samplers": ["infill"]}),
+        ("llamacpp", {"samplers": "kk"}),
+        ("llamacpp", {"tfs_z": 0.9}),
+        ("llamacpp", {"logit_bias": [["Hello", 1]]}),
+        ("llamacpp", {"top_p": np.nan}),
+        *(
+            ("transformers", {name: 2})
+            for name in (
+                "num_beams",
+                "guidance_scale",
+                "min_length",
+                "forced_eos_token_id",
+                "penalty_alpha",
+            )
+        ),
+        ("transformers", {"forced_bos_token_id": 0}),
+        ("transformers", {"top_h": 0.4, "do_sample": True}),
+        ("transformers", {"temperature": 0, "do_sample": True}),
+        ("transformers", {"sequence_bias": [[[1, 2], 1.0]]}),
+        ("transformers", {"begin_suppress_tokens": [1]}),
+        ("vllm", {"allowed_token_ids": [1]}),
+        ("vllm", {"bad_words": ["cat"]}),
+        ("vllm", {"use_beam_search": True}),
+        ("vllm", {"top_p": 0}),
+        ("openai", {"temperature": 2.5}),
+        ("openai", {"presence_penalty": -3}),
+        ("openai", {"logit_bias": {"1": 101}}),
+        ("openai", {"best_of": 3}),
+        ("openai", {"typical_p": 0.5}),
+    ],
+    ids=str,
+)
+def test_an_option_that_cannot_be_honoured_is_named(system, params):
+    with pytest.raises(ValueError, match=next(iter(params))):
+        getattr(Settings, f"from_{system}")(params)
