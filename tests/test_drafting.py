@@ -63,7 +63,7 @@ def test_lengthening_harvest_and_refinement():
     pool = td.CandidatePool(20, phrase_length=2)
     for phrase in ([1, 1], [8, 9], [8, 2]):
         pool.insert(7, phrase)
-    lengthened = _native.Lengthened(pool, _native.Payoff(), [0], [3, 5, 6, 7], [0.9] * 4, 2)
+    lengthened = _native.Lengthened(pool, _native.Payoff(), [0], [3, 5, 6, 7], [0.9] * 4, 2, [])
     assert (lengthened.draft.tokens, lengthened.draft.parents) == (
         [3, 5, 6, 7, 8, 2, 9],
         [-1, 0, 1, 2, 3, 4, 4],
@@ -73,6 +73,14 @@ def test_lengthening_harvest_and_refinement():
     assert (pool.candidates(3), pool.candidates(5), pool.candidates(6)) == ([], [[6, 7]], [[7, 8]])
     lengthened.refine(pool, rows)
     assert pool.candidates(7) == [[8, 9], [1, 1]]
+
+
+def test_runners_up_go_beside_the_chain_the_likeliest_first():
+    runners_up = [(0, 9, 0.01), (1, 8, 0.9)]
+    draft = _native.Lengthened(
+        td.CandidatePool(20), _native.Payoff(), [0], [3, 5], [0.5] * 2, 3, runners_up
+    ).draft
+    assert (draft.tokens, draft.parents) == ([3, 5, 8, 9], [-1, 0, 0, -1])
 
 
 def test_each_source_drafts():
@@ -107,7 +115,7 @@ def test_a_tree_grows_best_first():
 def test_the_probabilities_are_calibrated():
     rng, drafter, forecasts = np.random.default_rng(0), td.Drafter(50), []
     table = rng.dirichlet(np.full(50, 0.03), 50)
-    for turn in range(40):
+    for turn in range(200):
         text = [0]
         request = drafter.start(text)
         for _ in range(300):
@@ -117,7 +125,7 @@ def test_the_probabilities_are_calibrated():
             forecasts += [
                 (prob, token == text[-1])
                 for token, parent, prob in nodes
-                if parent == -1 and turn >= 10
+                if parent == -1 and turn >= 100
             ]
             request.accept(text[-1:])
         request.finish()

@@ -187,7 +187,7 @@ def test_the_vllm_proposer_with_rows_that_are_moved_and_reused():
     buffer, lengths = np.zeros((4, 60), np.int32), np.zeros(4, np.int32)
 
     def step(*rows):
-        """Each row is the first token of a cycle of ten, the text's length, and how many are new."""
+        """A row is the first token of a cycle of ten, its length, and how many are new."""
         for row, (first, length, _) in enumerate(rows):
             buffer[row, :length], lengths[row] = first + np.arange(length) % 10, length
         sampled = [

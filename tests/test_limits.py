@@ -73,5 +73,9 @@ def check_under_a_cap(path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
 def test_limits(tmp_path):
-    code = f"import pathlib, test_limits; test_limits.check_under_a_cap(pathlib.Path({str(tmp_path / 'file')!r})); print('refused')"
+    code = (
+        "import pathlib, test_limits; "
+        f"test_limits.check_under_a_cap(pathlib.Path({str(tmp_path / 'file')!r})); "
+        "print('refused')"
+    )
     assert run_python(code, OPENBLAS_NUM_THREADS="1") == "refused"

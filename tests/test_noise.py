@@ -48,12 +48,18 @@ def test_the_draw_is_the_documented_one():
 
 @pytest.mark.parametrize("level", _native.simd_levels())
 def test_each_instruction_set_can_be_forced_and_gives_the_pinned_tokens(level):
-    code = "import tokendraw, test_promises; test_promises.test_pinned_seeds(); print(tokendraw.simd_level())"
+    code = (
+        "import tokendraw, test_promises; test_promises.test_pinned_seeds(); "
+        "print(tokendraw.simd_level())"
+    )
     assert run_python(code, TOKENDRAW_SIMD=level) == level
 
 
 def test_an_unknown_instruction_set_is_an_error():
-    code = "import pytest, tokendraw\nwith pytest.raises(ValueError, match='TOKENDRAW_SIMD.*mmx'): tokendraw.simd_level()\nprint('refused')"
+    code = (
+        "import pytest, tokendraw\nwith pytest.raises(ValueError, "
+        "match='TOKENDRAW_SIMD.*mmx'): tokendraw.simd_level()\nprint('refused')"
+    )
     assert run_python(code, TOKENDRAW_SIMD="mmx") == "refused"
 
 

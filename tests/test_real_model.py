@@ -117,7 +117,7 @@ def test_a_bad_grammar_is_refused():
 
 
 def test_a_vocabulary_has_each_tokens_bytes(smol):
-    text = "na\N{LATIN SMALL LETTER I WITH DIAERESIS}ve \N{SOFT HYPHEN}\N{NO-BREAK SPACE}\N{SNOWMAN}\n\t<|im_end|>"
+    text = "na\xefve \xad\xa0\N{SNOWMAN}\n\t<|im_end|>"
     for tokenizer in (smol.tokenizer, smol.tokenizer.backend_tokenizer):
         vocabulary = td.Vocabulary.from_tokenizer(tokenizer)
         assert b"".join(map(vocabulary.token_bytes, smol.tokenizer.encode(text))) == text.encode()

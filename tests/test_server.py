@@ -168,7 +168,10 @@ def test_a_client_that_hangs_up_frees_the_model(client, served, monkeypatch, str
     body = json.dumps({"prompt": "Hi", "max_tokens": 2000, "ignore_eos": True, "stream": stream})
     with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
         connection.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+            (
+                "POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: "
+                f"{len(body)}\r\n\r\n{body}"
+            ).encode()
         )
         assert started.wait(30)
     assert client.completions.create(model="tiny", prompt="Hi", max_tokens=1).choices

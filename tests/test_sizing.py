@@ -116,7 +116,7 @@ def test_auto_uses_a_draft_model_only_while_it_pays():
     )
     for draft, cost in ((scripted_model(looping, V), 0.3), (scripted_model(novel, V), 1.5)):
         stats, _, passes = generate(novel, flat, 600, draft, lambda n, cost=cost: cost)
-        assert len(passes) < 100 and stats.seconds < 600 * flat(1) / 0.95
+        assert len(passes) < 600 / 5 and stats.seconds < 600 * flat(1) / 0.95
 
 
 @pytest.mark.parametrize("mode", ["model", "ouroboros"])

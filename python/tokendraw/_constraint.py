@@ -10,7 +10,7 @@ class ConstraintState(Protocol):
     """Where one text stands in a grammar."""
 
     def mask(self, ahead: Sequence[int]) -> Any:
-        """The tokens allowed after the text and then `ahead`, as an int32 bitmask or a bool array."""
+        """What may follow the text and then `ahead`, as an int32 bitmask or a bool array."""
 
     def forced(self) -> Sequence[int]:
         """Tokens that are sure to come next, if any are known. They serve as a draft."""

@@ -1,5 +1,6 @@
 """Drafts from a smaller model: on their own, or in turn with the drafter's."""
 
+import math
 from contextlib import suppress
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from . import _native
 from ._cursor import Cursor
-from ._native import CostModel, Distribution, Draft, LogitsError, Sampler, Verified
+from ._native import CostModel, Distribution, Draft, LogitsError, Logprobs, Sampler, Verified
 from ._speculators import FromDrafter, Proposal, Speculator
 from .backends._protocol import Backend, Rows
 
@@ -51,14 +52,20 @@ class FromModel(Speculator):
         settings = sampler.settings
         self._ends = {*(settings.eos_tokens or ()), *settings.stop_tokens}
         self.payoff: _native.Payoff = cursor.known.derived.setdefault("payoff", _native.Payoff())
+        self.payoff.start_request()
         self._bar = bar
-        # The proposal under way, and the draft model's probability for each token of its chain.
+        # The proposal under way, and the draft model's report on each token of its chain.
         self._proposal: Proposal | None = None
-        self._own_probs: list[float] = []
+        self._reports: list[Logprobs] = []
+        self._top = 0
 
     @property
     def model_seconds(self) -> float:
         return self._cursor.seconds
+
+    @property
+    def _own_probs(self) -> list[float]:
+        return [math.exp(report.logprob) for report in self._reports]
 
     def should_run(self, rival_rate: float = 0.0) -> bool:
         return self._width is not None or self.payoff.should_run(self._costs, rival_rate, self._bar)
@@ -79,12 +86,12 @@ class FromModel(Speculator):
         backend = self._cursor.backend
         if backend.context_length is not None:
             room = min(room, backend.context_length - len(text))
-        # Under "match" the draft shares the target's noise. The other rules need fresh noise each step.
+        # Under "match" the draft shares the target's noise. Other rules need it fresh each step.
         shared = self._rule == "match"
         sampler = self._sampler if shared else self._sampler.fork(stream=len(text))
         distributions: list[Distribution] | None = None if shared else []
         chain: list[int] = []
-        self._own_probs = []
+        self._reports = []
         # A row of the draft model's with no token left only ends the draft.
         with suppress(LogitsError):
             while len(chain) < room and not self._ends.intersection(chain[-1:]):
@@ -96,7 +103,7 @@ class FromModel(Speculator):
                     break
                 verified = self._pass(sampler, text + chain, room - len(chain), distributions)
                 chain += verified.tokens
-                self._own_probs += [float(np.exp(report.logprob)) for report in verified.logprobs]
+                self._reports += verified.logprobs
         sampler.rewind(len(chain))
         return chain, distributions
 
@@ -117,7 +124,9 @@ class FromModel(Speculator):
             rows = _FittedRows(rows, known, self._vocab_size) if known < self._vocab_size else rows
             if distributions is not None:
                 distributions.append(sampler.distribution(rows[0]))
-            verified = sampler.verify(rows, guess, max_tokens=room, logprobs=0, mode="adjusted")
+            verified = sampler.verify(
+                rows, guess, max_tokens=room, logprobs=self._top, mode="adjusted"
+            )
             self._read(rows, verified)
             cursor.keep(verified.path)
         cursor.record_cost(guess, cursor.seconds - before)
@@ -134,7 +143,12 @@ class FromModel(Speculator):
 
     def learn(self, text: list[int], proposal: Proposal, rows: Rows, verified: Verified) -> None:
         if proposal is self._proposal:
-            self.payoff.record_draft(self._own_probs, len(verified.path))
+            self.payoff.record_draft(self._own_probs, self._accepted(verified))
+
+    @staticmethod
+    def _accepted(verified: Verified) -> int:
+        """How far the path follows the draft's first nodes, which are the chain."""
+        return sum(node == depth for depth, node in enumerate(verified.path))
 
 
 class Fastest(Speculator):

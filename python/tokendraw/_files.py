@@ -32,7 +32,7 @@ def naming(path: Path) -> Iterator[None]:
 
 
 def read_text(path: Path) -> str:
-    """The text of a file in UTF-8, or in UTF-16 or UTF-32 with a byte-order mark, with \\n for line ends."""
+    """Reads UTF-8, or UTF-16 or UTF-32 with a byte-order mark, and gives \\n for line ends."""
     data = path.read_bytes()
     encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
     try:

@@ -69,8 +69,8 @@ def _stop_strings(model: Backend, stop: str | Sequence[str] | None) -> list[str]
 class Stream:
     """An iterator over the chunks of one text. `tokendraw.stream` describes its arguments.
 
-    `stats` and `seed` can be read at any time, and `finish_reason` once it has ended. Streams on one
-    model may run side by side, but each change of turn feeds that text to the model again.
+    `stats` and `seed` can be read at any time, and `finish_reason` once it has ended. Streams on
+    one model may run side by side, but each change of turn feeds that text to the model again.
     """
 
     def __init__(
@@ -207,8 +207,8 @@ def stream(
 ) -> Stream:
     """Continues `prompt`, which is text or ids and gets no chat template, chunk by chunk.
 
-    `speculate` is "off", "auto", "pool", "model", "ouroboros", or a pool, a drafter or an `Ouroboros`
-    to reuse. The options are:
+    `speculate` is "off", "auto", "pool", "model", "ouroboros", or a pool, a drafter or an
+    `Ouroboros` to reuse. The options are:
 
     - `stop`: a string, or several, at which the text ends.
     - `constraint`: a grammar, such as `tokendraw.grammar.json_schema(...)`.

@@ -18,8 +18,8 @@ def _is_gguf(name: str) -> bool:
 def load(model: str | os.PathLike[str], dtype: Any = "float32", **options: Any) -> Backend:
     """Opens a hub name or a folder with transformers, or a .gguf file with llama.cpp.
 
-    `dtype` and the option `device` are for transformers. A .gguf file keeps its own types, and takes
-    the options of `backends.from_gguf`.
+    `dtype` and the option `device` are for transformers. A .gguf file keeps its own types, and
+    takes the options of `backends.from_gguf`.
     """
     name = os.path.expanduser(model)
     return (

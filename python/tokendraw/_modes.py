@@ -50,7 +50,8 @@ def _fitting(store: Store, model: Backend) -> Store:
     if store.vocab_size != model.vocab_size:
         kind = type(store).__name__
         raise ValueError(
-            f"the {kind} must have the model's vocab_size {model.vocab_size}, got {store.vocab_size}"
+            f"the {kind} must have the model's vocab_size {model.vocab_size}, "
+            f"got {store.vocab_size}"
         )
     return store
 

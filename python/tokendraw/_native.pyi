@@ -11,11 +11,37 @@ from typing_extensions import disjoint_base
 from ._settings import Settings
 
 __all__ = [
-    "MAX_HISTORY", "MAX_VOCABULARY", "CandidatePool", "Chain", "CostModel", "Distribution", "Draft", "DraftRequest", "Drafter",
-    "Explanation", "JacobiWindow", "Lengthened", "LogitsError", "Logprobs", "Payoff", "Sampler", "Scorer", "StageReport", "Verified",
-    "Vocabulary", "__version__", "checked_count", "checked_ids", "logprobs", "rejection_sample", "sample_batch", "simd_level",
-    "simd_levels", "uniform", "verify_batch",
-]  # fmt: skip
+    "MAX_HISTORY",
+    "MAX_VOCABULARY",
+    "CandidatePool",
+    "Chain",
+    "CostModel",
+    "Distribution",
+    "Draft",
+    "DraftRequest",
+    "Drafter",
+    "Explanation",
+    "JacobiWindow",
+    "Lengthened",
+    "LogitsError",
+    "Logprobs",
+    "Payoff",
+    "Sampler",
+    "Scorer",
+    "StageReport",
+    "Verified",
+    "Vocabulary",
+    "__version__",
+    "checked_count",
+    "checked_ids",
+    "logprobs",
+    "rejection_sample",
+    "sample_batch",
+    "simd_level",
+    "simd_levels",
+    "uniform",
+    "verify_batch",
+]
 
 # A NumPy array, a CPU torch tensor, a buffer, a DLPack exporter, or a sequence of rows of those.
 _Array: TypeAlias = Any
@@ -321,6 +347,7 @@ class CostModel:
 
 @final
 class Payoff:
+    def start_request(self) -> None: ...
     def record_pass(self, seconds: float, tokens: int) -> None: ...
     def record_draft(self, own: list[float], accepted: int) -> None: ...
     def should_run(self, target: CostModel, rival_rate: float, bar: float) -> bool: ...
@@ -341,6 +368,7 @@ class Lengthened:
         chain: list[int],
         own: list[float],
         branches: int,
+        runners_up: list[tuple[int, int, float]],
     ) -> Self: ...
     def judge(self, payoff: Payoff, tokens: list[int]) -> None: ...
     def harvest(self, pool: CandidatePool, logits: _Array, accepted: int) -> None: ...

@@ -1,5 +1,6 @@
 """Ouroboros (Zhao et al. 2024): a pool speeds up the draft model and lengthens its drafts."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,8 @@ class Ouroboros:
 
     `phrases` and `jacobi` speed up the draft model, `branches` phrases lengthen its draft, and
     `harvest` and `refine` feed the pool from the target's rows. With `warm_start` and no `pool` of
-    yours, one is kept with the draft model from request to request.
+    yours, one is kept with the draft model from request to request. `runners_up` is our addition:
+    that many of the draft model's other choices may go beside each token of its draft.
     """
 
     pool: CandidatePool | None = None
@@ -27,9 +29,12 @@ class Ouroboros:
     harvest: bool = True
     refine: bool = True
     warm_start: bool = True
+    runners_up: int = 3
 
     def __post_init__(self) -> None:
-        _native.checked_count("branches", self.branches)
+        for name in ("branches", "runners_up"):
+            if _native.checked_count(name, getattr(self, name)) > 64:
+                raise ValueError(f"{name} must be at most 64, got {getattr(self, name)}")
 
 
 class FromOuroboros(FromModel):
@@ -38,6 +43,7 @@ class FromOuroboros(FromModel):
     ) -> None:
         super().__init__(rule="match", **options)
         self._parts, self._pool = parts, pool
+        self._top = parts.runners_up and parts.runners_up + 1
         self._window = _native.JacobiWindow()
         # The phrases in the draft model's pass under way, and in the target's.
         self._guessed: Lengthened | None = None
@@ -46,9 +52,14 @@ class FromOuroboros(FromModel):
 
     def _lengthen(self, text: list[int], chain: list[int], branches: int, tree: bool) -> Lengthened:
         own, tail = self._own_probs if chain else [], text[-self._pool.phrase_length :]
-        return Lengthened(
-            self._pool, self.payoff, tail, chain, own, branches if tree else min(branches, 1)
-        )
+        runners_up = [
+            (place, token, min(math.exp(logprob) / max(1 - prob, 1e-3), 1.0))
+            for place, (report, prob) in enumerate(zip(self._reports, own, strict=False))
+            for token, logprob in zip(report.top_tokens, report.top_logprobs, strict=True)
+            if tree and token != report.token
+        ]
+        branches = branches if tree else min(branches, 1)
+        return Lengthened(self._pool, self.payoff, tail, chain, own, branches, runners_up)
 
     def _guess(self, text: list[int], room: int) -> Draft:
         cursor, length = self._cursor, self._pool.phrase_length
@@ -85,9 +96,9 @@ class FromOuroboros(FromModel):
         if self._width is None:
             # The chain is drawn and paid for, so it goes in whole.
             draft = draft.first(max(self._costs.choose(draft.probs or [])[0], len(chain)))
-        self._proposal = Proposal(
-            draft, ["model"] * len(chain) + ["pool"] * (len(draft) - len(chain))
-        )
+        # The draft model's own nodes hang off the text or off its chain, before the end.
+        sources = ["model" if parent < len(chain) - 1 else "pool" for parent in draft.parents]
+        self._proposal = Proposal(draft, sources)
         return self._proposal
 
     def learn(self, text: list[int], proposal: Proposal, rows: Rows, verified: Verified) -> None:
@@ -97,7 +108,7 @@ class FromOuroboros(FromModel):
             # Only rows that the text reaches may fail it, as in plain decoding.
             with suppress(LogitsError):
                 if self._parts.harvest:
-                    self._lengthened.harvest(self._pool, rows, len(verified.path))
+                    self._lengthened.harvest(self._pool, rows, self._accepted(verified))
                 if self._parts.refine:
                     self._lengthened.refine(self._pool, rows)
         self._pool.observe(text[-len(verified.tokens) - self._pool.phrase_length :])

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, cast
 
 from . import _native
 from ._tokenizer import Tokenizer
@@ -88,6 +88,10 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 
 
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
 class _Params:
     """A request body whose keys are taken one by one. A null counts as absent."""
 
@@ -110,11 +114,11 @@ class _Params:
         self, names: str, default: float, low: float = -math.inf, high: float = math.inf
     ) -> float:
         value, name = self.take(names, default), names.split()[0]
-        if isinstance(value, bool) or not isinstance(value, Real):
+        if not _is_number(value):
             raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-        if not low <= value <= high:  # type: ignore[operator]
+        if not low <= value <= high:
             raise ValueError(f"{name} must be from {low} to {high} for {self.system}, got {value}")
-        return value  # type: ignore[return-value]
+        return cast(float, value)
 
     def integer(self, names: str, default: int, low: float = -math.inf) -> int:
         value = self.number(names, default, low)
@@ -169,7 +173,7 @@ def summed_bias(biases: Any) -> dict[int, float]:
     for key, bias in _pairs("logit_bias", biases):
         if isinstance(key, str) and not _is_id_text(key):
             raise ValueError(f"logit_bias must have token ids for keys, got {key!r}")
-        if isinstance(bias, bool) or not isinstance(bias, Real):
+        if not _is_number(bias):
             raise TypeError(f"logit_bias must have numbers for values, got {bias!r}")
         (token,) = _native.checked_ids("logit_bias", [int(key) if isinstance(key, str) else key])
         if abs(bias) > 1e308 and isinstance(bias, Integral):

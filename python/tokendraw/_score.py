@@ -34,7 +34,7 @@ def tokenise_pair(model: Backend, name: str, pair: Any) -> IdPair:
         return list(model.tokenizer.encode(part, add_special_tokens=is_context and not has_start))
 
     if isinstance(context, str) and isinstance(continuation, str) and context:
-        # Spaces move to the continuation, whose tokens are those of the whole past the context's count.
+        # Spaces move to the continuation, which gets the whole's tokens past the context's count.
         context_ids = ids(context.rstrip(), True)
         return context_ids or start, ids(context + continuation, True)[len(context_ids) :]
     continuation_ids = ids(continuation, False)

@@ -1,7 +1,7 @@
 """The sampler's settings. The core validates them; this class holds them and keeps them frozen."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, Self
 
 from . import _native, _presets
@@ -37,12 +37,12 @@ class _Bias(Mapping[int, float]):
 
 
 def _frozen(name: str, value: Any) -> Any:
-    """Turns arrays and lists into tuples of plain values, and leaves the rest for the core to judge."""
-    if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
-        if getattr(value, "ndim", 1) > 0:
-            if hasattr(value, "__len__") and len(value) > _native.MAX_HISTORY:  # type: ignore[arg-type]
-                raise ValueError(f"{name} may hold {_native.MAX_HISTORY} items, got more")
-            return tuple(_frozen(name, item) for item in value)
+    """Turns arrays and lists into tuples of plain values, and leaves the rest to the core."""
+    is_listed = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+    if is_listed and getattr(value, "ndim", 1) > 0:
+        if isinstance(value, Sized) and len(value) > _native.MAX_HISTORY:
+            raise ValueError(f"{name} may hold {_native.MAX_HISTORY} items, got {len(value)}")
+        return tuple(_frozen(name, item) for item in value)
     return value.item() if hasattr(value, "item") else value
 
 

@@ -25,9 +25,9 @@ def check_backend(
     """Raises an AssertionError that names the call if `backend` differs from uncached forwards.
 
     It runs seeded rounds of `forward` (on trees, if it supports them), `keep` and `truncate`.
-    `reference(tokens)` gives the right row after a text; by default that is the backend's own, fed the
-    whole text afresh. `tolerance` bounds a logit's error, as a share of the row's range. Raise it for
-    16-bit and quantised models.
+    `reference(tokens)` gives the right row after a text; by default that is the backend's own, fed
+    the whole text afresh. `tolerance` bounds a logit's error, as a share of the row's range. Raise
+    it for 16-bit and quantised models.
     """
     check_backend_type("backend", backend)
     if backend.supports not in ("tree", "chain", "append"):

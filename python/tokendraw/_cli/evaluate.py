@@ -59,7 +59,8 @@ def _tokenise(model: Backend, task: Task, path: Path) -> list[IdPair]:
     longest = max(len(context) + len(continuation) for context, continuation in pairs)
     if model.context_length is not None and longest > model.context_length + 1:
         raise ValueError(
-            f"{path}, line {task.line}: the task has {longest} tokens, and the model's context holds {model.context_length}"
+            f"{path}, line {task.line}: the task has {longest} tokens, "
+            f"and the model's context holds {model.context_length}"
         )
     return pairs
 

@@ -57,6 +57,5 @@ def run(arguments: argparse.Namespace) -> None:
     for token in dict.fromkeys([*likeliest, *asked]):
         before, after = math.exp(logprobs([row], [token])[0]), final.prob(token)
         remover = explanation.removed_by(token)
-        print(
-            f"{tokenizer.decode([token])!r:<22.22}{token:>8}{before:>9.2%}{after:>9.2%}  {f'removed by {remover}' if remover else _bar(after)}"
-        )
+        text, fate = tokenizer.decode([token]), f"removed by {remover}" if remover else _bar(after)
+        print(f"{text!r:<22.22}{token:>8}{before:>9.2%}{after:>9.2%}  {fate}")

@@ -61,6 +61,8 @@ def run(arguments: argparse.Namespace) -> None:
     if stats.reason:
         print(f"no speculation: {stats.reason}", file=sys.stderr)
     print(
-        f"{stats.tokens} tokens, seed {chunks.seed}: {stats.tokens_per_second:.1f} tokens a second, {stats.tokens_per_step:.2f} tokens a step",
+        f"{stats.tokens} tokens, seed {chunks.seed}: "
+        f"{stats.tokens_per_second:.1f} tokens a second, "
+        f"{stats.tokens_per_step:.2f} tokens a step",
         file=sys.stderr,
     )

@@ -58,7 +58,8 @@ def run(arguments: argparse.Namespace) -> None:
             bar.update()
     shape = "chain" if arguments.chain else "tree"
     print(
-        f"{len(requests)} requests, {tokens} tokens in {steps} steps with a {shape} of {arguments.nodes}: {tokens / max(steps, 1):.3f} tokens a step"
+        f"{len(requests)} requests, {tokens} tokens in {steps} steps with a {shape} of "
+        f"{arguments.nodes}: {tokens / max(steps, 1):.3f} tokens a step"
     )
     if arguments.save:
         drafter.save(arguments.save)

@@ -28,7 +28,8 @@ def line_tasks(lines: Lines, skip: Skip) -> Iterator[Task]:
         if len(rest) < 5:
             raise LineError(
                 line,
-                f"a task needs a context, an answer and four endings, but only {1 + len(rest)} lines are left",
+                "a task needs a context, an answer and four endings, "
+                f"but only {1 + len(rest)} lines are left",
             )
         if not _is_number(rest[0][1]):
             raise LineError(

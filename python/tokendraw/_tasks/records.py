@@ -18,7 +18,8 @@ def _without_markup(text: str) -> str:
 
 def _hellaswag(line: int, record: dict[str, Any]) -> Task:
     if "ctx_a" in record:
-        context = f"{filled(line, 'ctx_a', record['ctx_a'])} {text_field(line, 'ctx_b', record.get('ctx_b', '')).capitalize()}"
+        start = text_field(line, "ctx_b", record.get("ctx_b", "")).capitalize()
+        context = f"{filled(line, 'ctx_a', record['ctx_a'])} {start}"
     else:
         context = filled(line, "ctx", record.get("ctx"))
     if "activity_label" in record:
@@ -39,7 +40,9 @@ def _hellaswag(line: int, record: dict[str, Any]) -> Task:
 
 
 def _question(line: int, record: dict[str, Any]) -> Task:
-    question, choices, labels = record.get("question"), record.get("choices"), []
+    question: Any = record.get("question")
+    labels: Any = []
+    choices: Any = record.get("choices")
     if isinstance(question, dict):
         question, choices = question.get("stem"), question.get("choices")
     if isinstance(choices, dict):
@@ -112,5 +115,6 @@ def record_task(line: int, record: dict[str, Any]) -> Task:
             return read(line, record)
     raise LineError(
         line,
-        f'no known layout has the keys {list(record)}: expected "sentence", "context_options", "endings", "query", "question" or "pairs"',
+        f'no known layout has the keys {list(record)}: expected "sentence", "context_options", '
+        '"endings", "query", "question" or "pairs"',
     )

@@ -105,7 +105,8 @@ def table_tasks(text: str, skip: Skip) -> Iterator[Task]:
             hint = f": quote a cell that holds {delimiter!r}" if len(cells) > width else ""
             raise LineError(
                 line,
-                f"expected {width} cells, with a sentence, two options and the answer, got {_used(cells).stop}{hint}",
+                f"expected {width} cells, with a sentence, two options and the answer, "
+                f"got {_used(cells).stop}{hint}",
             )
         sentence, *options, answer = (cells[column] for column in columns)
         yield blank_task(line, sentence, list(options), answer)

@@ -21,7 +21,8 @@ params.n_gpu_layers, params.use_extra_bufts, params.vocab_only = 0, False, sys.a
 model = api.llama_model_load_from_file(sys.argv[1].encode(errors="surrogateescape"), params)
 if not model:
     sys.exit(1)
-api.llama_tokenize(api.llama_model_get_vocab(model), b"A trial.", 8, (api.llama_token * 16)(), 16, True, True)
+vocab = api.llama_model_get_vocab(model)
+api.llama_tokenize(vocab, b"A trial.", 8, (api.llama_token * 16)(), 16, True, True)
 options = api.llama_context_default_params()
 options.n_ctx = options.n_batch = options.n_ubatch = 32
 sys.exit(not params.vocab_only and not api.llama_init_from_model(model, options))
@@ -42,7 +43,8 @@ def _check_file(path: str, vocab_only: bool) -> None:
             if any(word in line.lower() for word in ("error", "failed", "invalid"))
         )
         raise ValueError(
-            f"{path} is damaged, or not a GGUF model that llama.cpp knows: {next(causes, 'it gave no reason')}"
+            f"{path} is damaged, or not a GGUF model that llama.cpp knows: "
+            f"{next(causes, 'it gave no reason')}"
         )
 
 

@@ -112,7 +112,8 @@ class LlamaCppBackend:
                     batch.seq_id[place][slot] = sequence
             if status := self._api.llama_decode(self._context, batch):
                 raise RuntimeError(
-                    f"llama.cpp failed with status {status} on {len(nodes)} nodes after {self._length} tokens"
+                    f"llama.cpp failed with status {status} on {len(nodes)} nodes after "
+                    f"{self._length} tokens"
                 )
             rows.update(
                 {node: self._row(place) for place, node in enumerate(part) if node in wanted}
@@ -123,7 +124,7 @@ class LlamaCppBackend:
         address = ctypes.addressof(self._api.llama_get_logits_ith(self._context, place).contents)
         memory = (ctypes.c_float * self.vocab_size).from_address(address)
         memory.owner = self  # type: ignore[attr-defined]
-        return np.frombuffer(memory, dtype=np.float32)
+        return np.frombuffer(memoryview(memory).cast("B"), dtype=np.float32)
 
     def _remove(self, sequence: int, start: int) -> None:
         if not self._api.llama_memory_seq_rm(self._memory, sequence, start, -1):
@@ -166,8 +167,8 @@ def from_gguf(
 ) -> Backend:
     """A llama.cpp backend for a GGUF file, with its own tokenizer, chat template and end tokens.
 
-    The context is the model's own, up to 4,096 unless `context_length` says more. `check` first opens
-    the file in another process, since llama.cpp aborts on some damaged files.
+    The context is the model's own, up to 4,096 unless `context_length` says more. `check` first
+    opens the file in another process, since llama.cpp aborts on some damaged files.
     """
     for name, value, most in (
         ("context_length", context_length, _native.MAX_HISTORY),

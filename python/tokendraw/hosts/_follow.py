@@ -48,7 +48,7 @@ class SamplerFollower:
         return self._sampler
 
     def process(self, tokens: Ids, logits: object, draw: bool) -> NDArray[np.float32]:
-        """The processed row. If we draw, or the final draw has state to move, only our token is left."""
+        """The processed row. If we draw, as a final draw with state must, one token is left."""
         sampler = self._follow(tokens)
         if not (draw or sampler.settings.mirostat or sampler.settings.adaptive_target is not None):
             return sampler.process(logits)

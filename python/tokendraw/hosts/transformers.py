@@ -54,7 +54,8 @@ def _settings(
     ]
     if extra:
         raise ValueError(
-            f"custom_generate cannot honour {', '.join(extra)}: use our LogitsProcessor in transformers' own loop"
+            f"custom_generate cannot honour {', '.join(extra)}: "
+            "use our LogitsProcessor in transformers' own loop"
         )
     return settings
 
@@ -75,10 +76,10 @@ def custom_generate(
 ) -> Any:
     """Pass this as `model.generate(..., custom_generate=custom_generate)`.
 
-    It honours the generation config and the stopping criteria, and takes a batch row by row. Row i has
-    the seed `seed + i`, from torch's generator by default. `settings` holds more fields of ours, such
-    as DRY's, whose text breakers need `text_tokenizer`. transformers keeps a `streamer` from us, so
-    give one as `token_streamer`.
+    It honours the generation config and the stopping criteria, and takes a batch row by row. Row i
+    has the seed `seed + i`, from torch's generator by default. `settings` holds more fields of
+    ours, such as DRY's, whose text breakers need `text_tokenizer`. transformers keeps a `streamer`
+    from us, so give one as `token_streamer`.
     """
     chosen = _settings(
         model, input_ids, logits_processor, generation_config, model_kwargs, settings or {}
@@ -155,7 +156,8 @@ class LogitsProcessor:
             prompts, width = self._is_text.shape
             if len(texts) % prompts or width > texts.shape[1]:
                 raise ValueError(
-                    f"attention_mask has shape {self._is_text.shape}, which does not fit input_ids {texts.shape}"
+                    f"attention_mask has shape {self._is_text.shape}, "
+                    f"which does not fit input_ids {texts.shape}"
                 )
             # Beams and several sequences for a prompt repeat its row.
             keep[:, :width] = self._is_text.repeat(len(texts) // prompts, axis=0)

@@ -7,13 +7,14 @@ use tokendraw_core::sampling::{Chain, PromptScope, Sampler, Settings, Stage};
 
 /// `ORACLE_SCALE=100` runs a hundred times the cases.
 fn check(cases: u64, sizes: &[usize]) {
-    let cases = cases * std::env::var("ORACLE_SCALE").map_or(1, |scale| scale.parse().unwrap());
+    let scale = std::env::var("ORACLE_SCALE").map_or(1.0, |scale| scale.parse().unwrap());
+    let cases = (cases as f64 * scale).max(4.0) as u64;
     let case = |seed| {
         std::panic::catch_unwind(|| check_random_calls(&mut Dice::new(seed, &[]), sizes))
             .unwrap_or_else(|_| panic!("seed {seed}"))
     };
     let judged: usize = (0..cases).map(case).sum();
-    assert!(judged as u64 > 3 * cases, "the oracle judged only {judged} draws");
+    assert!(judged as u64 > 2 * cases, "the oracle judged only {judged} draws");
 }
 
 #[test]

@@ -68,9 +68,13 @@ impl Lengthened {
         chain: Vec<u32>,
         own: Vec<f64>,
         branches: usize,
+        runners_up: Vec<(usize, u32, f64)>,
     ) -> PyResult<Self> {
-        run(|| core::Lengthened::new(&shared(&pool.0), &payoff.0, &text, &chain, &own, branches))
-            .map(Self)
+        run(|| {
+            core::Lengthened::new(&shared(&pool.0), &payoff.0, &text, &chain, &own, branches)?
+                .with_runners_up(&runners_up)
+        })
+        .map(Self)
     }
 
     #[getter]

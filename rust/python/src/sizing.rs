@@ -52,6 +52,10 @@ impl Payoff {
         Self(Default::default())
     }
 
+    fn start_request(&mut self) {
+        self.0.start_request();
+    }
+
     fn record_pass(&mut self, seconds: f64, tokens: usize) {
         self.0.record_pass(seconds, tokens);
     }

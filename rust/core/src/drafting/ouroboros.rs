@@ -72,9 +72,9 @@ pub struct Lengthened {
     /// The chance that each node is accepted.
     pub probs: Vec<f64>,
     chain_len: usize,
-    /// For each node past the chain, how many tokens before it the pool has seen lead to it. A node
-    /// that is not its parent's first child counts 0.
-    overlaps: Vec<usize>,
+    /// For each of the pool's nodes past the chain, how many tokens before it were seen to lead to
+    /// it. A node that is not its parent's first child counts 0.
+    overlaps: Vec<Option<usize>>,
     /// The key of the phrases, and each phrase with its nodes.
     key: u32,
     branches: Vec<(Vec<u32>, Vec<i32>)>,
@@ -146,10 +146,47 @@ impl Lengthened {
         Ok(this)
     }
 
+    /// Adds the draft model's other likely tokens beside those of its chain, each as a place in the
+    /// chain, a token and its share of the model's doubt there. Then puts the likeliest nodes first.
+    pub fn with_runners_up(mut self, runners_up: &[(usize, u32, f64)]) -> Result<Self> {
+        for &(place, token, share) in runners_up {
+            ensure!(
+                place < self.chain_len && (0.0..=1.0).contains(&share),
+                "a runner-up needs a place in the chain and a share"
+            );
+            let missed =
+                place.checked_sub(1).map_or(1.0, |parent| self.probs[parent]) - self.probs[place];
+            self.tree.push(place as i32 - 1, token);
+            self.probs.push(missed * share);
+            self.overlaps.push(None);
+        }
+        // No node is likelier than its parent, so a stable sort keeps parents first.
+        let mut order: Vec<_> = (0..self.tree.len()).collect();
+        order[self.chain_len..].sort_by(|&a, &b| self.probs[b].total_cmp(&self.probs[a]));
+        let mut moved = vec![ROOT; order.len() + 1];
+        (0..).zip(&order).for_each(|(new, &old)| moved[old + 1] = new);
+        let renamed = |node: i32| moved[(node + 1) as usize];
+        let (tokens, parents) = order
+            .iter()
+            .map(|&old| (self.tree.tokens()[old], renamed(self.tree.parents()[old])))
+            .unzip();
+        self.tree = Tree::new(tokens, parents)?;
+        self.probs = order.iter().map(|&old| self.probs[old]).collect();
+        self.overlaps = order[self.chain_len..]
+            .iter()
+            .map(|&old| self.overlaps[old - self.chain_len])
+            .collect();
+        self.branches
+            .iter_mut()
+            .flat_map(|branch| &mut branch.1)
+            .for_each(|node| *node = renamed(*node));
+        Ok(self)
+    }
+
     fn add(&mut self, payoff: &Payoff, parent: i32, token: u32, overlap: usize) -> i32 {
         let reach = usize::try_from(parent).map_or(1.0, |parent| self.probs[parent]);
         self.probs.push(reach * payoff.phrase_chance(overlap));
-        self.overlaps.push(overlap);
+        self.overlaps.push(Some(overlap));
         self.tree.push(parent, token)
     }
 
@@ -161,7 +198,7 @@ impl Lengthened {
             for ((_, &guess), &overlap) in
                 pooled.zip(&self.overlaps).filter(|((parent, _), _)| **parent == node)
             {
-                payoff.record_phrase(overlap, guess == token);
+                overlap.inspect(|&overlap| payoff.record_phrase(overlap, guess == token));
             }
             let Some(child) = self.tree.child(node, token) else { return };
             node = child;

@@ -18,7 +18,10 @@ pub struct Payoff {
     /// Steps since it last ran, and how many may go by before it is tried again.
     idle: u32,
     patience: u32,
-    was_all_right: bool,
+    /// Tokens accepted since the last trial began.
+    accepted: usize,
+    /// Drafts in a row of which nothing was accepted.
+    misses: u32,
 }
 
 impl Default for Payoff {
@@ -31,11 +34,12 @@ impl Default for Payoff {
         Self {
             bands,
             phrases: [0.08, 0.2, 0.4, 0.55, 0.7, 0.8, 0.88, 0.9].map(|chance| [6.0 * chance, 6.0]),
-            overall: [4.0, 6.0],
+            overall: [Self::HOPE, 1.0],
             work: [0.0; 3],
             idle: 0,
             patience: Self::LEAST_PATIENCE,
-            was_all_right: false,
+            accepted: 0,
+            misses: 0,
         }
     }
 }
@@ -49,8 +53,10 @@ fn fade([hits, trials]: [f64; 2], kept: f64, hit: bool) -> [f64; 2] {
 }
 
 impl Payoff {
-    const LEAST_PATIENCE: u32 = 8;
-    const MOST_PATIENCE: u32 = 128;
+    const LEAST_PATIENCE: u32 = 4;
+    /// The share of accepted tokens that a trial starts by assuming.
+    const HOPE: f64 = 0.85;
+    const MOST_PATIENCE: u32 = 256;
 
     /// Notes one forward pass of the draft model.
     pub fn record_pass(&mut self, seconds: f64, tokens: usize) {
@@ -66,7 +72,11 @@ impl Payoff {
             self.overall = fade(self.overall, 0.95, place < accepted);
         }
         if !own.is_empty() {
-            self.was_all_right = accepted >= own.len();
+            self.misses = if accepted == 0 { self.misses.saturating_add(1) } else { 0 };
+        }
+        self.accepted += accepted.min(own.len());
+        if self.accepted >= 16 {
+            self.patience = Self::LEAST_PATIENCE;
         }
     }
 
@@ -101,25 +111,32 @@ impl Payoff {
     /// Whether to draft this step: if that beats plain decoding and `rival_rate`, if a token's
     /// chance reaches `bar`, or ever more seldom to see whether things have changed.
     pub fn should_run(&mut self, target: &CostModel, rival_rate: f64, bar: f64) -> bool {
+        if target.lacks_plain_step() && self.average() < bar {
+            return false;
+        }
         let plain = target.seconds(0).map_or(0.0, f64::recip);
-        if self.average() >= bar
-            || self.rate(target).is_none_or(|rate| rate > rival_rate.max(plain))
-        {
-            (self.idle, self.patience) = (0, Self::LEAST_PATIENCE);
+        let pays = self.rate(target).is_none_or(|rate| rate > rival_rate.max(plain));
+        if self.misses < 4 && (pays || self.average() >= bar) {
             return true;
         }
         self.idle += 1;
-        // A trial that went well is followed up at once, if being right could pay at all.
-        let is_quick =
-            self.token_seconds().is_some_and(|seconds| seconds * rival_rate.max(plain) < 0.5);
-        if std::mem::take(&mut self.was_all_right) && is_quick {
-            return true;
-        }
         let is_due = self.idle > self.patience;
         if is_due {
-            (self.idle, self.patience) = (0, (self.patience * 2).min(Self::MOST_PATIENCE));
+            // The lighter the hope, the sooner a miss ends the trial.
+            self.hope_again(2.0, (self.patience * 4).min(Self::MOST_PATIENCE));
         }
         is_due
+    }
+
+    /// A new text may suit the draft model, whatever the last one did.
+    pub fn start_request(&mut self) {
+        self.misses = 0;
+        self.hope_again(5.0, Self::LEAST_PATIENCE);
+    }
+
+    fn hope_again(&mut self, trials: f64, patience: u32) {
+        self.overall = [Self::HOPE * trials, trials];
+        (self.idle, self.accepted, self.patience) = (0, 0, patience);
     }
 
     /// Whether to draw one more token after those with these own probabilities. The answer never

@@ -124,6 +124,11 @@ impl CostModel {
             .clamp(-Self::MOST_CREDIT, Self::MOST_CREDIT);
     }
 
+    /// Whether several steps were measured, and none without a draft to compare them with.
+    pub(super) fn lacks_plain_step(&self) -> bool {
+        self.steps >= 3 && self.timings[0].recent.is_empty()
+    }
+
     /// The expected time of a step, once any has been measured.
     pub fn seconds(&self, width: usize) -> Option<f64> {
         self.estimates().map(|estimates| estimates[rung(width)].0)

@@ -1,0 +1,48 @@
+"""Runs the examples, and the code in the README and the manual."""
+
+import re
+import runpy
+import shlex
+import subprocess
+
+import pytest
+from helpers import ROOT
+from tokendraw._cli import main
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@each_page
+def test_the_code_runs(page, gguf_path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model.gguf").write_bytes(gguf_path.read_bytes())
+    names = {}
+    for kind, code in re.findall(
+        r"```(python|console)\n(.*?)```", page.read_text("utf-8"), re.DOTALL
+    ):
+        if kind == "python":
+            exec(compile(code, page.name, "exec"), names)
+        for line in code.splitlines() if kind == "console" else ():
+            program, *arguments = shlex.split(line)
+            assert (
+                main(arguments) if program == "tokendraw" else subprocess.call(line, shell=True)
+            ) == 0
+
+
+@each_page
+def test_the_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        headings = re.findall("^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+        assert not anchor or anchor in [
+            re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings
+        ]
+
+
+def test_the_batched_loop_gives_plain_decodings_text():
+    names = runpy.run_path(str(ROOT / "examples" / "batched_loop.py"))
+    for sampler, output in zip(names["samplers"], names["outputs"], strict=True):
+        sampler.rewind(len(output))
+        assert [sampler.sample(names["TABLE"][sampler.history[-1]]) for _ in output] == output
+    assert names["steps"] < names["NEW_TOKENS"] - 1
