@@ -1,0 +1,65 @@
+"""Times a call after an untimed set-up, and prints each case beside its peers."""
+
+import itertools
+import json
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tokendraw as td
+
+FIGURES = defaultdict(dict)
+PEERS = ("llama.cpp", "transformers", "numpy max")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--data", type=Path, help="a folder with prompts/ and replay/; see docs/performance.md"
+    )
+    parser.addoption("--figures", type=Path, help="write the figures here as JSON")
+
+
+@pytest.fixture(scope="session")
+def data(request):
+    return request.config.getoption("--data")
+
+
+@pytest.fixture
+def measure(benchmark):
+    """`prepare(round)` gives the arguments of `run`. Returns the last result."""
+
+    def measure(case, who, run, prepare, rounds=2600):
+        count = itertools.count()
+        result = benchmark.pedantic(
+            run, setup=lambda: (prepare(next(count)), {}), rounds=rounds, warmup_rounds=rounds // 20
+        )
+        if benchmark.stats:
+            FIGURES[case][who] = (
+                np.percentile(benchmark.stats.stats.data, [50, 99]) * 1e6
+            ).tolist()
+        return result
+
+    return measure
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if not FIGURES:
+        return
+    write = terminalreporter.write_line
+    write(f"\nMicroseconds on {td.simd_level()}: median (99th percentile), and its ratio to ours")
+    write(f"{'':44}{'tokendraw':>20}" + "".join(f"{peer:>28}" for peer in PEERS))
+    for case, times in FIGURES.items():
+        ours = times.get("tokendraw", [np.nan] * 2)
+        cells = [
+            f"{times[peer][0]:.1f} ({times[peer][1]:.0f}) {times[peer][0] / ours[0]:6.2f}x"
+            if peer in times
+            else ""
+            for peer in PEERS
+        ]
+        write(
+            f"{case:44}{f'{ours[0]:.1f} ({ours[1]:.1f})':>20}"
+            + "".join(f"{cell:>28}" for cell in cells)
+        )
+    if path := config.getoption("--figures"):
+        path.write_text(json.dumps(FIGURES, indent=1))
