@@ -11,6 +11,7 @@ import statistics
 import time
 from collections import defaultdict
 from pathlib import Path
+from unittest import mock
 
 import tokendraw as td
 import torch
@@ -113,25 +114,24 @@ def peers(model, arguments):
 
 
 def parts(model, arguments):
-    def with_own_draft_model(speculate):
-        return ours(
-            model,
-            arguments.tokens,
-            speculate=speculate,
-            draft_model=td.load(arguments.draft_model, arguments.dtype),
-        )
-
-    methods = {"all parts": with_own_draft_model("ouroboros")}
+    """Counts, at a fixed width, since what one part gives is smaller than the clock's noise."""
+    variants = {"all parts": td.Ouroboros()}
     for part in ("phrases", "jacobi", "branches", "harvest", "refine", "warm_start", "runners_up"):
-        methods[f"no {part}"] = with_own_draft_model(td.Ouroboros(**{part: 0}))
-    methods["model alone"] = with_own_draft_model("model")
-    prompts = six_prompts(arguments.data)
-    race(
-        model,
-        {label: prompts[label] for label in ("coding", "math", "code edit")},
-        methods,
-        arguments.repeats,
-    )
+        variants[f"no {part}"] = td.Ouroboros(**{part: 0})
+    weights, prompts = td.load(arguments.draft_model, arguments.dtype), six_prompts(arguments.data)
+    for name, speculate in (variants | {"draft model alone": "model"}).items():
+        draft = td.backends.from_transformers(weights.model, weights.tokenizer)
+        run = ours(model, arguments.tokens, speculate=speculate, draft_model=draft, width=18)
+        with mock.patch.object(draft, "forward", wraps=draft.forward) as passes:
+            results = [
+                run(chat(model, prompts[label])) for label in ("coding", "math", "code edit")
+            ]
+        tokens, steps = map(sum, zip(*results, strict=True))
+        print(
+            f"{name:18} {tokens / steps:.2f} tokens a step,",
+            f"{passes.call_count / tokens:.2f} draft passes a token",
+            flush=True,
+        )
 
 
 def plain(_, arguments):

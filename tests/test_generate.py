@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -241,8 +242,13 @@ def test_logprobs_are_those_of_plain_decoding():
     ).logprobs
 
 
-def test_streams_on_one_model_do_not_disturb_each_other():
+@pytest.mark.parametrize("takes_weak_references", [True, False])
+def test_streams_on_one_model_do_not_disturb_each_other(takes_weak_references):
     model = hashing_model()
+    if not takes_weak_references:
+        model = SimpleNamespace(
+            **{name: getattr(model, name) for name in dir(model) if name[0] != "_"}
+        )
     expected = [td.generate(model, [seed], None, seed, 20).tokens for seed in range(6)]
     streams = [td.stream(model, [seed], None, seed, 20, "off") for seed in range(6)]
     turns = [

@@ -124,3 +124,9 @@ def test_every_backend_gives_the_same_scores(tiny, gguf):
         assert td.score(
             td.backends.from_transformers(model), pairs, batch_tokens=4
         ) == pytest.approx(td.score(uncached, pairs), abs=1e-3)
+
+
+def test_a_continuation_that_merges_wholly_into_the_context_is_still_scored(tiny):
+    some, thing, something = map(tiny.tokenizer.encode, ("some", "thing", "something"))
+    assert len(something) == len(some)
+    assert td.score(tiny, [("some", "thing")]) == td.score(tiny, [(some, thing)]) != [0]

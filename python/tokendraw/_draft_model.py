@@ -14,6 +14,8 @@ from .backends._protocol import Backend, Rows
 
 # A draft model that was asked for by name drafts, whatever it costs, while it is right this often.
 NAMED_BAR = 0.75
+# Its draft goes on while the next token's chance reaches this share of that.
+_EXTENDING = 0.6
 
 
 class _FittedRows:
@@ -98,7 +100,9 @@ class FromModel(Speculator):
                 if (
                     chain
                     and self._width is None
-                    and not self.payoff.should_extend(self._costs, self._own_probs, self._bar * 0.6)
+                    and not self.payoff.should_extend(
+                        self._costs, self._own_probs, self._bar * _EXTENDING
+                    )
                 ):
                     break
                 verified = self._pass(sampler, text + chain, room - len(chain), distributions)

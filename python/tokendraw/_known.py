@@ -23,6 +23,7 @@ class Known:
 
 
 _BY_IDENTITY: dict[int, Known] = {}
+_IN_USE: weakref.WeakValueDictionary[int, Known] = weakref.WeakValueDictionary()
 
 
 def known_about(backend: object) -> Known:
@@ -32,7 +33,8 @@ def known_about(backend: object) -> Known:
     try:
         weakref.finalize(backend, _BY_IDENTITY.pop, id(backend), None)
     except TypeError:
-        return Known()
+        # With no weak reference to go by, it lasts only while some request is using it.
+        return _IN_USE.setdefault(id(backend), Known())
     return _BY_IDENTITY.setdefault(id(backend), Known())
 
 

@@ -36,7 +36,9 @@ def tokenise_pair(model: Backend, name: str, pair: Any) -> IdPair:
     if isinstance(context, str) and isinstance(continuation, str) and context:
         # Spaces move to the continuation, which gets the whole's tokens past the context's count.
         context_ids = ids(context.rstrip(), True)
-        return context_ids or start, ids(context + continuation, True)[len(context_ids) :]
+        rest = ids(context + continuation, True)[len(context_ids) :]
+        # A continuation that merges wholly into the context's last token would score as certain.
+        return context_ids or start, rest or ids(continuation, False)
     continuation_ids = ids(continuation, False)
     if isinstance(context, str) and not context:
         return start, continuation_ids[

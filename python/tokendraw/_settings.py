@@ -130,12 +130,12 @@ class Settings:
 
         `tokenizer` is needed only for texts in `logit_bias`. `fields` are ours, and come last.
         """
-        return cls(**_presets.llamacpp(params, tokenizer) | fields)
+        return cls(**_presets.from_llamacpp(params, tokenizer) | fields)
 
     @classmethod
     def from_transformers(cls, params: Any, **fields: Any) -> Self:
         """From a transformers `GenerationConfig` or its dict. `fields` are ours, and come last."""
-        return cls(**_presets.transformers(params) | fields)
+        return cls(**_presets.from_transformers(params) | fields)
 
     @classmethod
     def from_vllm(cls, params: Any, *, tokenizer: Tokenizer | None = None, **fields: Any) -> Self:
@@ -143,12 +143,12 @@ class Settings:
 
         `tokenizer` is needed only for `bad_words`. `fields` are ours, and come last.
         """
-        return cls(**_presets.vllm(params, tokenizer) | fields)
+        return cls(**_presets.from_vllm(params, tokenizer) | fields)
 
     @classmethod
     def from_openai(cls, params: Any, **fields: Any) -> Self:
         """From an OpenAI request body, with vLLM's extensions. `fields` are ours, and come last."""
-        return cls(**_presets.openai(params) | fields)
+        return cls(**_presets.from_openai(params) | fields)
 
 
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(Settings)}

@@ -34,8 +34,9 @@ def check_backend(
         raise AssertionError(
             f'supports must be "tree", "chain" or "append", got {backend.supports!r}'
         )
-    with known_about(backend).lock:
-        known_about(backend).user = None
+    known = known_about(backend)
+    with known.lock:
+        known.user = None
         try:
             seen = _exercise(backend, rounds, random.Random(seed))
         except Exception as failure:

@@ -31,7 +31,8 @@ sys.exit(not params.vocab_only and not api.llama_init_from_model(model, options)
 
 def _check_file(path: str, vocab_only: bool) -> None:
     trial = subprocess.run(
-        [sys.executable, "-c", _TRIAL, path, str(vocab_only)],
+        [sys.executable, "-P", "-c", _TRIAL, path, str(vocab_only)],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         stdin=subprocess.DEVNULL,
         capture_output=True,
     )

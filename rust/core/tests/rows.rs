@@ -95,3 +95,22 @@ fn top_tokens_break_ties_by_id() {
         });
     }
 }
+
+#[test]
+fn every_place_in_a_block_is_read_at_every_alignment() {
+    let mut buffer = vec![0.0f32; 2048 + 16];
+    for (start, place) in
+        (0..16).flat_map(|start| (0..300).chain(2000..2048).map(move |place| (start, place)))
+    {
+        for value in [1.0, f32::NAN] {
+            buffer[start + place] = value;
+            everywhere(|| {
+                let best = top_tokens(buffer[start..][..2048].into(), 2048, 1)
+                    .ok()
+                    .map(|found| found[0].0 as usize);
+                assert_eq!(best, value.is_finite().then_some(place));
+            });
+        }
+        buffer[start + place] = 0.0;
+    }
+}

@@ -84,7 +84,7 @@ fn guess(known: &[Point], rows: f64) -> (f64, f64) {
         (None, None) if place > 0 => rising((exponent(known[0], below) + 0.2).clamp(0.3, 0.7)),
         (None, None) => rising(0.8),
     };
-    (expected, expected.min(below.1))
+    (expected, expected.min(below.1 * (expected / below.1).powf(0.35)))
 }
 
 impl CostModel {
@@ -118,7 +118,7 @@ impl CostModel {
             .map_or(0.0, |probe| (seconds - probe.1).max(0.0));
         let plain = self.seconds(0).unwrap_or(seconds);
         self.credit = (self.credit
-            + ((Self::PROBE_SHARE + (0.03 * (self.hope - 0.5)).clamp(0.0, 0.1)) * seconds
+            + ((Self::PROBE_SHARE + (0.03 * (self.hope - 0.7)).clamp(0.0, 0.1)) * seconds
                 - wasted)
                 / plain)
             .clamp(-Self::MOST_CREDIT, Self::MOST_CREDIT);
@@ -163,7 +163,7 @@ impl CostModel {
             let (expected, least) = match self.timings[rung].typical() {
                 Some(time) => {
                     let doubt = 0.25 / recent.len().pow(2) as f64
-                        + (self.steps - last_step) as f64 / 1000.0;
+                        + (self.steps - last_step) as f64 / 2000.0;
                     (time, time * (1.0 - doubt.min(0.6)))
                 }
                 None => guess(&known, rows(rung)),

@@ -1,6 +1,6 @@
 //! The one full read of a row, and the extremes that follow from it.
 
-use fearless_simd::{f32x16, mask32x16, prelude::*};
+use fearless_simd::{f32x16, mask32x16, prelude::*, u8x64};
 
 use super::blocks::{Block, LANES, OpenBlocks, decode};
 use super::level::dispatch;
@@ -29,6 +29,17 @@ fn transposed_maxima<S: Simd>(mut vectors: [f32x16<S>; LANES]) -> f32x16<S> {
     vectors[0]
 }
 
+/// Covers an `f32` block that starts `skew` bytes before a cache line, as NumPy's rows do, with nine
+/// vectors that overlap. Only the first and the last straddle two lines.
+#[inline(always)]
+fn load_skewed<S: Simd>(simd: S, bytes: &[u8], skew: usize) -> (Block<S>, f32x16<S>) {
+    let mut values = [u8x64::from_slice(simd, &bytes[BLOCK * 4 - 64..][..64]).bitcast(); 8];
+    for (value, line) in values[..7].iter_mut().zip(bytes[skew % 64..][..7 * 64].chunks_exact(64)) {
+        *value = u8x64::from_slice(simd, line).bitcast();
+    }
+    (values, u8x64::from_slice(simd, &bytes[..64]).bitcast())
+}
+
 /// Scans whole groups of 16 blocks of a row with no mask. Returns whether there is no NaN.
 #[inline(always)]
 fn scan_groups<S: Simd>(
@@ -38,11 +49,21 @@ fn scan_groups<S: Simd>(
     maxima: &mut [[f32; LANES]],
 ) -> bool {
     let block_bytes = BLOCK * format.size();
+    let to_next_line = bytes.as_ptr().addr().wrapping_neg() % 64;
+    let skew = if format == Format::F32 && to_next_line % 4 == 0 { to_next_line } else { 0 };
     let mut nan = mask32x16::splat(simd, false);
     for (group, out) in bytes.chunks_exact(LANES * block_bytes).zip(maxima) {
         let mut vectors = [f32x16::splat(simd, 0.0); LANES];
         for (block, vector) in vectors.iter_mut().enumerate() {
-            let values = decode(simd, &group[block * block_bytes..], format);
+            let bytes = &group[block * block_bytes..][..block_bytes];
+            let values = if skew == 0 {
+                decode(simd, bytes, format)
+            } else {
+                let (values, head) = load_skewed(simd, bytes, skew);
+                nan |= head.is_nan() | values[0].is_nan();
+                let [first, b, c, d, e, f, g, h] = values;
+                [first.max(head), b, c, d, e, f, g, h]
+            };
             nan |= nan_lanes(values);
             *vector = lane_maxima(values);
         }
