@@ -27,7 +27,7 @@ class OldDlpack:
 
 
 def unaligned(values):
-    return np.frombuffer(b"\0" + values.tobytes(), values.dtype, offset=1)
+    return np.frombuffer(bytearray(1) + values.tobytes(), values.dtype, offset=1)
 
 
 def layouts():

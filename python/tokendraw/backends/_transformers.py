@@ -1,7 +1,7 @@
 """A backend on a transformers causal language model, with a real KV cache."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -87,8 +87,7 @@ class TransformersBackend:
             elif self._length == 0:
                 logits = self._run(tokens, wanted, {})
             else:
-                # Recurrent layers go on from their state only one token at a time.
-                logits = torch.cat([self._run([token], [0], {}) for token in tokens])[list(wanted)]
+                logits = torch.cat(list(self._one_by_one(tokens)))[list(wanted)]
         if not logits.is_cpu:
             # Wait for the pass here, so that its time counts as the backend's.
             logits[:1, :1].cpu()
@@ -107,6 +106,15 @@ class TransformersBackend:
         output = self.model(input_ids=self._tensor(tokens)[None], use_cache=True, **inputs)
         self._cache = getattr(output, self._cache_name)
         return output.logits[0] if selects else output.logits[0, self._tensor(wanted)]
+
+    def _one_by_one(self, tokens: Sequence[int]) -> Iterator[Any]:
+        """Recurrent layers go on from their state only one token at a time."""
+        for position, token in enumerate(tokens, self._length):
+            # Older releases of transformers need to be told where that state stands.
+            asks = "cache_position" in self._arguments
+            yield self._run(
+                [token], [0], {"cache_position": self._tensor([position])} if asks else {}
+            )
 
     def _tree_inputs(self, parents: Sequence[int], depths: list[int]) -> dict[str, Any]:
         torch, past, dtype = self._torch, self._length, self.model.dtype

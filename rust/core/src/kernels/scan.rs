@@ -50,7 +50,8 @@ fn scan_groups<S: Simd>(
 ) -> bool {
     let block_bytes = BLOCK * format.size();
     let to_next_line = bytes.as_ptr().addr().wrapping_neg() % 64;
-    let skew = if format == Format::F32 && to_next_line % 4 == 0 { to_next_line } else { 0 };
+    let skew =
+        if format == Format::F32 && to_next_line.is_multiple_of(4) { to_next_line } else { 0 };
     let mut nan = mask32x16::splat(simd, false);
     for (group, out) in bytes.chunks_exact(LANES * block_bytes).zip(maxima) {
         let mut vectors = [f32x16::splat(simd, 0.0); LANES];
