@@ -109,9 +109,11 @@ class TransformersBackend:
 
     def _one_by_one(self, tokens: Sequence[int]) -> Iterator[Any]:
         """Recurrent layers go on from their state only one token at a time."""
-        for position, token in enumerate(tokens, self._length):
-            # Older releases of transformers need to be told where that state stands.
-            asks = "cache_position" in self._arguments
+        # In older releases Mamba needs a position, and counts it from past its convolution.
+        asks = self._cache_name == "cache_params" and "cache_position" in self._arguments
+        for position, token in enumerate(
+            tokens, self._length + getattr(self._config, "conv_kernel", 0)
+        ):
             yield self._run(
                 [token], [0], {"cache_position": self._tensor([position])} if asks else {}
             )

@@ -64,3 +64,10 @@ fn a_long_history_draws_from_the_distribution_of_the_whole_row() {
         }
     }
 }
+
+/// Found by fuzzing: a loss after a dynamic temperature brings two logits within rounding of a cut.
+#[test]
+fn a_near_tie_after_a_dynamic_temperature() {
+    let mut dice = Dice::new(0x3832, &[0xb2, 0x3d]);
+    check_random_calls(&mut dice, &[1, 2, 3, 17, 64, 128, 129, 300, 2049]);
+}

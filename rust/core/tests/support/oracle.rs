@@ -147,6 +147,7 @@ impl<'a> Oracle<'a> {
     pub fn apply(&mut self, stage: Stage) {
         let settings = self.settings;
         let (logprobs, entropy, count) = (self.logprobs(), self.entropy(), self.tokens.len());
+        let before = self.tokens.clone();
         match stage {
             Stage::Penalties => {
                 self.tokens = self
@@ -212,6 +213,17 @@ impl<'a> Oracle<'a> {
             _ => {}
         }
         self.sort();
+        // A dynamic temperature is known only to rounding, and so is a loss that it scales.
+        if settings.dynatemp_range > 0.0
+            && self.temperature != 1.0
+            && matches!(stage, Stage::Penalties | Stage::Dry)
+        {
+            let close = |pair: &&[(u32, f64)]| {
+                pair[0].1 - pair[1].1 <= NEAR * (self.temperature + pair[0].1.abs())
+            };
+            self.near |=
+                self.tokens.windows(2).filter(close).flatten().any(|token| !before.contains(token));
+        }
     }
 
     fn typical(&mut self, logprobs: &[f64], entropy: f64) {
