@@ -22,7 +22,7 @@ for offset, (who, colour) in enumerate(
         if who in times
     }
     bars = axes.barh(list(found), list(found.values()), 0.25, color=colour, label=who)
-    axes.bar_label(bars, "{:,.0f}", padding=3, fontsize=8)
+    axes.bar_label(bars, fmt="{:,.0f}", padding=3, fontsize=8)
 axes.axvline(
     figures["greedy"]["numpy max"][0],
     color="black",
