@@ -9,6 +9,7 @@ import numpy as np
 from . import _native
 from ._cursor import Cursor
 from ._native import CostModel, Distribution, Draft, LogitsError, Logprobs, Sampler, Verified
+from ._settings import end_tokens
 from ._speculators import FromDrafter, Proposal, Speculator
 from .backends._protocol import Backend, Rows
 
@@ -51,8 +52,7 @@ class FromModel(Speculator):
     ) -> None:
         self._cursor, self._vocab_size, self._costs = cursor, target.vocab_size, costs
         self._sampler, self._rule, self._width = sampler, rule, width
-        settings = sampler.settings
-        self._ends = {*(settings.eos_tokens or ()), *settings.stop_tokens}
+        self._ends = set(end_tokens(sampler.settings))
         self.payoff: _native.Payoff = cursor.known.derived.setdefault("payoff", _native.Payoff())
         self.payoff.start_request()
         self._bar = bar

@@ -11,7 +11,7 @@ from ._known import check_backend_type, vocabulary_of
 from ._modes import Speculate, choose_speculator
 from ._native import Draft, Sampler, Verified
 from ._results import Chunk, FinishReason, Generation, Stats
-from ._settings import Settings
+from ._settings import Settings, end_tokens
 from ._speculators import Proposal, Speculator
 from ._text import TextStream
 from .backends._protocol import Backend
@@ -93,10 +93,7 @@ class Stream:
     ) -> None:
         self._text = prompt_ids(model, prompt)
         self._sampler = make_sampler(model, self._text, settings, seed)
-        self._ends = [
-            *(self._sampler.settings.eos_tokens or ()),
-            *self._sampler.settings.stop_tokens,
-        ]
+        self._ends = end_tokens(self._sampler.settings)
         limit = len(self._text) + _native.checked_count("max_tokens", max_tokens)
         self._limit = min(limit, model.context_length or limit, _native.MAX_HISTORY)
         self._reader = TextStream(model.tokenizer, self._text, _stop_strings(model, stop))

@@ -151,6 +151,10 @@ class Settings:
         return cls(**_presets.from_openai(params) | fields)
 
 
+def end_tokens(settings: Settings) -> list[int]:
+    return [*(settings.eos_tokens or ()), *settings.stop_tokens]
+
+
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(Settings)}
 # Pickles name the class by this module, which must never move.
 Settings.__module__ = "tokendraw"
