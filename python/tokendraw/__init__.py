@@ -28,7 +28,8 @@ from ._ouroboros import Ouroboros
 from ._results import Chunk, Generation, Stats
 from ._score import score
 from ._settings import Settings
-from ._tokenizer import Tokenizer, Vocabulary
+from ._tokenizer import Tokenizer
+from ._vocabulary import Vocabulary
 from .backends._protocol import Backend, Rows
 
 __all__ = [

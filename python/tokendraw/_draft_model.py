@@ -2,12 +2,13 @@
 
 import math
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import _native
 from ._cursor import Cursor
+from ._known import known_about
 from ._native import CostModel, Distribution, Draft, LogitsError, Logprobs, Sampler, Verified
 from ._settings import end_tokens
 from ._speculators import FromDrafter, Proposal, Speculator
@@ -31,27 +32,27 @@ class _FittedRows:
     def __getitem__(self, index: int) -> Any:
         row = self._rows[index]
         fitted = np.full(self._width, -np.inf, dtype=np.float32)
-        fitted[: self._known] = np.ravel(row.detach().float() if hasattr(row, "detach") else row)[
-            : self._known
-        ]
+        values = np.ravel(row.detach().float() if hasattr(row, "detach") else row)
+        fitted[: self._known] = values[: self._known]
         return fitted
+
+
+class Pairing(NamedTuple):
+    """A draft model's cursor, and the request that it drafts for."""
+
+    cursor: Cursor
+    target: Backend
+    sampler: Sampler
+    width: int | None
 
 
 class FromModel(Speculator):
     """Draws a chain from the draft model until one more token would not pay."""
 
-    def __init__(
-        self,
-        cursor: Cursor,
-        target: Backend,
-        costs: CostModel,
-        sampler: Sampler,
-        rule: str,
-        width: int | None,
-        bar: float,
-    ) -> None:
-        self._cursor, self._vocab_size, self._costs = cursor, target.vocab_size, costs
-        self._sampler, self._rule, self._width = sampler, rule, width
+    def __init__(self, pairing: Pairing, bar: float, rule: str = "match") -> None:
+        cursor, target, sampler, width = pairing
+        self._cursor, self._sampler, self._rule, self._width = cursor, sampler, rule, width
+        self._vocab_size, self._costs = target.vocab_size, known_about(target).costs
         self._ends = set(end_tokens(sampler.settings))
         self.payoff: _native.Payoff = cursor.known.derived.setdefault("payoff", _native.Payoff())
         self.payoff.start_request()
@@ -71,6 +72,11 @@ class FromModel(Speculator):
 
     def should_run(self, rival_rate: float = 0.0) -> bool:
         return self._width is not None or self.payoff.should_run(self._costs, rival_rate, self._bar)
+
+    def _should_extend(self) -> bool:
+        return self._width is not None or self.payoff.should_extend(
+            self._costs, self._own_probs, self._bar * _EXTENDING
+        )
 
     def propose(self, text: list[int], room: int, tree: bool) -> Proposal:
         return self.draft(text, room, tree) if room and self.should_run() else Proposal()
@@ -97,13 +103,7 @@ class FromModel(Speculator):
         # A row of the draft model's with no token left only ends the draft.
         with suppress(LogitsError):
             while len(chain) < room and not self._ends.intersection(chain[-1:]):
-                if (
-                    chain
-                    and self._width is None
-                    and not self.payoff.should_extend(
-                        self._costs, self._own_probs, self._bar * _EXTENDING
-                    )
-                ):
+                if chain and not self._should_extend():
                     break
                 verified = self._pass(sampler, text + chain, room - len(chain), distributions)
                 chain += verified.tokens
@@ -167,11 +167,9 @@ class Fastest(Speculator):
 
     def propose(self, text: list[int], room: int, tree: bool) -> Proposal:
         proposal = self._drafter.propose(text, room, tree)
-        return (
-            self._model.draft(text, room, tree)
-            if room and self._model.should_run(self._drafter.rate)
-            else proposal
-        )
+        if room and self._model.should_run(self._drafter.rate):
+            return self._model.draft(text, room, tree)
+        return proposal
 
     def learn(self, text: list[int], proposal: Proposal, rows: Rows, verified: Verified) -> None:
         self._drafter.learn(text, proposal, rows, verified)

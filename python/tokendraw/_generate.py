@@ -2,68 +2,19 @@
 
 import time
 from collections.abc import Generator, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypedDict, Unpack
 
 from . import _native
+from ._arguments import make_sampler, prompt_ids, stop_strings
 from ._constraint import Constraint
 from ._cursor import Clock, Cursor
-from ._known import check_backend_type, vocabulary_of
 from ._modes import Speculate, choose_speculator
-from ._native import Draft, Sampler, Verified
+from ._native import Draft, Verified
 from ._results import Chunk, FinishReason, Generation, Stats
 from ._settings import Settings, end_tokens
 from ._speculators import Proposal, Speculator
 from ._text import TextStream
 from .backends._protocol import Backend
-
-
-def prompt_ids(model: Backend, prompt: str | Sequence[int]) -> list[int]:
-    check_backend_type("model", model)
-    if isinstance(prompt, str):
-        if model.tokenizer is None:
-            raise ValueError("the model has no tokenizer, so prompt must be token ids")
-        prompt.encode()  # Names a lone surrogate, which a tokenizer would not.
-        prompt = model.tokenizer.encode(prompt)
-    ids = _native.checked_ids("prompt", prompt)
-    if not ids and getattr(model.tokenizer, "bos_token_id", None) is not None:
-        ids = [model.tokenizer.bos_token_id]  # type: ignore[union-attr]
-    if not ids:
-        raise ValueError("prompt must have at least one token, got none")
-    if model.context_length is not None and len(ids) > model.context_length:
-        raise ValueError(
-            f"prompt has {len(ids)} tokens, and the model's context holds {model.context_length}"
-        )
-    return ids
-
-
-def make_sampler(
-    model: Backend, prompt: list[int], settings: Settings | None, seed: int | None
-) -> Sampler:
-    """A sampler whose settings take from the model what they leave open."""
-    settings = Settings() if settings is None else settings
-    if not isinstance(settings, Settings):
-        raise TypeError(f"settings must be a tokendraw.Settings, got {type(settings).__name__}")
-    vocab_size = min(settings.vocab_size or model.vocab_size, model.vocab_size)
-    model_ends = [token for token in model.eos_tokens if token < vocab_size]
-    settings = settings.replace(
-        vocab_size=vocab_size,
-        eos_tokens=model_ends if settings.eos_tokens is None else settings.eos_tokens,
-    )
-    has_texts = settings.dry_multiplier and any(
-        isinstance(breaker, str) for breaker in settings.dry_breakers
-    )
-    return Sampler(settings, seed, prompt, vocabulary_of(model) if has_texts else None)
-
-
-def _stop_strings(model: Backend, stop: str | Sequence[str] | None) -> list[str]:
-    stops = [stop] if isinstance(stop, str) else list(stop or ())
-    if not all(isinstance(text, str) for text in stops):
-        raise TypeError(f"stop must be a string or a list of them, got {stop!r}")
-    if "" in stops:
-        raise ValueError("stop must not hold an empty string")
-    if stops and model.tokenizer is None:
-        raise ValueError("the model has no tokenizer, so it cannot have stop strings")
-    return stops
 
 
 class Stream:
@@ -96,7 +47,7 @@ class Stream:
         self._ends = end_tokens(self._sampler.settings)
         limit = len(self._text) + _native.checked_count("max_tokens", max_tokens)
         self._limit = min(limit, model.context_length or limit, _native.MAX_HISTORY)
-        self._reader = TextStream(model.tokenizer, self._text, _stop_strings(model, stop))
+        self._reader = TextStream(model.tokenizer, self._text, stop_strings(model, stop))
         self._grammar = None if constraint is None else constraint.start(model, self._ends)
         self._reports: dict[str, Any] = {"logprobs": logprobs, "mode": logprob_mode}
         # Verifying nothing checks these arguments now, before anything is changed.
@@ -192,6 +143,18 @@ class Stream:
                 return
 
 
+class Options(TypedDict, total=False):
+    """The keyword arguments that `stream` and `generate` pass on to `Stream`."""
+
+    stop: str | Sequence[str] | None
+    constraint: Constraint | None
+    logprobs: int | None
+    logprob_mode: str
+    rule: str
+    width: int | None
+    clock: Clock
+
+
 def stream(
     model: Backend,
     prompt: str | Sequence[int],
@@ -200,7 +163,7 @@ def stream(
     max_tokens: int = 256,
     speculate: Speculate = "auto",
     draft_model: Backend | None = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Stream:
     """Continues `prompt`, which is text or ids and gets no chat template, chunk by chunk.
 
@@ -225,7 +188,7 @@ def generate(
     max_tokens: int = 256,
     speculate: Speculate = "auto",
     draft_model: Backend | None = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Generation:
     """Continues `prompt` to its end. The arguments are those of `stream`."""
     run = Stream(model, prompt, settings, seed, max_tokens, speculate, draft_model, **options)

@@ -2,11 +2,13 @@
 
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from ._native import CostModel
-from ._tokenizer import Vocabulary
+from ._vocabulary import Vocabulary
 from .backends._protocol import Backend
 
 
@@ -38,15 +40,17 @@ def known_about(backend: object) -> Known:
     return _BY_IDENTITY.setdefault(id(backend), Known())
 
 
+@contextmanager
+def taken_over(backend: Backend) -> Iterator[None]:
+    """For work that fills the backend's cache itself. A stream then feeds its text afresh."""
+    known = known_about(backend)
+    with known.lock:
+        known.user = None
+        yield
+
+
 def vocabulary_of(backend: Backend) -> Vocabulary | None:
     known = known_about(backend)
     if known.vocabulary is None and backend.tokenizer is not None:
         known.vocabulary = Vocabulary.from_tokenizer(backend.tokenizer)
     return known.vocabulary
-
-
-def check_backend_type(name: str, value: object) -> None:
-    if not isinstance(value, Backend):
-        raise TypeError(
-            f"{name} must be a backend, such as tokendraw.load gives, got {type(value).__name__}"
-        )

@@ -1,16 +1,16 @@
 """From the arguments of `generate` to a speculator."""
 
 import math
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 from . import _native
 from ._cursor import Clock, Cursor
-from ._draft_model import NAMED_BAR, Fastest, FromModel
-from ._known import check_backend_type, known_about, vocabulary_of
+from ._draft_model import NAMED_BAR, Fastest, FromModel, Pairing
+from ._known import known_about, vocabulary_of
 from ._native import CandidatePool, Drafter, Sampler
 from ._ouroboros import FromOuroboros, Ouroboros
 from ._speculators import FromDrafter, FromPool, Speculator
-from .backends._protocol import Backend
+from .backends._protocol import Backend, check_backend_type
 
 Store = TypeVar("Store", CandidatePool, Drafter)
 MODES = ("off", "auto", "pool", "model", "ouroboros")
@@ -46,21 +46,47 @@ def _check_same_tokens(model: Backend, draft_model: Backend) -> None:
         )
 
 
-def _fitting(store: Store, model: Backend) -> Store:
+def _check_options(mode: str, rule: str, width: int | None) -> None:
+    if rule not in ("match", "rejection", "block"):
+        raise ValueError(f'rule must be "match", "rejection" or "block", got {rule!r}')
+    if rule != "match" and mode != "model":
+        raise ValueError(f'the rule {rule!r} needs speculate="model", got {mode!r}')
+    if width is not None and _native.checked_count("width", width) > 1024:
+        raise ValueError(f"width must be at most 1024, got {width}")
+
+
+def _store(kind: type[Store], given: object, model: Backend) -> Store:
+    """The caller's pool or drafter, if `given` is one, and else a new one."""
+    store = given if isinstance(given, kind) else kind(model.vocab_size)
     if store.vocab_size != model.vocab_size:
-        kind = type(store).__name__
         raise ValueError(
-            f"the {kind} must have the model's vocab_size {model.vocab_size}, "
+            f"the {kind.__name__} must have the model's vocab_size {model.vocab_size}, "
             f"got {store.vocab_size}"
         )
     return store
 
 
-def _ouroboros_pool(parts: Ouroboros, model: Backend, draft_model: Backend) -> CandidatePool:
-    pool = parts.pool if parts.pool is not None else CandidatePool(model.vocab_size)
-    if parts.pool is None and parts.warm_start:
-        pool = known_about(draft_model).derived.setdefault(("pool", model.vocab_size), pool)
-    return _fitting(pool, model)
+def _from_drafter(
+    speculate: Speculate, model: Backend, prompt: list[int], width: int | None
+) -> FromDrafter:
+    return FromDrafter(_store(Drafter, speculate, model), prompt, width, known_about(model).costs)
+
+
+def _with_draft_model(
+    mode: str, speculate: Speculate, pairing: Pairing, prompt: list[int], rule: str
+) -> Speculator:
+    model = pairing.target
+    if mode == "model":
+        return FromModel(pairing, NAMED_BAR, rule)
+    parts = speculate if isinstance(speculate, Ouroboros) else Ouroboros()
+    given = speculate if isinstance(speculate, CandidatePool) else parts.pool
+    pool = _store(CandidatePool, given, model)
+    if mode == "auto":
+        drafter = _from_drafter(speculate, model, prompt, pairing.width)
+        return Fastest(drafter, FromOuroboros(pairing, math.inf, parts, pool, prompt))
+    if given is None and parts.warm_start:
+        pool = pairing.cursor.known.derived.setdefault(("pool", model.vocab_size), pool)
+    return FromOuroboros(pairing, NAMED_BAR, parts, pool, prompt)
 
 
 def choose_speculator(
@@ -75,12 +101,7 @@ def choose_speculator(
 ) -> tuple[Speculator | None, str | None]:
     """Returns the speculator, if there is one, and why not, if one was asked for."""
     mode = _mode(speculate, draft_model is not None)
-    if rule not in ("match", "rejection", "block"):
-        raise ValueError(f'rule must be "match", "rejection" or "block", got {rule!r}')
-    if rule != "match" and mode != "model":
-        raise ValueError(f'the rule {rule!r} needs speculate="model", got {mode!r}')
-    if width is not None and _native.checked_count("width", width) > 1024:
-        raise ValueError(f"width must be at most 1024, got {width}")
+    _check_options(mode, rule, width)
     if mode in ("off", "pool"):
         draft_model = None
     elif draft_model is not None:
@@ -93,46 +114,11 @@ def choose_speculator(
         return None, None
     if model.supports == "append":
         return None, "the model cannot roll back, so it decodes plainly"
-    if draft_model is not None and draft_model.supports == "append":
-        if mode != "auto":
-            return None, "the draft model cannot roll back, so the model decodes plainly"
-        draft_model = None
-
     if mode == "pool":
-        pool = (
-            speculate if isinstance(speculate, CandidatePool) else CandidatePool(model.vocab_size)
-        )
-        return FromPool(_fitting(pool, model), prompt, width), None
-    costs = known_about(model).costs
+        return FromPool(_store(CandidatePool, speculate, model), prompt, width), None
+    if draft_model is not None and draft_model.supports != "append":
+        pairing = Pairing(Cursor(draft_model, clock), model, sampler, width)
+        return _with_draft_model(mode, speculate, pairing, prompt, rule), None
     if mode == "auto":
-        drafter = _fitting(
-            speculate if isinstance(speculate, Drafter) else Drafter(model.vocab_size), model
-        )
-        from_drafter = FromDrafter(drafter, prompt, width, costs)
-    if draft_model is None:
-        return from_drafter, None
-
-    options: dict[str, Any] = {
-        "cursor": Cursor(draft_model, clock),
-        "target": model,
-        "costs": costs,
-        "sampler": sampler,
-        "width": width,
-    }
-    if mode == "model":
-        return FromModel(rule=rule, bar=NAMED_BAR, **options), None
-    if mode == "auto":
-        return Fastest(
-            from_drafter,
-            FromOuroboros(
-                Ouroboros(), CandidatePool(model.vocab_size), prompt, bar=math.inf, **options
-            ),
-        ), None
-    parts = (
-        speculate
-        if isinstance(speculate, Ouroboros)
-        else Ouroboros(pool=None if isinstance(speculate, str | Drafter) else speculate)
-    )
-    return FromOuroboros(
-        parts, _ouroboros_pool(parts, model, draft_model), prompt, bar=NAMED_BAR, **options
-    ), None
+        return _from_drafter(speculate, model, prompt, width), None
+    return None, "the draft model cannot roll back, so the model decodes plainly"

@@ -3,12 +3,11 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from . import _native
-from ._draft_model import FromModel
+from ._draft_model import FromModel, Pairing
 from ._native import CandidatePool, CostModel, Draft, Lengthened, LogitsError, Verified
-from ._speculators import Proposal
+from ._speculators import Proposal, observe_step
 from .backends._protocol import Rows
 
 
@@ -32,6 +31,8 @@ class Ouroboros:
     runners_up: int = 3
 
     def __post_init__(self) -> None:
+        if not isinstance(self.pool, CandidatePool | None):
+            raise TypeError(f"pool must be a CandidatePool, got {type(self.pool).__name__}")
         for name in ("branches", "runners_up"):
             if _native.checked_count(name, getattr(self, name)) > 64:
                 raise ValueError(f"{name} must be at most 64, got {getattr(self, name)}")
@@ -39,9 +40,9 @@ class Ouroboros:
 
 class FromOuroboros(FromModel):
     def __init__(
-        self, parts: Ouroboros, pool: CandidatePool, prompt: list[int], **options: Any
+        self, pairing: Pairing, bar: float, parts: Ouroboros, pool: CandidatePool, prompt: list[int]
     ) -> None:
-        super().__init__(rule="match", **options)
+        super().__init__(pairing, bar)
         self._parts, self._pool = parts, pool
         self._top = parts.runners_up and parts.runners_up + 1
         self._window = _native.JacobiWindow()
@@ -111,4 +112,4 @@ class FromOuroboros(FromModel):
                     self._lengthened.harvest(self._pool, rows, self._accepted(verified))
                 if self._parts.refine:
                     self._lengthened.refine(self._pool, rows)
-        self._pool.observe(text[-len(verified.tokens) - self._pool.phrase_length :])
+        observe_step(self._pool, text, verified)

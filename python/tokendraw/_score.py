@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from . import _native
-from ._known import check_backend_type, known_about
-from .backends._protocol import Backend
+from ._known import taken_over
+from .backends._protocol import Backend, check_backend_type
 
 Part = str | Sequence[int]
 IdPair = tuple[list[int], list[int]]
@@ -56,9 +56,7 @@ def score_ids(
     """For each pair, its log-probability and whether greedy decoding would give it."""
     budget = _native.checked_count("batch_tokens", batch_tokens)
     scorer = _native.Scorer(pairs, model.vocab_size, model.context_length, budget, model.supports)
-    known = known_about(model)
-    with known.lock:
-        known.user = None
+    with taken_over(model):
         while next_pass := scorer.next_pass():
             cached, tokens, parents, wanted, keep = next_pass
             model.truncate(cached)

@@ -34,6 +34,11 @@ class Speculator:
         """Called when the text is complete, and not if it is given up."""
 
 
+def observe_step(pool: CandidatePool, text: list[int], verified: Verified) -> None:
+    """Inserts the phrases that a step's tokens, which end `text`, have completed."""
+    pool.observe(text[-len(verified.tokens) - pool.phrase_length :])
+
+
 class FromPool(Speculator):
     """The width is fixed, so the steps do not depend on the clock."""
 
@@ -46,7 +51,7 @@ class FromPool(Speculator):
         return Proposal(draft, ["pool"] * len(draft))
 
     def learn(self, text: list[int], proposal: Proposal, rows: Rows, verified: Verified) -> None:
-        self._pool.observe(text[-len(verified.tokens) - self._pool.phrase_length :])
+        observe_step(self._pool, text, verified)
 
 
 class FromDrafter(Speculator):

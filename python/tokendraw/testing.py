@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from . import _native
-from ._known import check_backend_type, known_about
+from ._known import taken_over
 from ._settings import Settings
-from .backends._protocol import Backend
+from .backends._protocol import Backend, check_backend_type
 
 __all__ = ["check_backend"]
 
@@ -34,9 +34,7 @@ def check_backend(
         raise AssertionError(
             f'supports must be "tree", "chain" or "append", got {backend.supports!r}'
         )
-    known = known_about(backend)
-    with known.lock:
-        known.user = None
+    with taken_over(backend):
         try:
             seen = _exercise(backend, rounds, random.Random(seed))
         except Exception as failure:

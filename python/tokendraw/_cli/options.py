@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from .. import Backend, Settings, load
+from .._arguments import prompt_ids
 from .._extras import require
-from .._generate import prompt_ids
 from .._tokenizer import encode_chat
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -7,6 +7,12 @@ from .. import _native
 from .._tokenizer import Tokenizer
 from .params import Fields, Params, clamp, encode, listed, summed_bias
 
+# vLLM's order, and then the stages that it lacks, in case the caller turns them on.
+_ORDER = (
+    "penalties", "dry", "temperature", "min_p", "top_k", "top_p",
+    "top_n_sigma", "typical", "epsilon", "eta", "xtc",
+)  # fmt: skip
+
 
 def _openai_compatible(params: Params) -> Fields:
     number = params.number
@@ -25,20 +31,7 @@ def _openai_compatible(params: Params) -> Fields:
         "eos_tokens": () if params.flag("ignore_eos") else None,
         "stop_tokens": _native.checked_ids("stop_token_ids", params.take("stop_token_ids", ())),
         "prompt_counts_for": ("repeat",),
-        # vLLM's order, and then the stages that it lacks, in case the caller turns them on.
-        "order": [
-            "penalties",
-            "dry",
-            "temperature",
-            "min_p",
-            "top_k",
-            "top_p",
-            "top_n_sigma",
-            "typical",
-            "epsilon",
-            "eta",
-            "xtc",
-        ],
+        "order": _ORDER,
     }
 
 

@@ -42,6 +42,13 @@ class Backend(Protocol):
         """Cuts the cached text to `length` tokens. Every backend can start afresh with 0."""
 
 
+def check_backend_type(name: str, value: object) -> None:
+    if not isinstance(value, Backend):
+        raise TypeError(
+            f"{name} must be a backend, such as tokendraw.load gives, got {type(value).__name__}"
+        )
+
+
 def is_chain(parents: Sequence[int]) -> bool:
     return list(parents) == list(range(-1, len(parents) - 1))
 

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from .._native import Drafter, Sampler
 from .._settings import Settings
-from .._tokenizer import Vocabulary
+from .._vocabulary import Vocabulary
 
 Ids = NDArray[np.integer]
 

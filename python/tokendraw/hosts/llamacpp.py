@@ -9,7 +9,7 @@ from .. import _native
 from .._extras import require
 from .._native import Drafter
 from .._settings import Settings
-from .._tokenizer import Vocabulary
+from .._vocabulary import Vocabulary
 from ._follow import DraftFollower, SamplerFollower
 
 __all__ = ["DraftModel", "LogitsProcessor", "vocabulary"]

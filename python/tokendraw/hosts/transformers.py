@@ -10,7 +10,7 @@ from .._generate import stream
 from .._known import known_about
 from .._modes import Speculate
 from .._settings import Settings
-from .._tokenizer import Vocabulary
+from .._vocabulary import Vocabulary
 from ..backends import from_transformers
 from ..backends._protocol import Backend
 from ._follow import SamplerFollower
