@@ -8,14 +8,12 @@ use pyo3::prelude::*;
 use tokendraw_core::limits::MAX_HISTORY;
 use tokendraw_core::sampling::{self as core, LogprobRequest, OnError, Workers};
 
-use crate::convert;
+use crate::convert::{self, Optional};
 use crate::errors::{require, run};
 use crate::inputs::Steps;
 use crate::reports::{self, Logprobs};
 use crate::sampler::Sampler;
 use crate::verify::{HostRows, Job, Verified};
-
-type Optional<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
 struct Batch<'py> {
     py: Python<'py>,
@@ -52,7 +50,7 @@ impl<'py> Batch<'py> {
     fn per_sampler(
         &self,
         name: &str,
-        value: Option<&Bound<'py, PyAny>>,
+        value: Optional<'_, 'py>,
     ) -> PyResult<Vec<Option<Bound<'py, PyAny>>>> {
         let len = self.samplers.len();
         let Some(value) = value else { return Ok(vec![None; len]) };
@@ -71,7 +69,7 @@ impl<'py> Batch<'py> {
     fn counts(
         &self,
         name: &str,
-        value: Option<&Bound<'py, PyAny>>,
+        value: Optional<'_, 'py>,
     ) -> PyResult<Vec<Option<Bound<'py, PyAny>>>> {
         match value {
             Some(one) if one.len().is_err() => Ok(vec![Some(one.clone()); self.samplers.len()]),
@@ -112,7 +110,7 @@ pub fn sample_batch<'py>(
     ids: Optional,
     threads: Optional,
     on_error: &str,
-    logprobs: Option<&Bound<'py, PyAny>>,
+    logprobs: Optional<'_, 'py>,
     mode: &str,
     logsumexp: Optional,
 ) -> PyResult<Bound<'py, PyAny>> {
@@ -156,14 +154,14 @@ pub fn verify_batch<'py>(
     samplers: &Bound<'py, PyAny>,
     logits: &Bound<PyAny>,
     drafts: &Bound<'py, PyAny>,
-    draft_distributions: Option<&Bound<'py, PyAny>>,
+    draft_distributions: Optional<'_, 'py>,
     rule: Option<&str>,
-    max_tokens: Option<&Bound<'py, PyAny>>,
-    masks: Option<&Bound<'py, PyAny>>,
+    max_tokens: Optional<'_, 'py>,
+    masks: Optional<'_, 'py>,
     ids: Optional,
     threads: Optional,
     on_error: &str,
-    logprobs: Option<&Bound<'py, PyAny>>,
+    logprobs: Optional<'_, 'py>,
     mode: &str,
     logsumexp: Optional,
 ) -> PyResult<Vec<Option<Verified>>> {

@@ -9,6 +9,9 @@ use tokendraw_core::limits::{MAX_HISTORY, MAX_VOCABULARY};
 use crate::arrays::Array;
 use crate::errors::{require, wrong_type};
 
+/// An argument that may be None.
+pub type Optional<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
+
 /// Any Python integer, saturated.
 pub fn integer(name: &str, value: &Bound<PyAny>) -> PyResult<i128> {
     match value.extract::<i64>() {

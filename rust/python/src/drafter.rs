@@ -10,8 +10,8 @@ use crate::convert::{self, count, count_or};
 use crate::draft::Draft;
 use crate::errors::{MANY_TOKENS, run, run_long};
 use crate::inputs::Table;
-use crate::pool::{CandidatePool, shared};
-use crate::sampler::exclusive;
+use crate::locks::{exclusive, shared};
+use crate::pool::CandidatePool;
 
 /// Drafts with no model, from this request's text, earlier responses and the target's own rows.
 ///

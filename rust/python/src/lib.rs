@@ -12,6 +12,7 @@ mod draft;
 mod drafter;
 mod errors;
 mod inputs;
+mod locks;
 mod ouroboros;
 mod pool;
 mod reports;

@@ -8,7 +8,8 @@ use tokendraw_core::{Error, Result, Row};
 use crate::draft::Draft;
 use crate::errors::run;
 use crate::inputs::Table;
-use crate::pool::{CandidatePool, shared};
+use crate::locks::shared;
+use crate::pool::CandidatePool;
 use crate::sizing::Payoff;
 
 /// Runs `work` on the pool, with a function that gives the model's best token after a node.

@@ -1,5 +1,5 @@
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use pyo3::prelude::*;
 use tokendraw_core::drafting as core;
@@ -7,12 +7,7 @@ use tokendraw_core::drafting as core;
 use crate::convert::{self, count, count_or, ids};
 use crate::draft::Draft;
 use crate::errors::run;
-
-/// Locks what threads share. Callers keep the GIL and run no Python code until they unlock, so no
-/// `os.fork` can copy the lock while it is held.
-pub fn shared<T>(state: &Mutex<T>) -> MutexGuard<'_, T> {
-    state.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use crate::locks::shared;
 
 /// For each token, a sliding window of the phrases that may follow it. Threads can share one.
 #[pyclass(frozen, module = "tokendraw")]

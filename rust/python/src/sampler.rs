@@ -1,21 +1,20 @@
-use std::sync::{Mutex, MutexGuard, TryLockError};
+use std::sync::{Mutex, MutexGuard};
 
 use numpy::PyArray1;
-use pyo3::exceptions::{PyOSError, PyRuntimeError};
+use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList, PyType};
 use tokendraw_core::sampling::{self as core, LogprobRequest, Stage};
 
-use crate::convert;
+use crate::convert::{self, Optional};
 use crate::distribution::{Distribution, id_array};
 use crate::errors::{MANY_TOKENS, run, run_long};
 use crate::inputs::{Step, Steps};
+use crate::locks::exclusive;
 use crate::reports::{Explanation, Logprobs};
 use crate::settings::Chain;
 use crate::verify::{HostRows, Job, Verified};
 use crate::vocabulary::Vocabulary;
-
-type Optional<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
 /// Draws the tokens of one sequence. A call that raises leaves it as it was.
 ///
@@ -27,17 +26,6 @@ pub struct Sampler {
     /// The settings that it was made with.
     #[pyo3(get)]
     settings: Py<PyAny>,
-}
-
-/// Locks what serves one caller at a time. Waiting would hide a bug of the host's, or never end.
-pub fn exclusive<'a, T>(what: &str, state: &'a Mutex<T>) -> PyResult<MutexGuard<'a, T>> {
-    match state.try_lock() {
-        Ok(guard) => Ok(guard),
-        Err(TryLockError::Poisoned(poisoned)) => Ok(poisoned.into_inner()),
-        Err(TryLockError::WouldBlock) => Err(PyRuntimeError::new_err(format!(
-            "this {what} is in use by another call: it serves one thread at a time"
-        ))),
-    }
 }
 
 impl Sampler {
