@@ -1,7 +1,10 @@
 //! Sweeps of lengths, formats and places, on every instruction set of this machine.
 
 use half::{bf16, f16};
-use tokendraw_core::sampling::{Chain, Input, Sampler, Settings, top_tokens, with_simd_level};
+use tokendraw_core::sampling::noise::uniform;
+use tokendraw_core::sampling::{
+    Chain, Input, Sampler, Settings, logprobs, top_tokens, with_simd_level,
+};
 use tokendraw_core::{Error, Format, Mask, Row, SimdLevel};
 
 const FORMATS: [Format; 4] = [Format::F32, Format::F16, Format::BF16, Format::F64];
@@ -112,5 +115,32 @@ fn every_place_in_a_block_is_read_at_every_alignment() {
             });
         }
         buffer[start + place] = 0.0;
+    }
+}
+
+#[test]
+fn finite_logits_pass_even_if_their_sum_does_not() {
+    for others in [f32::MAX, f32::MIN, f32::NEG_INFINITY] {
+        let values: Vec<_> =
+            (0..1000).map(|id| if id % 3 == 1 { f32::MAX } else { others }).collect();
+        everywhere(|| assert_eq!(top_tokens(values[..].into(), 1000, 1).unwrap()[0].1, 0.0));
+    }
+}
+
+#[test]
+fn raw_logprobs_are_the_log_softmax_and_the_same_everywhere() {
+    for (seed, len) in (1..).zip([1, 2, 127, 129, 1000, 40_001, 151_936]) {
+        for spread in [0.0, 0.5, 2.0, 40.0] {
+            let logit = |id| match id % 11 {
+                5 => f32::NEG_INFINITY,
+                _ => (-spread * uniform(seed, id, 0).ln() - 7.0) as f32,
+            };
+            let values: Vec<_> = (0..len).map(logit).collect();
+            let total: f64 = values.iter().map(|&value| f64::from(value).exp()).sum();
+            let run = || logprobs(&[values[..].into()], &[0]).unwrap()[0];
+            let ours = run();
+            assert!((ours - (f64::from(values[0]) - total.ln())).abs() < 1e-6, "{len} {spread}");
+            everywhere(|| assert_eq!(run(), ours));
+        }
     }
 }

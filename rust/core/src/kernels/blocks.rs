@@ -1,17 +1,15 @@
 //! A row as the kernels see it: blocks of 128 `f32`, with the mask and the overlay applied on load.
 
-use fearless_simd::{f32x16, mask32x16, prelude::*, u8x32, u8x64, u16x16, u32x16};
-use half::{bf16, f16};
+use fearless_simd::prelude::*;
 
+use super::decode::{Block, Buffer, decode, lanes, pad, splat, vector};
 use super::{Format, Row};
 
 /// Tokens in a block. It is part of the noise function, so it can never change.
 pub const BLOCK: usize = 128;
-pub(super) const LANES: usize = 16;
-pub(super) const VECTORS: usize = BLOCK / LANES;
-const WORDS: usize = BLOCK / 32;
 
-pub(super) type Block<S> = [f32x16<S>; VECTORS];
+/// One bit for each token of a block.
+pub(super) type Words = [u32; BLOCK / 32];
 
 /// Values that stand in for a few of a row's own.
 #[derive(Default)]
@@ -47,7 +45,7 @@ impl Overlay {
 pub struct Blocks<'a> {
     pub(super) row: Row<'a>,
     /// Empty when all tokens are allowed.
-    allowed: &'a [u32],
+    pub(super) allowed: &'a [u32],
     edited: &'a [u32],
     edits: &'a [f32],
 }
@@ -58,13 +56,14 @@ fn bit(words: &[u32], index: usize) -> Option<bool> {
 }
 
 #[inline(always)]
-fn block_words(words: &[u32], block: usize) -> Option<&[u32; WORDS]> {
+pub(super) fn block_words(words: &[u32], block: usize) -> Option<&Words> {
     words.as_chunks().0.get(block)
 }
 
+/// The bits for the vector that starts `offset` tokens into a block.
 #[inline(always)]
-fn lane_mask<S: Simd>(simd: S, words: &[u32; WORDS], vector: usize) -> mask32x16<S> {
-    mask32x16::from_bitmask(simd, u64::from((words[vector / 2] >> (vector % 2 * LANES)) as u16))
+pub(super) fn lane_mask<S: Simd>(simd: S, words: &Words, offset: usize) -> S::mask32s {
+    S::mask32s::from_bitmask(simd, u64::from(words[offset / 32] >> (offset % 32)))
 }
 
 impl<'a> From<&'a [f32]> for Blocks<'a> {
@@ -90,154 +89,99 @@ impl<'a> Blocks<'a> {
         }
     }
 
+    /// One block, in place if the row's own bytes will do.
     #[inline(always)]
-    pub(super) fn load<S: Simd>(&self, simd: S, block: usize) -> Block<S> {
-        self.adjust(simd, block, self.load_raw(simd, block))
+    pub(super) fn load<'b, S: Simd>(
+        &'b self,
+        simd: S,
+        block: usize,
+        buffer: &'b mut Buffer,
+    ) -> &'b Block {
+        let is_plain = self.row.format == Format::F32
+            && self.allowed.is_empty()
+            && self.edited_bits(block) == 0;
+        if is_plain && (block + 1) * BLOCK <= self.row.len() {
+            return bytemuck::from_bytes(&self.row.bytes[block * BLOCK * 4..][..BLOCK * 4]);
+        }
+        self.copy_adjusted(simd, block, buffer);
+        buffer.block()
     }
 
-    /// The row's own values. A short last block is filled with -inf.
     #[inline(always)]
-    pub(super) fn load_raw<S: Simd>(&self, simd: S, block: usize) -> Block<S> {
-        let size = self.row.format.size();
+    fn edited_bits(&self, block: usize) -> u128 {
+        let words = block_words(self.edited, block).unwrap_or(&[0; 4]);
+        words.iter().rev().fold(0, |bits, &word| bits << 32 | u128::from(word))
+    }
+
+    /// Copies the row's own values. A short last block is filled with -inf.
+    #[inline(always)]
+    fn copy_raw<S: Simd>(&self, simd: S, block: usize, buffer: &mut Buffer) {
+        let (format, size) = (self.row.format, self.row.format.size());
+        let mut bytes = &self.row.bytes[block * BLOCK * size..self.row.len() * size];
         let padded;
-        let bytes = if (block + 1) * BLOCK <= self.row.len() {
-            &self.row.bytes[block * BLOCK * size..]
+        if bytes.len() < BLOCK * size {
+            padded = pad(bytes, format);
+            bytes = &padded;
+        }
+        if format == Format::F32 {
+            buffer.0 = bytemuck::pod_read_unaligned(&bytes[..BLOCK * 4]);
         } else {
-            padded =
-                pad(&self.row.bytes[block * BLOCK * size..self.row.len() * size], self.row.format);
-            &padded[..]
-        };
-        decode(simd, bytes, self.row.format)
+            decode(simd, bytes, format, buffer);
+        }
     }
 
-    #[inline(always)]
-    pub(super) fn is_plain(&self) -> bool {
-        self.allowed.is_empty() && self.edited.is_empty()
-    }
-
-    #[inline(always)]
-    pub(super) fn adjust<S: Simd>(&self, simd: S, block: usize, mut values: Block<S>) -> Block<S> {
-        if let Some(words) = block_words(self.allowed, block) {
-            let banned = f32x16::splat(simd, f32::NEG_INFINITY);
-            for (vector, value) in values.iter_mut().enumerate() {
-                *value = lane_mask(simd, words, vector).select(*value, banned);
-            }
-        }
-        if let Some(words) = block_words(self.edited, block).filter(|words| **words != [0; WORDS]) {
-            let edits = &self.edits[block * BLOCK..][..BLOCK];
-            for (vector, value) in values.iter_mut().enumerate() {
-                let edit = f32x16::from_slice(simd, &edits[vector * LANES..][..LANES]);
-                *value = lane_mask(simd, words, vector).select(edit, *value);
-            }
-        }
-        values
+    /// The same with the mask and the edits. It stays out of line, to keep every kernel small.
+    #[inline(never)]
+    fn copy_adjusted<S: Simd>(&self, simd: S, block: usize, buffer: &mut Buffer) {
+        simd.vectorize(
+            #[inline(always)]
+            || {
+                self.copy_raw(simd, block, buffer);
+                if let Some(words) = block_words(self.allowed, block) {
+                    let banned = splat(simd, f32::NEG_INFINITY);
+                    for index in 0..BLOCK / lanes::<S>() {
+                        let offset = index * lanes::<S>();
+                        let values = vector(simd, buffer.block(), offset);
+                        buffer
+                            .set::<S>(index, lane_mask(simd, words, offset).select(values, banned));
+                    }
+                }
+                for offset in set_bits(self.edited_bits(block)) {
+                    buffer.0[offset] = self.edits[block * BLOCK + offset];
+                }
+            },
+        )
     }
 }
 
-#[inline(never)]
-fn pad(bytes: &[u8], format: Format) -> [u8; BLOCK * 4] {
-    let mut padded: [u8; BLOCK * 4] = match format {
-        Format::F16 => bytemuck::cast([f16::NEG_INFINITY.to_bits(); BLOCK * 2]),
-        Format::BF16 => bytemuck::cast([bf16::NEG_INFINITY.to_bits(); BLOCK * 2]),
-        Format::F32 | Format::F64 => bytemuck::cast([f32::NEG_INFINITY; BLOCK]),
-    };
-    padded[..bytes.len()].copy_from_slice(bytes);
-    padded
-}
-
+/// The places of the bits that are set, from the lowest.
 #[inline(always)]
-pub(super) fn decode<S: Simd>(simd: S, bytes: &[u8], format: Format) -> Block<S> {
-    let mut values = [f32x16::splat(simd, 0.0); VECTORS];
-    match format {
-        Format::F32 | Format::F64 => {
-            let bytes = &bytes[..BLOCK * 4];
-            for (vector, value) in values.iter_mut().enumerate() {
-                *value = u8x64::from_slice(simd, &bytes[vector * 64..][..64]).bitcast();
-            }
-        }
-        Format::BF16 => {
-            let bytes = &bytes[..BLOCK * 2];
-            for (vector, value) in values.iter_mut().enumerate() {
-                *value = (widen(simd, &bytes[vector * 32..][..32]) << 16).bitcast();
-            }
-        }
-        Format::F16 => {
-            let bytes = &bytes[..BLOCK * 2];
-            for (vector, value) in values.iter_mut().enumerate() {
-                *value = decode_f16(simd, &bytes[vector * 32..][..32]);
-            }
-        }
-    }
-    values
+pub(super) fn set_bits(mut bits: u128) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(
+        #[inline(always)]
+        move || {
+            let place = (bits != 0).then(|| bits.trailing_zeros() as usize);
+            bits &= bits.wrapping_sub(1);
+            place
+        },
+    )
 }
 
+/// One bit for each of the first 64 values of `bytes`, set where it reaches `floor`.
 #[inline(always)]
-fn widen<S: Simd>(simd: S, bytes: &[u8]) -> u32x16<S> {
-    let halves: u16x16<S> = u8x32::from_slice(simd, bytes).bitcast();
-    #[cfg(target_arch = "x86_64")]
-    if let Some(avx512) = simd.level().as_avx512() {
-        let wide = x86::widen(avx512, halves.to_array());
-        return u32x16::load_array(simd, wide);
+pub(super) fn reaching<S: Simd>(simd: S, bytes: &[u8], floor: f32) -> u64 {
+    let mut bits = 0;
+    for index in 0..64 / lanes::<S>() {
+        let offset = index * lanes::<S>();
+        bits |= vector(simd, &bytes[..256], offset).simd_ge(floor).to_bitmask() << offset;
     }
-    let (low, high) = simd.widen_u16x16(halves);
-    simd.combine_u32x8(low, high)
-}
-
-#[inline(always)]
-fn decode_f16<S: Simd>(simd: S, bytes: &[u8]) -> f32x16<S> {
-    #[cfg(target_arch = "x86_64")]
-    {
-        let halves: [u16; LANES] = bytemuck::pod_read_unaligned(bytes);
-        if let Some(avx512) = simd.level().as_avx512() {
-            return f32x16::load_array(simd, x86::decode_f16_avx512(avx512, halves));
-        } else if let Some(avx2) = simd.level().as_avx2() {
-            return f32x16::load_array(simd, x86::decode_f16_avx2(avx2, halves));
-        }
-    }
-    const REBIAS: u32 = (127 - 15) << 23;
-    let bits = widen(simd, bytes);
-    let magnitude = bits & 0x7fff;
-    let normal = (magnitude << 13) + REBIAS;
-    let subnormal = (magnitude.to_float::<f32x16<S>>() * (1.0 / 16_777_216.0)).to_bits();
-    let finite = magnitude.simd_lt(0x0400).select(subnormal, normal);
-    let unsigned = magnitude.simd_lt(0x7c00).select(finite, normal + REBIAS);
-    (unsigned | ((bits & 0x8000) << 16)).bitcast()
-}
-
-/// Conversions that x86 does in one instruction and the portable vectors do not offer.
-#[cfg(target_arch = "x86_64")]
-mod x86 {
-    use std::arch::x86_64::*;
-
-    use bytemuck::cast;
-
-    fearless_simd::kernel!(
-        #[inline(always)]
-        pub fn widen(avx512: Avx512, halves: [u16; 16]) -> [u32; 16] {
-            cast(_mm512_cvtepu16_epi32(cast(halves)))
-        }
-    );
-
-    fearless_simd::kernel!(
-        #[inline(always)]
-        pub fn decode_f16_avx512(avx512: Avx512, halves: [u16; 16]) -> [f32; 16] {
-            cast(_mm512_cvtph_ps(cast(halves)))
-        }
-    );
-
-    fearless_simd::kernel!(
-        #[inline(always)]
-        pub fn decode_f16_avx2(avx2: Avx2, halves: [u16; 16]) -> [f32; 16] {
-            let [low, high]: [__m128i; 2] = cast(halves);
-            cast([_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)])
-        }
-    );
+    bits
 }
 
 /// Yields, in order, the blocks whose maximum reaches a floor.
 pub(super) struct OpenBlocks<'a, S: Simd> {
     simd: S,
-    maxima: &'a [[f32; 4 * LANES]],
+    maxima: &'a [[f32; 64]],
     floor: f32,
     next_group: usize,
     pending: u64,
@@ -258,14 +202,11 @@ impl<S: Simd> Iterator for OpenBlocks<'_, S> {
     fn next(&mut self) -> Option<usize> {
         while self.pending == 0 {
             let group = self.maxima.get(self.next_group)?;
-            for (vector, lanes) in group.as_chunks().0.iter().enumerate() {
-                let open = f32x16::load_array_ref(self.simd, lanes).simd_ge(self.floor);
-                self.pending |= open.to_bitmask() << (vector * LANES);
-            }
+            self.pending = reaching(self.simd, bytemuck::cast_slice(group), self.floor);
             self.next_group += 1;
         }
         let offset = self.pending.trailing_zeros() as usize;
         self.pending &= self.pending - 1;
-        Some((self.next_group - 1) * 4 * LANES + offset)
+        Some((self.next_group - 1) * 64 + offset)
     }
 }

@@ -1,14 +1,16 @@
 //! Passes over a row: the only SIMD in the project.
 //!
-//! Each is written once over 16-lane vectors and compiled for every instruction set. All give the
-//! same bits everywhere: sums are in fixed point, and multiply-adds are always fused.
+//! Each is written once, over the machine's own vectors, and compiled for every instruction set. All
+//! give the same bits everywhere: sums are in fixed point, and multiply-adds are always fused.
 
 mod blocks;
+mod decode;
 mod edit;
 mod level;
 mod row;
 mod scan;
 mod select;
+mod softmax;
 mod sums;
 
 pub use blocks::{BLOCK, Blocks, Overlay};
@@ -17,4 +19,5 @@ pub use level::SimdLevel;
 pub use row::{Format, Mask, Row};
 pub use scan::{block_maxima, largest, map_indexed, smallest};
 pub use select::{Cut, List, Order, count, first_at_least, gather, leaders, visit_block};
-pub use sums::{Fixed, Softmax, deviation, fixed, mass, mass_and_gap, mass_of, to_float, weights};
+pub use softmax::{Softmax, row_mass, weights};
+pub use sums::{Fixed, LOG_UNSEEN, deviation, fixed, mass, mass_and_gap, mass_of, to_float};

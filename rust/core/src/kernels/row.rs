@@ -82,6 +82,11 @@ impl<'a> Row<'a> {
         self.format != Format::F64 && self.stride == self.format.size() as isize
     }
 
+    /// The index of the first NaN or +inf.
+    pub(crate) fn first_unusable(&self) -> Option<usize> {
+        (0..self.len).find(|&index| self.get(index).is_nan() || self.get(index) == f32::INFINITY)
+    }
+
     #[inline(always)]
     fn read<const SIZE: usize>(&self, index: usize) -> [u8; SIZE] {
         let start = self.first.wrapping_add_signed(index as isize * self.stride);

@@ -1,8 +1,9 @@
 //! Finding and collecting the tokens that rank before a cut, without a sort.
 
-use fearless_simd::{f32x16, i32x16, mask32x16, prelude::*, u32x16};
+use fearless_simd::prelude::*;
 
-use super::blocks::{Block, LANES, OpenBlocks};
+use super::blocks::{OpenBlocks, reaching, set_bits};
+use super::decode::{Block, Buffer, lanes, vector, vectors};
 use super::level::dispatch;
 use super::{BLOCK, Blocks, SimdLevel};
 use crate::math::{from_ordinal, ordinal, saturate};
@@ -27,7 +28,7 @@ impl Order {
     }
 
     #[inline(always)]
-    fn keys<S: Simd>(&self, values: f32x16<S>) -> f32x16<S> {
+    fn keys<S: Simd>(&self, values: S::f32s) -> S::f32s {
         match *self {
             Self::Likely => -values,
             Self::Typical { best, gap } => (values * 0.5 - best + gap).abs(),
@@ -86,18 +87,18 @@ impl List {
     }
 
     #[inline(always)]
-    fn extend_compressed<S: Simd>(&mut self, simd: S, values: &Block<S>, block: usize, bits: u128) {
-        let mut len = self.len();
+    fn extend_compressed<S: Simd>(&mut self, simd: S, values: &Block, block: usize, bits: u128) {
+        let (mut len, width) = (self.len(), lanes::<S>());
         self.indices.extend([0; BLOCK]);
         self.values.extend([0.0; BLOCK]);
-        let lanes = u32x16::from_fn(simd, |lane| (block * BLOCK + lane) as u32);
-        for (vector, value) in values.iter().enumerate() {
-            let chosen = (bits >> (vector * LANES)) as u16;
-            let mask = mask32x16::from_bitmask(simd, chosen.into());
-            (lanes + (vector * LANES) as u32)
+        let first = S::u32s::from_fn(simd, |lane| (block * BLOCK + lane) as u32);
+        for (index, value) in vectors(simd, values).enumerate() {
+            let chosen = (bits >> (index * width)) as u64 & ((1 << width) - 1);
+            let mask = S::mask32s::from_bitmask(simd, chosen);
+            (first + (index * width) as u32)
                 .compress(mask)
-                .store_slice(&mut self.indices[len..][..LANES]);
-            value.compress(mask).store_slice(&mut self.values[len..][..LANES]);
+                .store_slice(&mut self.indices[len..][..width]);
+            value.compress(mask).store_slice(&mut self.values[len..][..width]);
             len += chosen.count_ones() as usize;
         }
         self.indices.truncate(len);
@@ -108,7 +109,7 @@ impl List {
         self.values.resize(self.len().next_multiple_of(BLOCK), f32::NEG_INFINITY);
     }
 
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = (u32, f32)> {
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (u32, f32)> + Clone {
         self.indices.iter().copied().zip(self.values.iter().copied())
     }
 
@@ -128,29 +129,27 @@ impl List {
 }
 
 #[inline(always)]
-fn at_least<S: Simd>(values: &Block<S>, floor: f32) -> u128 {
-    let mut bits = 0;
-    for (vector, value) in values.iter().enumerate() {
-        bits |= u128::from(value.simd_ge(floor).to_bitmask()) << (vector * LANES);
+fn at_least<S: Simd>(simd: S, values: &Block, floor: f32) -> u128 {
+    let (low, high) = values.split_at(values.len() / 2);
+    u128::from(reaching(simd, low, floor)) | u128::from(reaching(simd, high, floor)) << 64
+}
+
+/// The tokens of a block that `cut` admits, of which `early` can win a tie.
+#[inline(always)]
+fn admitted<S: Simd>(simd: S, values: &Block, cut: Cut, early: usize) -> u128 {
+    let (mut below, mut tied) = (0, 0);
+    for (index, value) in vectors(simd, values).enumerate() {
+        let keys = cut.order.keys::<S>(value);
+        below |= u128::from(keys.simd_lt(cut.key).to_bitmask()) << (index * lanes::<S>());
+        tied |= u128::from(keys.simd_eq(cut.key).to_bitmask()) << (index * lanes::<S>());
     }
-    bits
+    below | (tied & if early >= BLOCK { u128::MAX } else { (1 << early) - 1 })
 }
 
 #[inline(always)]
-fn visit_bits<S: Simd>(
-    values: &Block<S>,
-    block: usize,
-    mut bits: u128,
-    mut visit: impl FnMut(u32, f32),
-) {
-    let mut lanes = [[0.0; LANES]; BLOCK / LANES];
-    for (value, lanes) in values.iter().zip(&mut lanes) {
-        value.store_array(lanes);
-    }
-    while bits != 0 {
-        let offset = bits.trailing_zeros() as usize;
-        bits &= bits - 1;
-        visit((block * BLOCK + offset) as u32, lanes.as_flattened()[offset]);
+fn visit_bits(values: &Block, block: usize, bits: u128, mut visit: impl FnMut(u32, f32)) {
+    for offset in set_bits(bits) {
+        visit((block * BLOCK + offset) as u32, f32::from_ne_bytes(values.as_chunks().0[offset]));
     }
 }
 
@@ -164,19 +163,20 @@ pub fn visit_block(
     mut visit: impl FnMut(u32, f32),
 ) {
     dispatch!(level, simd => {
-        let values = blocks.load(simd, block);
-        visit_bits(&values, block, at_least(&values, floor), &mut visit);
+        let mut buffer = Buffer::default();
+        let values = blocks.load(simd, block, &mut buffer);
+        visit_bits(values, block, at_least(simd, values, floor), &mut visit);
     })
 }
 
 /// The first index from `start` on whose value reaches `floor`. `values` is padded to whole blocks.
 pub fn first_at_least(level: SimdLevel, values: &[f32], start: usize, floor: f32) -> Option<usize> {
     dispatch!(level, simd => {
-        let mut ahead = u64::MAX << (start % LANES);
-        for (vector, lanes) in values.as_chunks().0.iter().enumerate().skip(start / LANES) {
-            let hits = f32x16::load_array_ref(simd, lanes).simd_ge(floor).to_bitmask() & ahead;
+        let mut ahead = u64::MAX << (start % 64);
+        for (group, values) in values.chunks_exact(64).enumerate().skip(start / 64) {
+            let hits = reaching(simd, bytemuck::cast_slice(values), floor) & ahead;
             if hits != 0 {
-                return Some(vector * LANES + hits.trailing_zeros() as usize);
+                return Some(group * 64 + hits.trailing_zeros() as usize);
             }
             ahead = u64::MAX;
         }
@@ -184,44 +184,41 @@ pub fn first_at_least(level: SimdLevel, values: &[f32], start: usize, floor: f32
     })
 }
 
-/// Collects the tokens that reach `floor` and that `cut` admits.
+/// Collects the tokens that reach `floor` and that `cut` admits. It stops once it has over `most`.
 pub fn gather(
     level: SimdLevel,
     blocks: &Blocks,
     maxima: &[f32],
     floor: f32,
     cut: Cut,
+    most: usize,
     out: &mut List,
 ) {
     out.clear();
     let lowest = cut.lowest().max(floor);
     dispatch!(level, simd => {
+        let mut buffer = Buffer::default();
         for block in OpenBlocks::new(simd, maxima, lowest) {
-            let tie_count = cut.before.saturating_sub(block * BLOCK);
-            let bits;
-            let values;
-            if let (Order::Likely, 0 | BLOCK..) = (cut.order, tie_count) {
-                let least = if tie_count == 0 { (-cut.key).next_up().max(floor) } else { lowest };
+            let early = cut.before.saturating_sub(block * BLOCK);
+            let (values, bits);
+            if let (Order::Likely, 0 | BLOCK..) = (cut.order, early) {
+                let least = if early == 0 { (-cut.key).next_up().max(floor) } else { lowest };
                 if maxima[block] < least {
                     continue;
                 }
-                values = blocks.load(simd, block);
-                bits = at_least(&values, least);
+                values = blocks.load(simd, block, &mut buffer);
+                bits = at_least(simd, values, least);
             } else {
-                values = blocks.load(simd, block);
-                let (mut below, mut tied) = (0, 0);
-                for (vector, &value) in values.iter().enumerate() {
-                    let keys = cut.order.keys(value);
-                    below |= u128::from(keys.simd_lt(cut.key).to_bitmask()) << (vector * LANES);
-                    tied |= u128::from(keys.simd_eq(cut.key).to_bitmask()) << (vector * LANES);
-                }
-                let early = if tie_count >= BLOCK { u128::MAX } else { (1 << tie_count) - 1 };
-                bits = at_least(&values, floor) & (below | (tied & early));
+                values = blocks.load(simd, block, &mut buffer);
+                bits = at_least(simd, values, floor) & admitted(simd, values, cut, early);
             }
             if bits.count_ones() > 6 {
-                out.extend_compressed(simd, &values, block, bits);
+                out.extend_compressed(simd, values, block, bits);
             } else {
-                visit_bits(&values, block, bits, #[inline(always)] |index, value| out.push(index, value));
+                visit_bits(values, block, bits, #[inline(always)] |index, value| out.push(index, value));
+            }
+            if out.len() > most {
+                break;
             }
         }
     });
@@ -231,20 +228,20 @@ pub fn gather(
 /// How many tokens reach `floor`.
 pub fn count(level: SimdLevel, blocks: &Blocks, maxima: &[f32], floor: f32) -> usize {
     dispatch!(level, simd => {
-        let mut total = 0;
+        let (mut total, mut buffer) = (0, Buffer::default());
         for block in OpenBlocks::new(simd, maxima, floor) {
-            total += at_least(&blocks.load(simd, block), floor).count_ones() as usize;
+            total += count_reaching(simd, blocks.load(simd, block, &mut buffer), floor);
         }
         total
     })
 }
 
 #[inline(always)]
-fn count_slice<S: Simd>(simd: S, values: &[f32], floor: f32) -> usize {
-    let mut counts = [i32x16::splat(simd, 0); 4];
-    for group in values.as_chunks::<{ 4 * LANES }>().0 {
-        for (count, lanes) in counts.iter_mut().zip(group.as_chunks().0) {
-            *count -= f32x16::load_array_ref(simd, lanes).simd_ge(floor).to_vector();
+fn count_reaching<S: Simd>(simd: S, bytes: &[u8], floor: f32) -> usize {
+    let mut counts = [S::i32s::splat(simd, 0); 4];
+    for group in bytes.chunks_exact(16 * lanes::<S>()) {
+        for (index, count) in counts.iter_mut().enumerate() {
+            *count -= vector(simd, group, index * lanes::<S>()).simd_ge(floor).to_vector();
         }
     }
     ((counts[0] + counts[1]) + (counts[2] + counts[3])).reduce_sum() as usize
@@ -261,16 +258,17 @@ pub fn leaders(
     k: usize,
     slack: usize,
 ) -> Cut {
+    let bytes = bytemuck::cast_slice(values);
     dispatch!(level, simd => {
         // More than k + slack values reach `low`, and fewer than k reach `high`.
         let (mut low, mut high, mut above) = (ordinal(floor), ordinal(best) + 1, 0);
-        if count_slice(simd, values, floor) <= k + slack {
+        if count_reaching(simd, bytes, floor) <= k + slack {
             return Cut::at_least(floor);
         }
         // Logits that matter lie near the best, so look there before halving the whole range.
         let mut probe = ordinal(best - 16.0).clamp(low, high - 1);
         while high - low > 1 {
-            match count_slice(simd, values, from_ordinal(probe)) {
+            match count_reaching(simd, bytes, from_ordinal(probe)) {
                 found if found < k => (high, above) = (probe, found),
                 found if found > k + slack => low = probe,
                 _ => return Cut::at_least(from_ordinal(probe)),

@@ -1,49 +1,9 @@
 use std::sync::Arc;
 
+use super::shortlist::FirstCut;
+use super::trial::Tail;
 use super::{Settings, Stage};
 use crate::Result;
-use crate::math::ln;
-
-/// A first cut that keeps only the `k` best tokens and those within `reach` of them, after
-/// penalties that raise no logit.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct FirstCut {
-    pub k: usize,
-    pub reach: f64,
-}
-
-impl FirstCut {
-    fn find(settings: &Settings, stages: &[Stage]) -> Option<Self> {
-        let losses = [
-            settings.repeat_penalty - 1.0,
-            settings.frequency_penalty,
-            settings.presence_penalty,
-            settings.dry_multiplier,
-        ];
-        let [Stage::Penalties, rest @ ..] = stages else { return None };
-        let mut temperature = 1.0;
-        for stage in rest.iter().filter(|_| losses.iter().all(|&loss| loss >= 0.0)) {
-            match stage {
-                Stage::Dry => {}
-                Stage::Temperature if settings.dynatemp_range > 0.0 => break,
-                Stage::Temperature if settings.temperature > 0.0 => {
-                    temperature = settings.temperature.max(1e-70)
-                }
-                Stage::Temperature => return Some(Self { k: 1, reach: 0.0 }),
-                Stage::TopK => return Some(Self { k: settings.top_k, reach: 0.0 }),
-                // The extra covers the rounding of the threshold.
-                Stage::MinP => {
-                    return Some(Self {
-                        k: settings.min_keep.max(1),
-                        reach: -ln(settings.min_p) * temperature * 1.001,
-                    });
-                }
-                _ => break,
-            }
-        }
-        None
-    }
-}
 
 /// Settings that were validated, with the plan for running them. Samplers share one.
 #[derive(Debug)]
@@ -56,6 +16,7 @@ pub struct Chain {
     /// A stage whose cut need not be found, since testing the drawn token against it is enough.
     pub(super) deferred: Option<Stage>,
     pub(super) first_cut: Option<FirstCut>,
+    pub(super) tail: Option<Tail>,
     /// The highest id that bias or bans name. A full row must reach it.
     pub(super) highest_named: Option<(u32, &'static str)>,
 }
@@ -95,7 +56,8 @@ impl Chain {
             settings.banned_sequences.iter().flatten().map(|&token| (token, "banned_sequences"));
         let highest_named = biased.chain(banned).max();
         let first_cut = FirstCut::find(&settings, &needed);
-        Ok(Arc::new(Self { settings, stages, needed, deferred, first_cut, highest_named }))
+        let tail = plain_draw.then(|| Tail::find(&settings, &needed)).flatten();
+        Ok(Arc::new(Self { settings, stages, needed, deferred, first_cut, tail, highest_named }))
     }
 
     pub fn settings(&self) -> &Settings {

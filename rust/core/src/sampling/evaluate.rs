@@ -90,7 +90,7 @@ impl Sampler {
             (Some(token), None, None) => Choice { token, state: None, logprobs: None },
             _ => Survivors::with(input, self.settings().vocab_size, |survivors| {
                 let summary = early
-                    .map(|request| Summary::new(survivors, request.top, request.logsumexp))
+                    .map(|request| Summary::raw(survivors, request.top, request.logsumexp))
                     .transpose()?;
                 self.apply_bias_and_bans(survivors)?;
                 let (token, state) = self.run_chain(input, survivors, given);
@@ -115,15 +115,21 @@ impl Sampler {
         given: Option<u32>,
     ) -> (u32, Option<State>) {
         self.shortlist(survivors);
+        let noise = Noise::new(self.seed(), self.position());
+        let tail = self.chain.tail.as_ref().filter(|_| given.is_none());
         let mut deferred = None;
-        for &stage in &self.chain.needed {
+        for (place, &stage) in self.chain.needed.iter().enumerate() {
+            if let Some(tail) = tail.filter(|tail| tail.start == place)
+                && let Some(token) = self.try_draw(tail, survivors, noise)
+            {
+                return (token, None);
+            }
             if self.chain.deferred == Some(stage) {
                 deferred = Some(self.nucleus(stage, survivors));
             } else {
                 self.apply(stage, survivors);
             }
         }
-        let noise = Noise::new(self.seed(), self.position());
         let pick = |survivors: &mut Survivors| match (given, deferred) {
             (Some(token), _) => token,
             (None, Some(nucleus)) => nucleus.draw(survivors, noise).token,

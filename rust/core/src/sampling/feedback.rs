@@ -59,13 +59,12 @@ impl Feedback {
         choose: impl FnOnce(&mut Survivors) -> u32,
     ) -> (u32, State) {
         let mut original = std::mem::take(&mut survivors.spare.probabilities);
-        self.reshape(state, vocab_size, survivors, &mut original);
+        let known = self.reshape(state, vocab_size, survivors, &mut original);
         let token = choose(survivors);
         let next = match self {
             Self::Mirostat { tau, eta, .. } => {
-                let surprise = (ln(to_float(survivors.mass()))
-                    - survivors.log_weight(survivors.value(token)))
-                    / LN_2;
+                let log_mass = known.unwrap_or_else(|| ln(to_float(survivors.mass())));
+                let surprise = (log_mass - survivors.log_weight(survivors.value(token))) / LN_2;
                 [finite(state[0] - eta * finite(surprise - tau)), 0.0]
             }
             Self::Adaptive { decay, .. } => {
@@ -82,22 +81,27 @@ impl Feedback {
         (token, next)
     }
 
-    /// The adaptive target leaves each survivor's earlier probability in `original`.
+    /// The adaptive target leaves each survivor's earlier probability in `original`. Returns the
+    /// log of the mass that is left, if it is known.
     pub fn reshape(
         self,
         state: State,
         vocab_size: usize,
         survivors: &mut Survivors,
         original: &mut Vec<f32>,
-    ) {
+    ) -> Option<f64> {
         match self {
             Self::Mirostat { version: 1, .. } => {
                 let k = zipf_top_k(survivors, state[0], vocab_size as f64);
                 survivors.keep_top(k);
+                None
             }
             Self::Mirostat { .. } => {
                 let log_mass = ln(to_float(survivors.mass()));
-                survivors.keep_from(survivors.threshold(log_mass - state[0] * LN_2), 1);
+                let least = log_mass - state[0] * LN_2;
+                survivors.keep_from(survivors.threshold(least), 1);
+                // On easy text the limit drifts up, until all that it cuts had summed as 0.
+                (least < kernels::LOG_UNSEEN).then_some(log_mass)
             }
             Self::Adaptive { target, .. } => {
                 let aim = (2.0 * target - state[0] / state[1]).clamp(0.0, 1.0) as f32;
@@ -110,6 +114,7 @@ impl Feedback {
                     let distance = ((original[index] - aim) / 0.3).abs();
                     5.0 - 10.0 * distance * distance / (1.0 + distance)
                 });
+                None
             }
         }
     }

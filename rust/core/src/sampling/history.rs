@@ -131,12 +131,12 @@ impl History {
         self.dry.as_ref().map_or(0, |matches| matches.live().len())
     }
 
-    /// Each token that DRY penalises, with its loss. `lengths` is scratch space.
+    /// What DRY takes from the next row. `lengths` is scratch space.
     pub fn dry_losses<'a>(
         &'a self,
         settings: &'a Settings,
         lengths: &'a mut HashMap<u32, u32>,
-    ) -> impl Iterator<Item = (u32, f64)> + Clone + 'a {
+    ) -> DryLosses<'a> {
         lengths.clear();
         let allowed = settings.dry_allowed_length;
         let mut cap = 0;
@@ -154,15 +154,31 @@ impl History {
                 }
             }
         }
-        lengths.iter().filter(|(token, _)| !self.breakers.is_whole(**token)).map(
-            move |(&token, &length)| {
-                (
-                    token,
-                    settings.dry_multiplier
-                        * whole_power(settings.dry_base, cap.min(length as usize) - allowed),
-                )
-            },
-        )
+        lengths.retain(|&token, _| !self.breakers.is_whole(token));
+        DryLosses { settings, lengths, cap }
+    }
+}
+
+/// The longest match before each token that DRY penalises.
+#[derive(Clone, Copy)]
+pub struct DryLosses<'a> {
+    settings: &'a Settings,
+    lengths: &'a HashMap<u32, u32>,
+    cap: usize,
+}
+
+impl DryLosses<'_> {
+    fn loss(self, length: u32) -> f64 {
+        let excess = self.cap.min(length as usize) - self.settings.dry_allowed_length;
+        self.settings.dry_multiplier * whole_power(self.settings.dry_base, excess)
+    }
+
+    pub fn of(self, token: u32) -> f64 {
+        self.lengths.get(&token).map_or(0.0, |&length| self.loss(length))
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = (u32, f64)> + Clone {
+        self.lengths.iter().map(move |(&token, &length)| (token, self.loss(length)))
     }
 }
 

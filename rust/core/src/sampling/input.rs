@@ -26,9 +26,7 @@ impl<'a> From<&'a [f32]> for Input<'a> {
 }
 
 pub fn not_finite(row: Row, ids: Option<&[u32]>) -> Error {
-    let index = (0..row.len())
-        .find(|&index| row.get(index).is_nan() || row.get(index) == f32::INFINITY)
-        .unwrap_or(0);
+    let index = row.first_unusable().unwrap_or(0);
     let token = ids.map_or(index as u32, |ids| ids[index]);
     let value = if row.get(index).is_nan() { "NaN" } else { "+inf" };
     Error::Logits(format!("logits must be finite or -inf, got {value} for token {token}"))

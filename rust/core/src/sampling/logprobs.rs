@@ -5,7 +5,7 @@ use std::str::FromStr;
 use super::survivors::Survivors;
 use super::{Input, Sampler, Stage};
 use crate::error::{Error, Result, ensure};
-use crate::kernels::{Row, to_float};
+use crate::kernels::{self, Row, to_float};
 use crate::limits::{MAX_VOCABULARY, check_ids};
 use crate::math::{ln, ordinal};
 
@@ -62,13 +62,20 @@ pub(super) struct Summary {
 }
 
 impl Summary {
-    pub fn new(survivors: &mut Survivors, count: usize, logsumexp: Option<f64>) -> Result<Self> {
-        let (best, scale) = (f64::from(survivors.best), survivors.scale);
+    /// Of the model's own softmax. The survivors must be the whole row, unless `logsumexp` is given.
+    pub fn raw(survivors: &mut Survivors, count: usize, logsumexp: Option<f64>) -> Result<Self> {
+        let best = survivors.best;
+        let (view, _) = survivors.split();
         let log_mass = match logsumexp {
-            Some(logsumexp) => logsumexp - best,
-            None => ln(to_float(survivors.mass())),
+            Some(logsumexp) => logsumexp - f64::from(best),
+            None => ln(kernels::row_mass(view.level, &view.blocks, view.maxima, best)),
         };
         ensure!(log_mass.is_finite(), "logsumexp must be finite, got {log_mass}");
+        Ok(Self::new(survivors, count, log_mass))
+    }
+
+    fn new(survivors: &mut Survivors, count: usize, log_mass: f64) -> Self {
+        let (best, scale) = (f64::from(survivors.best), survivors.scale);
         let mut top = Vec::new();
         if count > 0 {
             survivors.gather_top(count.min(MAX_VOCABULARY));
@@ -76,7 +83,7 @@ impl Summary {
             top.extend(spare.list.iter().map(|(index, value)| (view.token(index), value)));
             top.sort_unstable_by_key(|&(token, value)| (!ordinal(value), token));
         }
-        Ok(Self { best, scale, log_mass, top })
+        Self { best, scale, log_mass, top }
     }
 
     fn logprob(&self, logit: f32) -> f64 {
@@ -97,7 +104,7 @@ impl Summary {
 pub(crate) fn log_softmax(row: Row, tokens: &[u32]) -> Result<(Vec<f64>, u32)> {
     check_ids("tokens", tokens, row.len())?;
     Survivors::with(row.into(), None, |survivors| {
-        let summary = Summary::new(survivors, 1, None)?;
+        let summary = Summary::raw(survivors, 1, None)?;
         Ok((
             tokens.iter().map(|&token| summary.logprob(survivors.value(token))).collect(),
             summary.top[0].0,
@@ -122,7 +129,7 @@ pub fn logprobs(rows: &[Row], tokens: &[u32]) -> Result<Vec<f64>> {
 /// The `k` likeliest tokens among the first `vocab_size` of `row`, each with its logit less the best.
 pub fn top_tokens(row: Row, vocab_size: usize, k: usize) -> Result<Vec<(u32, f64)>> {
     Survivors::with(row.truncated(vocab_size).into(), None, |survivors| {
-        Ok(Summary::new(survivors, k, Some(survivors.best.into()))?.top().collect())
+        Ok(Summary::new(survivors, k, 0.0).top().collect())
     })
 }
 
@@ -134,9 +141,9 @@ impl Sampler {
         token: u32,
         request: LogprobRequest,
     ) -> Result<Logprobs> {
-        let report = |survivors: &mut Survivors, logsumexp| {
-            Ok(Summary::new(survivors, request.top, logsumexp)?
-                .report(token, survivors.value(token)))
+        let report = |survivors: &mut Survivors| {
+            let log_mass = ln(to_float(survivors.mass()));
+            Summary::new(survivors, request.top, log_mass).report(token, survivors.value(token))
         };
         match request.mode {
             LogprobMode::Raw => {
@@ -147,7 +154,8 @@ impl Sampler {
                 );
                 let unmasked = Input { mask: None, ..input };
                 Survivors::with(unmasked, self.settings().vocab_size, |survivors| {
-                    report(survivors, request.logsumexp)
+                    let summary = Summary::raw(survivors, request.top, request.logsumexp)?;
+                    Ok(summary.report(token, survivors.value(token)))
                 })
             }
             LogprobMode::Adjusted => self.with_allowed(input, |survivors| {
@@ -157,9 +165,9 @@ impl Sampler {
                     .iter()
                     .filter(|stage| matches!(stage, Stage::Penalties | Stage::Dry));
                 adjusting.for_each(|&stage| self.apply(stage, survivors));
-                report(survivors, None)
-            })?,
-            LogprobMode::Final => self.with_final(input, |survivors| report(survivors, None))?,
+                report(survivors)
+            }),
+            LogprobMode::Final => self.with_final(input, report),
         }
     }
 }

@@ -17,8 +17,10 @@ pub mod noise;
 mod nucleus;
 mod sampler;
 mod settings;
+mod shortlist;
 mod stages;
 mod survivors;
+mod trial;
 
 pub use batch::{Drawn, OnError, Workers};
 pub use breakers::{Breakers, Encode, Vocabulary};

@@ -143,3 +143,27 @@ impl Nucleus {
         self.keeps(count, mass, mass + rest)
     }
 }
+
+/// Whether top_p is sure to keep `winner`, going by the spare list alone. That must hold the winner
+/// and all that rank before it. Any other survivors in it raise the lower bound on the total.
+pub fn surely_in_top_p(
+    survivors: &mut Survivors,
+    winner: Winner,
+    softmax: Softmax,
+    share: f64,
+) -> bool {
+    let (view, spare) = survivors.split();
+    let is_before = |(index, value): (u32, f32)| {
+        value > winner.value || (value == winner.value && index < winner.index)
+    };
+    if !spare.list.iter().any(is_before) {
+        return true;
+    }
+    kernels::weights(view.level, &spare.list.values, softmax, &mut spare.floats);
+    let (mut mass, mut total) = (0, 0);
+    for (entry, &weight) in spare.list.iter().zip(&spare.floats) {
+        total += kernels::fixed(weight);
+        mass += if is_before(entry) { kernels::fixed(weight) } else { 0 };
+    }
+    (mass as f64 / total as f64) < share
+}

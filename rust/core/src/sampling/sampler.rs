@@ -137,7 +137,9 @@ impl Sampler {
         let mut ids: Vec<_> = (settings.logit_bias.iter().map(|entry| entry.0))
             .chain(history.banned(settings))
             .chain(history.penalised(Penalties::of(settings)).map(|entry| entry.0))
-            .chain(history.dry_losses(settings, &mut Default::default()).map(|entry| entry.0))
+            .chain(
+                history.dry_losses(settings, &mut Default::default()).iter().map(|entry| entry.0),
+            )
             .collect();
         ids.sort_unstable();
         ids.dedup();

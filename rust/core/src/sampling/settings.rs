@@ -193,6 +193,12 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// Whether the penalties and DRY raise no logit.
+    pub(super) fn only_lowers(&self) -> bool {
+        let losses = [self.frequency_penalty, self.presence_penalty, self.dry_multiplier];
+        self.repeat_penalty >= 1.0 && losses.iter().all(|&loss| loss >= 0.0)
+    }
+
     pub(super) fn validate(&self) -> Result<()> {
         self.validate_numbers()?;
         self.validate_tokens()?;

@@ -2,7 +2,6 @@
 
 use std::f64::consts::LN_2;
 
-use super::chain::FirstCut;
 use super::counts::Penalties;
 use super::noise::{Purpose, keyed_uniform};
 use super::nucleus::Nucleus;
@@ -25,33 +24,6 @@ impl Sampler {
             }
         });
         survivors.ensure_any("every token with a finite logit is banned or masked")
-    }
-
-    /// Drops tokens that the chain's first cut is sure to drop, so that a long history's penalties
-    /// need only be looked up for the rest.
-    pub(super) fn shortlist(&self, survivors: &mut Survivors) {
-        let Some(FirstCut { k, reach }) = self.chain.first_cut else { return };
-        let penalties = Penalties::of(self.settings());
-        let needed = k.saturating_add(self.history.dry_bound());
-        let mut size = needed.saturating_mul(3).saturating_add(32);
-        while size < self.history.counted().len() / 2 && survivors.split().0.list.is_none() {
-            survivors.gather_top(size);
-            // No token outside the list is above its last, and a penalty can only lower it.
-            let list = &survivors.spare.list;
-            let bar = list.iter().fold(f64::INFINITY, |least, (_, logit)| least.min(logit.into()))
-                + reach;
-            let penalised = |(token, logit)| penalties.apply(logit, self.history.count(token), 1.0);
-            if list
-                .iter()
-                .map(penalised)
-                .filter(|&logit| f64::from(logit) > bar)
-                .nth(needed - 1)
-                .is_some()
-            {
-                return survivors.adopt();
-            }
-            size *= 4;
-        }
     }
 
     pub(super) fn nucleus(&self, stage: Stage, survivors: &mut Survivors) -> Nucleus {
@@ -83,7 +55,7 @@ impl Sampler {
             }
             Stage::Dry => {
                 let mut lengths = std::mem::take(&mut survivors.spare.lengths);
-                let losses = self.history.dry_losses(settings, &mut lengths);
+                let losses = self.history.dry_losses(settings, &mut lengths).iter();
                 survivors
                     .edit(losses, |logit, loss| saturate(f64::from(logit) - loss * temperature));
                 survivors.spare.lengths = lengths;
@@ -127,6 +99,11 @@ fn mass_and_entropy(survivors: &mut Survivors) -> (f64, f64) {
     (mass, ln(mass) + LN_2 * gap / mass)
 }
 
+/// Past these bounds no difference of two logits can tell, and products would overflow.
+pub(super) fn scale_of(temperature: f64) -> f64 {
+    1.0 / temperature.clamp(1e-70, 1e60)
+}
+
 fn apply_temperature(survivors: &mut Survivors, settings: &Settings) {
     let (mut temperature, range) = (settings.temperature, settings.dynatemp_range);
     if range > 0.0 && temperature.is_finite() {
@@ -139,8 +116,7 @@ fn apply_temperature(survivors: &mut Survivors, settings: &Settings) {
         temperature = low + (temperature + range - low) * pow(evenness, settings.dynatemp_exponent);
     }
     if temperature > 0.0 {
-        // Past these bounds no difference of two logits can tell, and products would overflow.
-        survivors.scale = 1.0 / temperature.clamp(1e-70, 1e60);
+        survivors.scale = scale_of(temperature);
     } else {
         survivors.keep_top(1);
     }

@@ -177,7 +177,12 @@ impl Survivors<'_> {
 
     /// The least logit whose log weight reaches `log_weight`.
     pub fn threshold(&self, log_weight: f64) -> f32 {
-        let threshold = round_up(f64::from(self.best) + log_weight / self.scale);
+        self.threshold_at(self.scale, log_weight)
+    }
+
+    /// The same at another temperature.
+    pub fn threshold_at(&self, scale: f64, log_weight: f64) -> f32 {
+        let threshold = round_up(f64::from(self.best) + log_weight / scale);
         // At a tiny temperature the sum rounds to the best logit, whose log weight is only 0.
         if log_weight > 0.0 { threshold.max(self.best.next_up()) } else { threshold }
     }
@@ -194,8 +199,14 @@ impl Survivors<'_> {
 
     /// Copies the survivors that `cut` admits into the spare list, by index.
     pub fn gather(&mut self, cut: Cut) {
-        let (view, spare) = self.split();
-        kernels::gather(view.level, &view.blocks, view.maxima, view.floor, cut, &mut spare.list);
+        self.gather_few(cut, usize::MAX);
+    }
+
+    /// The same, but it gives up and returns false if there are more than `most`.
+    pub fn gather_few(&mut self, cut: Cut, most: usize) -> bool {
+        let (view, Spare { list, .. }) = self.split();
+        kernels::gather(view.level, &view.blocks, view.maxima, view.floor, cut, most, list);
+        list.len() <= most
     }
 
     /// Copies the `k` likeliest survivors into the spare list, by index.
