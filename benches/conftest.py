@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tokendraw as td
 
-FIGURES = defaultdict(dict)
+TIMES = defaultdict(lambda: defaultdict(list))
 PEERS = ("llama.cpp", "transformers", "numpy max")
 
 
@@ -35,21 +35,23 @@ def measure(benchmark):
             run, setup=lambda: (prepare(next(count)), {}), rounds=rounds, warmup_rounds=rounds // 20
         )
         if benchmark.stats:
-            FIGURES[case][who] = (
-                np.percentile(benchmark.stats.stats.data, [50, 99]) * 1e6
-            ).tolist()
+            TIMES[case][who] += benchmark.stats.stats.data
         return result
 
     return measure
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    if not FIGURES:
+    figures = {
+        case: {who: (np.percentile(data, [50, 99]) * 1e6).tolist() for who, data in times.items()}
+        for case, times in TIMES.items()
+    }
+    if not figures:
         return
     write = terminalreporter.write_line
     write(f"\nMicroseconds on {td.simd_level()}: median (99th percentile), and its ratio to ours")
     write(f"{'':44}{'tokendraw':>20}" + "".join(f"{peer:>28}" for peer in PEERS))
-    for case, times in FIGURES.items():
+    for case, times in figures.items():
         ours = times.get("tokendraw", [np.nan] * 2)
         cells = [
             f"{times[peer][0]:.1f} ({times[peer][1]:.0f}) {times[peer][0] / ours[0]:6.2f}x"
@@ -62,4 +64,4 @@ def pytest_terminal_summary(terminalreporter, config):
             + "".join(f"{cell:>28}" for cell in cells)
         )
     if path := config.getoption("--figures"):
-        path.write_text(json.dumps(FIGURES, indent=1))
+        path.write_text(json.dumps(figures, indent=1))

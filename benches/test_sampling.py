@@ -65,6 +65,11 @@ def one_thread(data):
     torch.set_num_threads(threads)
 
 
+def in_turns(*names):
+    """A machine's speed drifts, so each subject of a case is timed in several short turns."""
+    return pytest.mark.parametrize("who", names * 5)
+
+
 def compare(measure, data, case, who, params, rows, *, extra=(), method=None, **options):
     has_history = "repeat_penalty" in params
     text = corpus.shuffled_ids(rows.shape[1])[corpus.long_text(data, HISTORY + 3000)]
@@ -75,17 +80,17 @@ def compare(measure, data, case, who, params, rows, *, extra=(), method=None, **
             subject.accept(text[HISTORY + step])
         return (*subject.prepare(rows[step % len(rows)]), *extra)
 
-    rounds = {"llama.cpp": 260, "transformers": 65}.get(who, 2600)
+    rounds = {"llama.cpp": 130, "transformers": 65}.get(who, 1300)
     measure(case, who, getattr(subject.sampler, method) if method else subject.run, prepare, rounds)
 
 
-@pytest.mark.parametrize("who", WHO)
+@in_turns(*WHO)
 @pytest.mark.parametrize("chain", CHAINS)
 def test_chain(measure, data, chain, who):
     compare(measure, data, chain, who, CHAINS[chain], corpus.resized_rows(data, V))
 
 
-@pytest.mark.parametrize("who", ["tokendraw", "llama.cpp"])
+@in_turns("tokendraw", "llama.cpp")
 @pytest.mark.parametrize("chain", list(CHAINS)[:-1])
 @pytest.mark.parametrize("shape", ["flat", "ascending", "unresized"])
 def test_other_rows(measure, data, shape, chain, who):
@@ -97,7 +102,7 @@ def test_other_rows(measure, data, shape, chain, who):
     compare(measure, data, f"{shape}: {chain}", who, CHAINS[chain], rows.astype(np.float32))
 
 
-@pytest.mark.parametrize("who", ["tokendraw", "numpy max"])
+@in_turns("tokendraw", "numpy max")
 @pytest.mark.parametrize("chain", ["default", "top_p 0.95", "typical 0.9"])
 @pytest.mark.parametrize("vocab_size", [32_000, 262_144])
 def test_vocabulary(measure, data, vocab_size, chain, who):
@@ -126,25 +131,30 @@ FURTHER = {
     "top-5 logprobs": {"method": "sample_with_logprobs"},
     "bfloat16": {"dtype": ml_dtypes.bfloat16},
     "float16": {"dtype": np.float16},
-    "penalties over 32,768": {},
-    "penalties over 32,768 at T 1 alone": {},
+}
+PENALTIES = {
+    "repeat_penalty": 1.1,
+    "frequency_penalty": 0.01,
+    "presence_penalty": 0.1,
+    "repeat_last_n": -1,
+}
+PENALISED = {name: CHAINS[name] | PENALTIES for name in ("default", "T 1", "top_p 0.95")} | {
+    "T 1, raising logits": PLAIN | PENALTIES | {"presence_penalty": -0.1}
 }
 
 
-@pytest.mark.parametrize("who", ["tokendraw", "numpy max"])
+@in_turns("tokendraw", "numpy max")
 @pytest.mark.parametrize("case", FURTHER)
 def test_further(measure, data, case, who):
-    penalties = {
-        "repeat_penalty": 1.1,
-        "frequency_penalty": 0.01,
-        "presence_penalty": 0.1,
-        "repeat_last_n": -1,
-    }
-    params = (PLAIN if case.endswith("alone") else DEFAULT) | (
-        penalties if case.startswith("penalties") else {}
-    )
     options = FURTHER[case] if who == "tokendraw" else {}
-    compare(measure, data, case, who, params, corpus.resized_rows(data, V), **options)
+    compare(measure, data, case, who, DEFAULT, corpus.resized_rows(data, V), **options)
+
+
+@in_turns("tokendraw", "numpy max")
+@pytest.mark.parametrize("chain", PENALISED)
+def test_whole_history(measure, data, chain, who):
+    case = f"penalties over 32,768: {chain}"
+    compare(measure, data, case, who, PENALISED[chain], corpus.resized_rows(data, V))
 
 
 @pytest.mark.parametrize("threads", [1, 2])
