@@ -2,8 +2,12 @@
 
 mod support;
 
+use std::f64::consts::LN_2;
+
 use support::{Dice, Layout, check_paths_agree, check_random_calls};
-use tokendraw_core::sampling::{Chain, PromptScope, Sampler, Settings, Stage};
+use tokendraw_core::sampling::{
+    Chain, LogprobMode, LogprobRequest, PromptScope, Sampler, Settings, Stage,
+};
 
 /// `ORACLE_SCALE=100` runs a hundred times the cases.
 fn check(cases: u64, sizes: &[usize]) {
@@ -70,4 +74,33 @@ fn a_long_history_draws_from_the_distribution_of_the_whole_row() {
 fn a_near_tie_after_a_dynamic_temperature() {
     let mut dice = Dice::new(0x3832, &[0xb2, 0x3d]);
     check_random_calls(&mut dice, &[1, 2, 3, 17, 64, 128, 129, 300, 2049]);
+}
+
+#[test]
+fn a_draw_above_min_p_stays_within_the_other_cuts() {
+    (0..1500).for_each(|seed| support::check_draw_above_min_p(&mut Dice::new(seed, &[])));
+}
+
+#[test]
+fn a_draw_before_the_penalties_is_the_draw_after_them() {
+    (0..500).for_each(|seed| support::check_draw_before_penalties(&mut Dice::new(seed, &[])));
+}
+
+#[test]
+fn mirostat_steers_by_the_mass_that_its_cut_leaves() {
+    for seed in 0..200 {
+        let mut dice = Dice::new(seed, &[]);
+        let tau = 8.0 + 20.0 * dice.unit();
+        let settings =
+            Settings { mirostat: 2, mirostat_tau: tau, mirostat_eta: 1.0, ..Settings::default() };
+        let mut sampler = Sampler::new(Chain::new(settings).unwrap(), seed, &[], None).unwrap();
+        let mut row: Vec<_> = (0..4000).map(|_| -20.0 - 20.0 * dice.unit() as f32).collect();
+        row[0] = 0.0;
+        let request = LogprobRequest { top: 0, mode: LogprobMode::Final, logsumexp: None };
+        let surprise = -sampler.sample_with_logprobs(&row[..], request).unwrap().logprob / LN_2;
+        // The saved state ends with mirostat's limit, an unused number and the checksum.
+        let bytes = sampler.to_bytes();
+        let limit = f64::from_le_bytes(*bytes[bytes.len() - 20..].first_chunk().unwrap());
+        assert_eq!(limit, 2.0 * tau - (surprise - tau), "seed {seed}");
+    }
 }

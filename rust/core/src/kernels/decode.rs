@@ -79,6 +79,18 @@ pub(super) fn decode<'a, S: Simd>(
     buffer.block()
 }
 
+/// Asks for the cache lines a little past `bytes`. It was measured to pay on AVX2.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub(super) fn prefetch_after<S: Simd>(simd: S, bytes: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if let fearless_simd::Level::Avx2(avx2) = simd.level() {
+        for line in bytes.chunks_exact(64) {
+            x86::prefetch(avx2, line.as_ptr().wrapping_add(1536));
+        }
+    }
+}
+
 /// A short last block, filled with -inf.
 #[inline(never)]
 pub(super) fn pad(bytes: &[u8], format: Format) -> Block {
@@ -124,12 +136,19 @@ fn decode_f16<S: Simd>(simd: S, bytes: &[u8]) -> f32x16<S> {
     (unsigned | ((bits & 0x8000) << 16)).bitcast()
 }
 
-/// Conversions that x86 does in one instruction and the portable vectors do not offer.
+/// What x86 does in one instruction and the portable vectors do not offer.
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::*;
 
     use bytemuck::cast;
+
+    fearless_simd::kernel!(
+        #[inline(always)]
+        pub fn prefetch(avx2: Avx2, address: *const u8) {
+            _mm_prefetch::<_MM_HINT_T0>(address.cast())
+        }
+    );
 
     fearless_simd::kernel!(
         #[inline(always)]

@@ -3,7 +3,7 @@
 use fearless_simd::prelude::*;
 
 use super::blocks::{OpenBlocks, Words, block_words, lane_mask};
-use super::decode::{Block, Buffer, decode, lanes, pad, splat, vector, vectors};
+use super::decode::{Block, Buffer, decode, lanes, pad, prefetch_after, splat, vector, vectors};
 use super::level::dispatch;
 use super::{BLOCK, Blocks, Format, SimdLevel};
 
@@ -70,6 +70,7 @@ fn scan<S: Simd>(simd: S, blocks: &Blocks, format: Format, maxima: &mut [f32]) -
                 padded = pad(bytes, format);
                 bytes = &padded;
             }
+            prefetch_after(simd, &bytes[..size]);
             let block = decode(simd, bytes, format, &mut buffer);
             let [best, sum] = match block_words(blocks.allowed, index) {
                 Some(allowed) => scan_masked(simd, block, allowed),

@@ -2,12 +2,14 @@
 
 mod cases;
 mod oracle;
+mod trials;
 
 pub use cases::{Dice, Layout};
 use oracle::{Oracle, initial_state, next_state};
 use tokendraw_core::sampling::noise::Noise;
 use tokendraw_core::sampling::{Chain, LogprobMode, LogprobRequest, Sampler, with_simd_level};
 use tokendraw_core::{Error, SimdLevel};
+pub use trials::{check_draw_above_min_p, check_draw_before_penalties};
 
 /// Returns how many draws the oracle could judge.
 pub fn check_random_calls(dice: &mut Dice, sizes: &[usize]) -> usize {
