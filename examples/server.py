@@ -41,12 +41,9 @@ class Message(BaseModel):
     content: str | list[Part]
 
     def plain(self) -> Json:
-        parts = (
-            [self.content]
-            if isinstance(self.content, str)
-            else [part.text for part in self.content]
-        )
-        return {"role": self.role, "content": "".join(parts)}
+        if isinstance(self.content, str):
+            return {"role": self.role, "content": self.content}
+        return {"role": self.role, "content": "".join(part.text for part in self.content)}
 
 
 class Schema(BaseModel):
@@ -83,22 +80,16 @@ class Body(BaseModel):
         kind, schema = self.response_format.type, self.response_format.json_schema
         if kind == "json_schema" and schema is None:
             raise ValueError("response_format of the type json_schema needs a json_schema")
-        return (
-            None
-            if kind == "text"
-            else td.grammar.json_schema(schema.definition if schema else {"type": "object"})
-        )
+        if kind == "text":
+            return None
+        return td.grammar.json_schema(schema.definition if schema else {"type": "object"})
 
     def top(self) -> int | None:
-        if type(self.logprobs) is int and not 0 <= self.logprobs <= 20:
+        if isinstance(self.logprobs, bool):
+            return self.top_logprobs if self.logprobs else None
+        if not 0 <= self.logprobs <= 20:
             raise ValueError(f"logprobs must be from 0 to 20, got {self.logprobs}")
-        return (
-            None
-            if self.logprobs is False
-            else self.top_logprobs
-            if self.logprobs is True
-            else self.logprobs
-        )
+        return self.logprobs
 
 
 def error_body(message: str, kind: str = "invalid_request_error") -> Json:
@@ -126,10 +117,8 @@ async def read_body(request: Request) -> Body:
 class Server:
     def __init__(self, model: td.Backend, name: str) -> None:
         self.model, self.name = model, name
-        self.drafter, self.vocabulary = (
-            td.Drafter(model.vocab_size),
-            td.Vocabulary.from_tokenizer(model.tokenizer),
-        )
+        self.drafter = td.Drafter(model.vocab_size)
+        self.vocabulary = td.Vocabulary.from_tokenizer(model.tokenizer)
         self.worker = ThreadPoolExecutor(1)
 
     def start(self, body: Body, chat: bool) -> tuple[td.Stream, int]:
@@ -156,9 +145,8 @@ class Server:
         settings, seed = td.Settings.from_openai(body), body.seed and body.seed % 2**64
         options = {"stop": body.stop, "constraint": body.constraint(), "logprobs": body.top()}
         max_tokens = next(limit for limit in limits if limit is not None)
-        return td.stream(self.model, ids, settings, seed, max_tokens, self.drafter, **options), len(
-            ids
-        )
+        stream = td.stream(self.model, ids, settings, seed, max_tokens, self.drafter, **options)
+        return stream, len(ids)
 
     async def run(self, stream: td.Stream, request: Request) -> AsyncIterator[td.Chunk]:
         """The model never waits for a slow reader, and stops within a step of a hang-up."""

@@ -288,3 +288,8 @@ def test_streams_on_one_model_do_not_disturb_each_other(takes_weak_references):
 def test_bad_arguments_are_refused_before_any_step(error, message, arguments):
     with pytest.raises(error, match=message):
         td.stream(**{"model": hashing_model(context_length=10), "prompt": [1]} | arguments)
+
+
+def test_ouroboros_refuses_a_pool_of_another_type():
+    with pytest.raises(TypeError, match="pool must be a CandidatePool, got Drafter"):
+        td.Ouroboros(pool=td.Drafter(10))

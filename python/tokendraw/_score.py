@@ -41,9 +41,8 @@ def tokenise_pair(model: Backend, name: str, pair: Any) -> IdPair:
         return context_ids or start, rest or ids(continuation, False)
     continuation_ids = ids(continuation, False)
     if isinstance(context, str) and not context:
-        return start, continuation_ids[
-            continuation_ids[:1] == start and isinstance(continuation, str) :
-        ]
+        repeats_start = isinstance(continuation, str) and continuation_ids[:1] == start
+        return start, continuation_ids[1:] if repeats_start else continuation_ids
     return ids(context, True) or start, continuation_ids
 
 

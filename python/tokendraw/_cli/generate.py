@@ -36,18 +36,19 @@ def run(arguments: argparse.Namespace) -> None:
     constraint = grammar.json_schema(arguments.json_schema) if arguments.json_schema else None
     constraint = grammar.regex(arguments.regex) if arguments.regex else constraint
     model = options.open_model(arguments, arguments.model)
+    draft_name = arguments.draft_model
     chunks = stream(
         model,
         options.read_prompt(arguments, model),
         settings,
-        draft_model=options.open_model(arguments, arguments.draft_model)
-        if arguments.draft_model
-        else None,
+        arguments.seed,
+        arguments.max_tokens,
+        arguments.speculate,
+        options.open_model(arguments, draft_name) if draft_name else None,
+        stop=arguments.stop,
         constraint=constraint,
-        **{
-            name: getattr(arguments, name)
-            for name in ("seed", "max_tokens", "speculate", "stop", "rule", "width")
-        },
+        rule=arguments.rule,
+        width=arguments.width,
     )
     colours = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     for chunk in chunks:

@@ -34,6 +34,10 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name]
+
+
 def _json(text: str) -> Any:
     try:
         return json.loads(text)
@@ -97,14 +101,11 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     for field in dataclasses.fields(Settings):
         kind: Any = _OPTIONAL_NUMBERS.get(field.name, type(field.default))
         if field.name in _NAME_LISTS:
-            kind, shape = (
-                lambda text: [name.strip() for name in text.split(",") if name],
-                "NAME,...",
-            )
+            kind, shape = _names, "NAME,..."
+        elif kind in (int, float):
+            shape = "N" if kind is int else "X"
         else:
-            kind, shape = (
-                (kind, "N" if kind is int else "X") if kind in (int, float) else (_json, "JSON")
-            )
+            kind, shape = _json, "JSON"
         group.add_argument("--" + field.name.replace("_", "-"), type=kind, metavar=shape)
 
 

@@ -49,11 +49,8 @@ class LlamaCppBackend:
 
         params = api.llama_context_default_params()
         params.n_ctx, params.n_batch, params.n_ubatch = context_length + _BATCH, _BATCH, _BATCH
-        params.n_seq_max, params.kv_unified, params.swa_full = (
-            1 if stateful else _SEQUENCES,
-            True,
-            True,
-        )
+        params.n_seq_max = 1 if stateful else _SEQUENCES
+        params.kv_unified = params.swa_full = True
         params.n_threads = params.n_threads_batch = threads
         if file.metadata("general.file_type") == str(api.LLAMA_FTYPE_ALL_F32):
             # Whoever chose float32 weights wants logits that do not move with a step's width.
@@ -103,10 +100,8 @@ class LlamaCppBackend:
             part = nodes[first : first + _BATCH]
             batch.n_tokens = len(part)
             for place, node in enumerate(part):
-                batch.token[place], batch.pos[place] = (
-                    self._tokens[node],
-                    self._length + depths[node],
-                )
+                batch.token[place] = self._tokens[node]
+                batch.pos[place] = self._length + depths[node]
                 batch.logits[place], batch.n_seq_id[place] = node in wanted, len(owners[node])
                 for slot, sequence in enumerate(owners[node]):
                     batch.seq_id[place][slot] = sequence

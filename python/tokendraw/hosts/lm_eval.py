@@ -22,10 +22,8 @@ class TokendrawLM(_HFLM):  # type: ignore[misc]
 
     def __init__(self, *arguments: Any, batch_tokens: int = BATCH_TOKENS, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._runtime, self._batch_tokens = (
-            from_transformers(self.model, self.tokenizer),
-            batch_tokens,
-        )
+        self._runtime = from_transformers(self.model, self.tokenizer)
+        self._batch_tokens = batch_tokens
         self._runtime.context_length = self.max_length
 
     def _loglikelihood_tokens(
