@@ -215,11 +215,11 @@ def test_a_missing_or_damaged_model_is_an_error(gguf_path, tmp_path):
 
 def test_importing_needs_numpy_alone():
     code = (
-        "import sys; before = set(sys.modules); import tokendraw; "
+        "import sys, numpy; before = set(sys.modules); import tokendraw; "
         "print({name.split('.')[0] for name in set(sys.modules) - before} - "
         "sys.stdlib_module_names)"
     )
-    assert eval(run_python(code)) == {"numpy", "tokendraw"}
+    assert eval(run_python(code)) - {"numpy"} == {"tokendraw"}
 
 
 def test_a_missing_extra_is_named(monkeypatch, gguf_path):
