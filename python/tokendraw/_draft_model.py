@@ -16,7 +16,7 @@ from .backends._protocol import Backend, Rows
 
 # A draft model that was asked for by name drafts, whatever it costs, while it is right this often.
 NAMED_BAR = 0.75
-# Its draft goes on while the next token's chance reaches this share of that.
+# With little time to save, its draft goes on while a token's chance reaches this share of that.
 _EXTENDING = 0.6
 
 

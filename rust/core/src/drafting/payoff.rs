@@ -57,6 +57,8 @@ impl Payoff {
     /// The share of accepted tokens that a trial starts by assuming.
     const HOPE: f64 = 0.85;
     const MOST_PATIENCE: u32 = 256;
+    /// In seconds. A step of the target that takes longer is one that its caller waits for.
+    const SLOW_STEP: f64 = 0.02;
 
     /// Notes one forward pass of the draft model.
     pub fn record_pass(&mut self, seconds: f64, tokens: usize) {
@@ -143,16 +145,17 @@ impl Payoff {
     /// depends on that token, which would bias the rules for sampled drafts.
     pub fn should_extend(&self, target: &CostModel, own: &[f64], bar: f64) -> bool {
         let (len, gain) = (own.len(), self.reach(own).last().unwrap_or(1.0) * self.average());
-        let break_even = || {
+        let costs = || {
             // Measured times are bumpy, so one more node costs the slope over the next several.
             let node_seconds =
                 (target.seconds(2 * len + 2)? - target.seconds(len)?).max(0.0) / (len + 2) as f64;
-            Some(
-                (self.token_seconds()? + node_seconds)
-                    * self.rate(target)?.max(target.seconds(0)?.recip()),
-            )
+            let (seconds, plain) = (self.token_seconds()? + node_seconds, target.seconds(0)?);
+            let saves_time = seconds < 0.9 * plain && plain > Self::SLOW_STEP;
+            Some((seconds * self.rate(target)?.max(plain.recip()), saves_time))
         };
-        gain >= break_even().unwrap_or(0.3).min(bar)
+        // Where there is little time to save, the caller's `bar` keeps the steps few instead.
+        let (break_even, saves_time) = costs().unwrap_or((0.3, false));
+        gain >= if saves_time { break_even } else { break_even.min(bar) }
     }
 
     /// The chance of a pool's token, given its parent, by how many tokens lead to it.
