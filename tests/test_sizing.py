@@ -160,7 +160,7 @@ def test_a_named_draft_model_keeps_its_drafts_short_where_nodes_are_dear(mode):
     assert stats.accepted["model"] > 200 and stats.seconds < 600 * 1.03
 
 
-@pytest.mark.parametrize(("step", "draft_share"), [(0.001, 0.2), (1.0, 0.6)])
+@pytest.mark.parametrize(("step", "draft_share"), [(0.001, 0.2), (1.0, 1.0)])
 def test_a_named_draft_model_saves_steps_where_it_cannot_save_time(step, draft_share):
     def cost(rows):
         return step * (0.4 + 0.6 * rows)
