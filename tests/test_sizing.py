@@ -147,24 +147,24 @@ def test_phrases_save_passes_of_the_draft_model():
     assert passes() < passes(phrases=False, jacobi=False, branches=0) / 3
 
 
-@pytest.mark.parametrize("mode", ["model", "ouroboros"])
-def test_a_named_draft_model_keeps_its_drafts_short_where_nodes_are_dear(mode):
-    def mostly_right(tokens):
-        is_wrong = hashed_row(tokens, 9).argmax() == 0
-        return (novel(tokens) + is_wrong) % V
-
-    draft = scripted_model(mostly_right, V)
-    stats, _, _ = generate(
-        novel, lambda n: 0.4 + 0.6 * n, 600, draft, lambda n: 0.2, speculate=mode
-    )
-    assert stats.accepted["model"] > 200 and stats.seconds < 600 * 1.03
+def mostly_novel(tokens):
+    return (novel(tokens) + (hashed_row(tokens, 9).argmax() == 0)) % V
 
 
-@pytest.mark.parametrize(("step", "draft_share"), [(0.001, 0.2), (1.0, 1.0)])
-def test_a_named_draft_model_saves_steps_where_it_cannot_save_time(step, draft_share):
+def with_dear_nodes(guess, step, mode):
     def cost(rows):
-        return step * (0.4 + 0.6 * rows)
+        return step * (0.25 + 0.75 * rows)
 
-    draft = scripted_model(novel, V)
-    stats, _, _ = generate(novel, cost, 96, draft, lambda n: step * draft_share, speculate="model")
-    assert stats.tokens_per_step > 4
+    draft = scripted_model(guess, V)
+    return generate(novel, cost, 600, draft, lambda n: step * 0.2, speculate=mode)
+
+
+@pytest.mark.parametrize("mode", ["model", "ouroboros"])
+def test_a_named_draft_model_that_errs_gets_short_drafts_on_a_slow_target(mode):
+    stats, widths, _ = with_dear_nodes(mostly_novel, 1.0, mode)
+    assert stats.accepted["model"] > 200 and np.mean(widths[-100:]) < 1.5
+
+
+@pytest.mark.parametrize(("guess", "step"), [(mostly_novel, 0.001), (novel, 1.0)])
+def test_a_named_draft_model_saves_steps_while_that_loses_little_time(guess, step):
+    assert with_dear_nodes(guess, step, "model")[0].tokens_per_step > 4

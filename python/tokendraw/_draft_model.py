@@ -16,7 +16,7 @@ from .backends._protocol import Backend, Rows
 
 # A draft model that was asked for by name drafts, whatever it costs, while it is right this often.
 NAMED_BAR = 0.75
-# With little time to save, its draft goes on while a token's chance reaches this share of that.
+# While little time is lost, its draft goes on while a token's chance reaches this share of that.
 _EXTENDING = 0.6
 
 

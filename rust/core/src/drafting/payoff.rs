@@ -22,6 +22,8 @@ pub struct Payoff {
     accepted: usize,
     /// Drafts in a row of which nothing was accepted.
     misses: u32,
+    /// Whether any token of this request was rejected.
+    has_erred: bool,
 }
 
 impl Default for Payoff {
@@ -40,6 +42,7 @@ impl Default for Payoff {
             patience: Self::LEAST_PATIENCE,
             accepted: 0,
             misses: 0,
+            has_erred: false,
         }
     }
 }
@@ -76,6 +79,7 @@ impl Payoff {
         if !own.is_empty() {
             self.misses = if accepted == 0 { self.misses.saturating_add(1) } else { 0 };
         }
+        self.has_erred |= accepted < own.len();
         self.accepted += accepted.min(own.len());
         if self.accepted >= 16 {
             self.patience = Self::LEAST_PATIENCE;
@@ -132,7 +136,7 @@ impl Payoff {
 
     /// A new text may suit the draft model, whatever the last one did.
     pub fn start_request(&mut self) {
-        self.misses = 0;
+        (self.misses, self.has_erred) = (0, false);
         self.hope_again(5.0, Self::LEAST_PATIENCE);
     }
 
@@ -145,17 +149,19 @@ impl Payoff {
     /// depends on that token, which would bias the rules for sampled drafts.
     pub fn should_extend(&self, target: &CostModel, own: &[f64], bar: f64) -> bool {
         let (len, gain) = (own.len(), self.reach(own).last().unwrap_or(1.0) * self.average());
-        let costs = || {
+        let break_even = || {
             // Measured times are bumpy, so one more node costs the slope over the next several.
             let node_seconds =
                 (target.seconds(2 * len + 2)? - target.seconds(len)?).max(0.0) / (len + 2) as f64;
-            let (seconds, plain) = (self.token_seconds()? + node_seconds, target.seconds(0)?);
-            let saves_time = seconds < 0.9 * plain && plain > Self::SLOW_STEP;
-            Some((seconds * self.rate(target)?.max(plain.recip()), saves_time))
+            Some(
+                (self.token_seconds()? + node_seconds)
+                    * self.rate(target)?.max(target.seconds(0)?.recip()),
+            )
         };
-        // Where there is little time to save, the caller's `bar` keeps the steps few instead.
-        let (break_even, saves_time) = costs().unwrap_or((0.3, false));
-        gain >= if saves_time { break_even } else { break_even.min(bar) }
+        let break_even = break_even().unwrap_or(0.3);
+        // The caller's `bar` keeps the steps few, but not once wasted nodes cost time that is felt.
+        let wastes_time = self.has_erred && target.seconds(0) > Some(Self::SLOW_STEP);
+        gain >= if wastes_time { break_even } else { break_even.min(bar) }
     }
 
     /// The chance of a pool's token, given its parent, by how many tokens lead to it.
