@@ -156,7 +156,8 @@ pub fn surely_in_top_p(
     let is_before = |(index, value): (u32, f32)| {
         value > winner.value || (value == winner.value && index < winner.index)
     };
-    if !spare.list.iter().any(is_before) {
+    let count = spare.list.iter().filter(|&entry| is_before(entry)).count();
+    if count == 0 {
         return true;
     }
     kernels::weights(view.level, &spare.list.values, softmax, &mut spare.floats);
@@ -165,5 +166,5 @@ pub fn surely_in_top_p(
         total += kernels::fixed(weight);
         mass += if is_before(entry) { kernels::fixed(weight) } else { 0 };
     }
-    (mass as f64 / total as f64) < share
+    Nucleus::top_p(survivors, share, 1).keeps(count, mass, total)
 }
