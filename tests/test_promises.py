@@ -96,6 +96,25 @@ def test_sampler_and_settings_version_1():
     ]
 
 
+def test_pickled_values_version_1():
+    values = pickle.loads((FIXTURES / "values-v1.pickle").read_bytes())
+    counts = {"drafted": {"pool": 4}, "accepted": {"pool": 4}}
+    stats = td.Stats(steps=2, tokens=6, seconds=14.0, backend_seconds=4.0, **counts)
+    assert values["generation"] == td.Generation(
+        tokens=[0, 1, 2] * 2, text="", finish_reason="length", stats=stats, seed=5, logprobs=[]
+    )
+    assert values["chunk"] == td.Chunk(
+        tokens=[0, 1], text="", drafted=True, logprobs=[], finish_reason=None
+    )
+    assert values["ouroboros"] == td.Ouroboros(jacobi=False, branches=2)
+    assert td.Settings(logit_bias=values["bias"]) == td.Settings(logit_bias={4: 1.5})
+    assert values["draft"] == td.Draft([1, 2, 3], [-1, -1, 1], [0.5, 0.25, 0.125])
+    assert values["distribution"] == td.Distribution([3, 1], [0.75, 0.25])
+    assert isinstance(values["error"], td.LogitsError)
+    assert values["function backend"].forward([0], [-1], [0])[0] == pytest.approx(np.cos([1, 2, 0]))
+    assert {td.generate, td.score, td.load, td.Stream, td.Vocabulary} < set(values["names"])
+
+
 def test_damaged_sampler_state_is_refused():
     restore, (settings, state) = td.Sampler(td.Settings(), 1, [1, 2]).__reduce__()
     for damaged in (state[:-1], state[:20] + b"\7" + state[21:], b""):
