@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import tokendraw as td
 from corpus import MODEL
-from tokendraw._replay import read_log
+from tokendraw._cli.readers.logs import read_log
 from transformers import AutoTokenizer
 
 

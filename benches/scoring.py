@@ -12,7 +12,7 @@ import tokendraw as td
 from corpus import model
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
-from tokendraw._tasks import read_tasks
+from tokendraw._cli.readers.tasks import read_tasks
 
 
 def timed(score, tasks):

@@ -13,8 +13,8 @@ import openai
 import pytest
 import tokendraw as td
 import uvicorn
+from engine.test_real_model import SCHEMA
 from helpers import ROOT, chat
-from test_real_model import SCHEMA
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

@@ -1,9 +1,10 @@
 """Everything between a language model's logits and its next tokens."""
 
-from . import backends, grammar, testing
-from ._constraint import Constraint, ConstraintState
-from ._generate import Stream, generate, stream
-from ._load import load
+from . import _pickles, backends, grammar, testing
+from ._engine.constraint import Constraint, ConstraintState
+from ._engine.generate import Stream, generate, stream
+from ._engine.results import Chunk, Generation, Stats
+from ._engine.score import score
 from ._native import (
     CandidatePool,
     Distribution,
@@ -24,12 +25,11 @@ from ._native import (
     uniform,
     verify_batch,
 )
-from ._ouroboros import Ouroboros
-from ._results import Chunk, Generation, Stats
-from ._score import score
-from ._settings import Settings
-from ._tokenizer import Tokenizer
-from ._vocabulary import Vocabulary
+from ._sampling.settings import Settings
+from ._speculation.ouroboros import Ouroboros
+from ._text.tokenizer import Tokenizer
+from ._text.vocabulary import Vocabulary
+from .backends._load import load
 from .backends._protocol import Backend, Rows
 
 __all__ = [
@@ -40,3 +40,5 @@ __all__ = [
     "rejection_sample", "sample_batch", "score", "simd_level", "stream", "testing", "uniform",
     "verify_batch",
 ]  # fmt: skip
+
+_pickles.keep_released_names()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ._native import CostModel
-from ._vocabulary import Vocabulary
+from ._text.vocabulary import Vocabulary
 from .backends._protocol import Backend
 
 

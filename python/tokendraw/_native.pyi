@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import disjoint_base
 
-from ._settings import Settings
+from ._sampling.settings import Settings
 
 __all__ = [
     "MAX_HISTORY",

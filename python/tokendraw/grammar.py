@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ._constraint import Constraint, ConstraintState
+from ._engine.constraint import Constraint, ConstraintState
 from ._extras import require
 from ._known import known_about
 from .backends._gguf import GgufTokenizer

@@ -8,7 +8,7 @@ import numpy as np
 
 from . import _native
 from ._known import taken_over
-from ._settings import Settings
+from ._sampling.settings import Settings
 from .backends._protocol import Backend, check_backend_type
 
 __all__ = ["check_backend"]

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from .. import Backend
-from .._score import BATCH_TOKENS, IdPair, score_ids, tokenise_pair
-from .._tasks import Task, read_tasks
+from .._engine.score import BATCH_TOKENS, IdPair, score_ids, tokenise_pair
 from . import options
+from .readers.tasks import Task, read_tasks
 
 # Enough tasks to fill several passes, and few enough to see the results arrive.
 _TASKS_AT_ONCE = 64

@@ -5,8 +5,8 @@ import math
 import time
 
 from .. import Draft, Sampler, Settings, logprobs
-from .._arguments import make_sampler
 from .._cursor import Cursor
+from .._engine.arguments import make_sampler
 from . import options
 
 

@@ -5,7 +5,7 @@ import os
 import sys
 
 from .. import grammar, stream
-from .._modes import MODES
+from .._speculation.modes import MODES
 from . import options
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from .. import Backend, Settings, load
-from .._arguments import prompt_ids
+from .._engine.arguments import prompt_ids
 from .._extras import require
-from .._tokenizer import encode_chat
+from .._text.tokenizer import encode_chat
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _NAME_LISTS = ("order", "prompt_counts_for")

@@ -4,9 +4,10 @@ import argparse
 from pathlib import Path
 
 from .. import Drafter
-from .._load import load_tokenizer
-from .._replay import read_log, replay
+from .._speculation.replay import replay
+from ..backends._load import load_tokenizer
 from . import options
+from .readers.logs import read_log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import _native
-from .._tokenizer import Tokenizer
+from .._text.tokenizer import Tokenizer
 from ._protocol import Backend, Rows, Support, check_length, check_path, checked_depths
 
 

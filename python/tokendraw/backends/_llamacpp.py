@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import _native
-from .._tokenizer import Tokenizer
+from .._text.tokenizer import Tokenizer
 from ._gguf import GgufFile, GgufTokenizer
 from ._protocol import Backend, Rows, Support, check_length, check_path, checked_depths
 

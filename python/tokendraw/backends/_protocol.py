@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, Protocol, runtime_checkable
 
 from .. import _native
-from .._tokenizer import Tokenizer
+from .._text.tokenizer import Tokenizer
 
 Support = Literal["tree", "chain", "append"]
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._extras import require
-from .._tokenizer import Tokenizer
+from .._text.tokenizer import Tokenizer
 from ._protocol import Backend, Rows, Support, check_length, check_path, checked_depths, is_chain
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"

@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._native import Drafter, Sampler
-from .._settings import Settings
-from .._vocabulary import Vocabulary
+from .._sampling.settings import Settings
+from .._text.vocabulary import Vocabulary
 
 Ids = NDArray[np.integer]
 

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from .. import _native
 from .._extras import require
 from .._native import Drafter
-from .._settings import Settings
-from .._vocabulary import Vocabulary
+from .._sampling.settings import Settings
+from .._text.vocabulary import Vocabulary
 from ._follow import DraftFollower, SamplerFollower
 
 __all__ = ["DraftModel", "LogitsProcessor", "vocabulary"]

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from .._engine.score import BATCH_TOKENS, score_ids
 from .._extras import require
-from .._score import BATCH_TOKENS, score_ids
 from ..backends import from_transformers
 
 __all__ = ["TokendrawLM"]

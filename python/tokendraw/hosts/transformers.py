@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from .._engine.generate import stream
 from .._extras import require
-from .._generate import stream
 from .._known import known_about
-from .._modes import Speculate
-from .._settings import Settings
-from .._vocabulary import Vocabulary
+from .._sampling.settings import Settings
+from .._speculation.modes import Speculate
+from .._text.vocabulary import Vocabulary
 from ..backends import from_transformers
 from ..backends._protocol import Backend
 from ._follow import SamplerFollower

@@ -1,0 +1,1 @@
+"""Readers of users' task files and request logs."""

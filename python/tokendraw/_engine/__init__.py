@@ -1,0 +1,1 @@
+"""The decode loop and scoring, for one text or many."""

@@ -1,0 +1,26 @@
+"""How a grammar takes part in `generate` and `stream`."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from ..backends._protocol import Backend
+
+
+class ConstraintState(Protocol):
+    """Where one text stands in a grammar."""
+
+    def mask(self, ahead: Sequence[int]) -> Any:
+        """What may follow the text and then `ahead`, as an int32 bitmask or a bool array."""
+
+    def forced(self) -> Sequence[int]:
+        """Tokens that are sure to come next, if any are known. They serve as a draft."""
+
+    def accept(self, tokens: Sequence[int]) -> None:
+        """Adds tokens to the text."""
+
+
+class Constraint(Protocol):
+    """A grammar. `tokendraw.grammar` has JSON schemas and regular expressions."""
+
+    def start(self, model: Backend, eos_tokens: Sequence[int]) -> ConstraintState:
+        """The state for a new text. Its masks allow `eos_tokens` wherever the text may end."""

@@ -1,0 +1,86 @@
+"""Scoring continuations. The core plans the passes; this file tokenises and drives the backend."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from .. import _native
+from .._known import taken_over
+from ..backends._protocol import Backend, check_backend_type
+
+Part = str | Sequence[int]
+IdPair = tuple[list[int], list[int]]
+BATCH_TOKENS = 384
+
+
+def _start_token(model: Backend) -> list[int]:
+    """What stands in for an empty context."""
+    named = (getattr(model.tokenizer, name, None) for name in ("bos_token_id", "eos_token_id"))
+    return [token for token in (*named, *model.eos_tokens) if token is not None][:1]
+
+
+def tokenise_pair(model: Backend, name: str, pair: Any) -> IdPair:
+    """Splits text as lm-eval does, so that scores can be compared with its own."""
+    if isinstance(pair, str) or not isinstance(pair, Sequence) or len(pair) != 2:
+        raise TypeError(f"{name} must be (context, continuation), got {pair!r:.80}")
+    context, continuation = pair
+    start = _start_token(model)
+
+    def ids(part: Part, is_context: bool) -> list[int]:
+        if not isinstance(part, str):
+            return _native.checked_ids(name, part)
+        if model.tokenizer is None:
+            raise ValueError(f"the model has no tokenizer, so {name} must be token ids")
+        has_start = bool(start) and part.startswith(model.tokenizer.decode(start) or "\0")
+        return list(model.tokenizer.encode(part, add_special_tokens=is_context and not has_start))
+
+    if isinstance(context, str) and isinstance(continuation, str) and context:
+        # Spaces move to the continuation, which gets the whole's tokens past the context's count.
+        context_ids = ids(context.rstrip(), True)
+        rest = ids(context + continuation, True)[len(context_ids) :]
+        # A continuation that merges wholly into the context's last token would score as certain.
+        return context_ids or start, rest or ids(continuation, False)
+    continuation_ids = ids(continuation, False)
+    if isinstance(context, str) and not context:
+        repeats_start = isinstance(continuation, str) and continuation_ids[:1] == start
+        return start, continuation_ids[1:] if repeats_start else continuation_ids
+    return ids(context, True) or start, continuation_ids
+
+
+def score_ids(
+    model: Backend,
+    pairs: list[IdPair],
+    batch_tokens: int = BATCH_TOKENS,
+    progress: Callable[[int, int], object] | None = None,
+) -> list[tuple[float, bool]]:
+    """For each pair, its log-probability and whether greedy decoding would give it."""
+    budget = _native.checked_count("batch_tokens", batch_tokens)
+    scorer = _native.Scorer(pairs, model.vocab_size, model.context_length, budget, model.supports)
+    with taken_over(model):
+        while next_pass := scorer.next_pass():
+            cached, tokens, parents, wanted, keep = next_pass
+            model.truncate(cached)
+            rows = model.forward(tokens, parents, wanted)
+            scorer.absorb(rows if wanted else [])
+            del rows
+            model.keep(keep)
+            if progress:
+                progress(*scorer.progress())
+        model.truncate(0)
+    return scorer.scores()
+
+
+def score(
+    model: Backend,
+    pairs: Iterable[tuple[Part, Part]],
+    *,
+    batch_tokens: int = BATCH_TOKENS,
+    progress: Callable[[int, int], object] | None = None,
+) -> list[float]:
+    """The summed log-probability of each continuation after its context, in the order given.
+
+    Each part is text or ids. Shared tokens are fed once, in passes of at most `batch_tokens`. After
+    each pass `progress` gets the tokens fed so far and their total.
+    """
+    check_backend_type("model", model)
+    ids = [tokenise_pair(model, f"pair {index}", pair) for index, pair in enumerate(pairs)]
+    return [logprob for logprob, _ in score_ids(model, ids, batch_tokens, progress)]

@@ -1,0 +1,1 @@
+"""The sampler's settings, and the peers' names for them."""

@@ -1,0 +1,66 @@
+"""The request bodies of OpenAI, and of vLLM, which extends them."""
+
+import math
+from typing import Any
+
+from ... import _native
+from ..._text.tokenizer import Tokenizer
+from .params import Fields, Params, clamp, encode, listed, summed_bias
+
+# vLLM's order, and then the stages that it lacks, in case the caller turns them on.
+_ORDER = (
+    "penalties", "dry", "temperature", "min_p", "top_k", "top_p",
+    "top_n_sigma", "typical", "epsilon", "eta", "xtc",
+)  # fmt: skip
+
+
+def _openai_compatible(params: Params) -> Fields:
+    number = params.number
+    if params.integer("best_of", 1) > params.integer("n", 1):
+        raise params.cannot("best_of", "draw several texts with Sampler.fork and rank them")
+    return {
+        "temperature": number("temperature", 1.0, 0, 2),
+        "top_p": number("top_p", 1.0, 0, 1),
+        "top_k": max(params.integer("top_k", 0, low=-1), 0),
+        "min_p": number("min_p", 0.0, 0, 1),
+        "repeat_penalty": number("repetition_penalty", 1.0, low=math.ulp(0)),
+        "frequency_penalty": number("frequency_penalty", 0.0, -2, 2),
+        "presence_penalty": number("presence_penalty", 0.0, -2, 2),
+        "logit_bias": summed_bias(params.take("logit_bias", ())),
+        "min_tokens": params.integer("min_tokens", 0),
+        "eos_tokens": () if params.flag("ignore_eos") else None,
+        "stop_tokens": _native.checked_ids("stop_token_ids", params.take("stop_token_ids", ())),
+        "prompt_counts_for": ("repeat",),
+        "order": _ORDER,
+    }
+
+
+def from_openai(body: Any) -> Fields:
+    params = Params("OpenAI", body)
+    fields = _openai_compatible(params)
+    for token, bias in fields["logit_bias"].items():
+        if not -100 <= bias <= 100:
+            raise ValueError(
+                f"logit_bias must be from -100 to 100 for OpenAI, got {bias} for {token}"
+            )
+    return params.finish(fields)
+
+
+def from_vllm(body: Any, tokenizer: Tokenizer | None) -> Fields:
+    params = Params("vLLM", body)
+    fields = _openai_compatible(params)
+    if fields["top_p"] == 0:
+        raise ValueError("top_p must be above 0 for vLLM, got 0")
+    if fields["temperature"] > 0:
+        fields["temperature"] = max(fields["temperature"], 0.01)
+    fields["logit_bias"] = {
+        token: clamp(bias, -100, 100) for token, bias in fields["logit_bias"].items()
+    }
+    banned = []
+    for word in listed("bad_words", params.take("bad_words", ())):
+        bare, spaced = (
+            encode(params, "bad_words", tokenizer, space + str(word).lstrip())
+            for space in ("", " ")
+        )
+        banned += [bare, spaced] if len(bare) == len(spaced) and bare[:1] != spaced[:1] else [bare]
+    return params.finish(fields | {"banned_sequences": banned})

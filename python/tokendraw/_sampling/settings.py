@@ -1,0 +1,159 @@
+"""The sampler's settings. The core validates them; this class holds them and keeps them frozen."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any, Self
+
+from .. import _native
+from .._text.tokenizer import Tokenizer
+from . import presets
+
+_PICKLE_VERSION = 1
+DEFAULT_ORDER = (
+    "penalties", "dry", "temperature", "top_n_sigma", "top_k", "top_p", "min_p", "typical",
+    "epsilon", "eta", "xtc",
+)  # fmt: skip
+
+
+class _Bias(Mapping[int, float]):
+    """A read-only mapping that, unlike a mapping proxy, can be hashed and copied."""
+
+    def __init__(self, pairs: Iterable[tuple[int, float]] = ()) -> None:
+        self._biases = dict(pairs)
+
+    def __getitem__(self, token: int) -> float:
+        return self._biases[token]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._biases)
+
+    def __len__(self) -> int:
+        return len(self._biases)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._biases.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._biases)
+
+
+def _frozen(name: str, value: Any) -> Any:
+    """Turns arrays and lists into tuples of plain values, and leaves the rest to the core."""
+    is_listed = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+    if is_listed and getattr(value, "ndim", 1) > 0:
+        if isinstance(value, Sized) and len(value) > _native.MAX_HISTORY:
+            raise ValueError(f"{name} may hold {_native.MAX_HISTORY} items, got {len(value)}")
+        return tuple(_frozen(name, item) for item in value)
+    return value.item() if hasattr(value, "item") else value
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Settings:
+    """How to sample: frozen, validated once, picklable, and safe to share.
+
+    Every default is neutral, so `Settings()` samples the model's own distribution. The mask, bias
+    and bans apply first, and then the stages in `order`. docs/settings.md gives each rule.
+    """
+
+    temperature: float = 1.0
+    dynatemp_range: float = 0.0
+    dynatemp_exponent: float = 1.0
+    top_n_sigma: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    epsilon_cutoff: float = 0.0
+    eta_cutoff: float = 0.0
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
+    min_keep: int = 1
+    repeat_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    penalty_window: int | None = None
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_window: int | None = None
+    dry_breakers: Sequence[str | Sequence[int]] = ("\n", ":", '"', "*")
+    prompt_counts_for: Sequence[str] = ("repeat", "dry")
+    logit_bias: Mapping[int, float] = _Bias()
+    banned_sequences: Sequence[Sequence[int]] = ()
+    no_repeat_ngram: int = 0
+    min_tokens: int = 0
+    eos_tokens: Sequence[int] | None = None
+    stop_tokens: Sequence[int] = ()
+    vocab_size: int | None = None
+    mirostat: int = 0
+    mirostat_tau: float = 5.0
+    mirostat_eta: float = 0.1
+    adaptive_target: float | None = None
+    adaptive_decay: float = 0.9
+    order: Sequence[str] = DEFAULT_ORDER
+
+    def __post_init__(self) -> None:
+        values = self.__dict__
+        for name, default in _DEFAULTS.items():
+            if values[name] is None:
+                values[name] = default
+            elif values[name] is not default and name != "logit_bias":
+                values[name] = _frozen(name, values[name])
+        if not isinstance(self.logit_bias, _Bias):
+            values["logit_bias"] = _Bias(presets.summed_bias(self.logit_bias).items())
+        values["_chain"] = _native.Chain(self)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return dataclasses.replace(self, **changes)
+
+    def __repr__(self) -> str:
+        changed = (name for name, default in _DEFAULTS.items() if getattr(self, name) != default)
+        return f"Settings({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        fields = {name: getattr(self, name) for name in _DEFAULTS}
+        return {"version": _PICKLE_VERSION, "fields": fields | {"logit_bias": {**self.logit_bias}}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] > _PICKLE_VERSION:
+            raise ValueError(
+                f"the pickled settings have format version {state['version']}, "
+                f"and this tokendraw reads up to {_PICKLE_VERSION}"
+            )
+        self.__dict__.update(Settings(**state["fields"]).__dict__)
+
+    @classmethod
+    def from_llamacpp(
+        cls, params: Any, *, tokenizer: Tokenizer | None = None, **fields: Any
+    ) -> Self:
+        """From a llama.cpp request body, with its defaults, order and penalty scope.
+
+        `tokenizer` is needed only for texts in `logit_bias`. `fields` are ours, and come last.
+        """
+        return cls(**presets.from_llamacpp(params, tokenizer) | fields)
+
+    @classmethod
+    def from_transformers(cls, params: Any, **fields: Any) -> Self:
+        """From a transformers `GenerationConfig` or its dict. `fields` are ours, and come last."""
+        return cls(**presets.from_transformers(params) | fields)
+
+    @classmethod
+    def from_vllm(cls, params: Any, *, tokenizer: Tokenizer | None = None, **fields: Any) -> Self:
+        """From a vLLM request body or `SamplingParams`.
+
+        `tokenizer` is needed only for `bad_words`. `fields` are ours, and come last.
+        """
+        return cls(**presets.from_vllm(params, tokenizer) | fields)
+
+    @classmethod
+    def from_openai(cls, params: Any, **fields: Any) -> Self:
+        """From an OpenAI request body, with vLLM's extensions. `fields` are ours, and come last."""
+        return cls(**presets.from_openai(params) | fields)
+
+
+def end_tokens(settings: Settings) -> list[int]:
+    return [*(settings.eos_tokens or ()), *settings.stop_tokens]
+
+
+_DEFAULTS = {field.name: field.default for field in dataclasses.fields(Settings)}

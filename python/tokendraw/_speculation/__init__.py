@@ -1,0 +1,1 @@
+"""The modes of speculation, as users name them."""

@@ -1,0 +1,34 @@
+"""Opening a model by its name or path."""
+
+import errno
+import os
+from typing import Any
+
+from .._text.tokenizer import Tokenizer
+from . import _gguf, _transformers, from_gguf
+from ._protocol import Backend
+
+
+def _is_gguf(name: str) -> bool:
+    if not os.path.exists(name) and (os.path.isabs(name) or name.startswith((".", "~"))):
+        raise FileNotFoundError(errno.ENOENT, "no such model file or folder", name)
+    return name.lower().endswith(".gguf") or os.path.isfile(name)
+
+
+def load(model: str | os.PathLike[str], dtype: Any = "float32", **options: Any) -> Backend:
+    """Opens a hub name or a folder with transformers, or a .gguf file with llama.cpp.
+
+    `dtype` and the option `device` are for transformers. A .gguf file keeps its own types, and
+    takes the options of `backends.from_gguf`.
+    """
+    name = os.path.expanduser(model)
+    return (
+        from_gguf(name, **options) if _is_gguf(name) else _transformers.load(name, dtype, **options)
+    )
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    tokenizer: Tokenizer = (
+        _gguf.load_tokenizer(name) if _is_gguf(name) else _transformers.load_tokenizer(name)
+    )
+    return tokenizer
