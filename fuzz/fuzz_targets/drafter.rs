@@ -2,7 +2,7 @@
 
 mod envelope;
 
-use tokendraw_core::drafting::Drafter;
+use tokendraw_core::speculation::Drafter;
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     _ = Drafter::from_bytes(data);

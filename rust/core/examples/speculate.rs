@@ -2,9 +2,9 @@
 //! last token.
 
 use tokendraw_core::Result;
-use tokendraw_core::drafting::Drafter;
 use tokendraw_core::sampling::noise::uniform;
 use tokendraw_core::sampling::{Chain, Input, Sampler, Settings};
+use tokendraw_core::speculation::Drafter;
 
 const VOCAB_SIZE: usize = 50;
 

@@ -12,7 +12,6 @@
 
 #![forbid(unsafe_code)]
 
-pub mod drafting;
 mod error;
 mod kernels;
 pub mod limits;
@@ -20,9 +19,8 @@ pub mod limits;
 pub mod math;
 pub mod sampling;
 pub mod scoring;
+pub mod speculation;
 mod storage;
-pub mod tree;
-pub mod verify;
 
 pub use error::{Error, Result};
 pub use kernels::{Format, Mask, Row, SimdLevel};

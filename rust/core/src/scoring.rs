@@ -4,7 +4,7 @@ use crate::Row;
 use crate::error::{Result, ensure};
 use crate::limits::{MAX_HISTORY, check_ids, check_size};
 use crate::sampling::log_softmax;
-use crate::tree::{ROOT, Tree};
+use crate::speculation::tree::{ROOT, Tree};
 
 /// What a backend can do with its cached text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

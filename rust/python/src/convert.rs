@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyList, PyString, PyTuple};
 use tokendraw_core::limits::{MAX_HISTORY, MAX_VOCABULARY};
 
-use crate::arrays::Array;
+use crate::arrays::array::Array;
 use crate::errors::{require, wrong_type};
 
 /// An argument that may be None.

@@ -4,24 +4,13 @@
 #![allow(clippy::too_many_arguments)]
 
 mod arrays;
-mod batch;
 mod convert;
-mod distribution;
-mod dlpack;
-mod draft;
-mod drafter;
 mod errors;
-mod inputs;
 mod locks;
-mod ouroboros;
-mod pool;
-mod reports;
-mod sampler;
+mod sampling;
 mod scoring;
-mod settings;
-mod sizing;
-mod verify;
-mod vocabulary;
+mod speculation;
+mod text;
 
 use pyo3::prelude::*;
 use tokendraw_core::{SimdLevel, limits};
@@ -41,22 +30,22 @@ fn simd_levels() -> Vec<&'static str> {
 mod _native {
     #[pymodule_export]
     use super::{
-        batch::{sample_batch, verify_batch},
         convert::{checked_count, checked_ids},
-        distribution::{Distribution, rejection_sample, uniform},
-        draft::Draft,
-        drafter::{DraftRequest, Drafter},
         errors::LogitsError,
-        ouroboros::{JacobiWindow, Lengthened},
-        pool::CandidatePool,
-        reports::{Explanation, Logprobs, StageReport, logprobs},
-        sampler::Sampler,
+        sampling::batch::{sample_batch, verify_batch},
+        sampling::distribution::{Distribution, rejection_sample, uniform},
+        sampling::reports::{Explanation, Logprobs, StageReport, logprobs},
+        sampling::sampler::Sampler,
+        sampling::settings::Chain,
+        sampling::verify::Verified,
         scoring::Scorer,
-        settings::Chain,
         simd_level, simd_levels,
-        sizing::{CostModel, Payoff},
-        verify::Verified,
-        vocabulary::Vocabulary,
+        speculation::draft::Draft,
+        speculation::drafter::{DraftRequest, Drafter},
+        speculation::ouroboros::{JacobiWindow, Lengthened},
+        speculation::pool::CandidatePool,
+        speculation::sizing::{CostModel, Payoff},
+        text::vocabulary::Vocabulary,
     };
     use pyo3::prelude::*;
 

@@ -1,8 +1,8 @@
 use pyo3::prelude::*;
 use tokendraw_core::scoring::{self as core, Limits, Support};
 
+use crate::arrays::rows::Table;
 use crate::errors::{require, run, run_long};
-use crate::inputs::Table;
 
 #[pyclass(module = "tokendraw._native")]
 pub struct Scorer(core::Scorer);

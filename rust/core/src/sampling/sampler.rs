@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use super::counts::Penalties;
-use super::evaluate::Choice;
-use super::feedback::{Feedback, State};
-use super::history::History;
-use super::noise::{Purpose, key};
-use super::{Breakers, Chain, Drawn, Input, LogprobRequest, Logprobs, Settings, Stage};
 use crate::error::{Result, ensure};
+use crate::sampling::draw::adaptive::{Feedback, State};
+use crate::sampling::draw::noise::{Purpose, key};
+use crate::sampling::history::History;
+use crate::sampling::history::counts::Penalties;
+use crate::sampling::pipeline::Choice;
+use crate::sampling::{Breakers, Chain, Drawn, Input, LogprobRequest, Logprobs, Settings, Stage};
 use crate::storage::{Kind, Reader, Writer};
 
 const SAVED: Kind = Kind { name: "sampler", tag: *b"tdrawSMP", version: 1 };
@@ -16,15 +16,15 @@ const SAVED: Kind = Kind { name: "sampler", tag: *b"tdrawSMP", version: 1 };
 /// Draws the tokens of one sequence. A call that fails leaves it as it was.
 #[derive(Clone)]
 pub struct Sampler {
-    pub(super) chain: Arc<Chain>,
-    pub(super) history: History,
+    pub(crate) chain: Arc<Chain>,
+    pub(crate) history: History,
     seed: u64,
     /// The feedback state after each draw that moved it, with the history's length then.
     states: Vec<(usize, State)>,
 }
 
 impl Sampler {
-    /// DRY with text breakers needs `breakers`, from [`Vocabulary::breakers`](super::Vocabulary::breakers).
+    /// DRY with text breakers needs `breakers`, from [`Vocabulary::breakers`](crate::sampling::Vocabulary::breakers).
     pub fn new(
         chain: Arc<Chain>,
         seed: u64,
@@ -63,7 +63,7 @@ impl Sampler {
         self.history().len() as u64
     }
 
-    pub(super) fn state(&self, feedback: Feedback) -> State {
+    pub(crate) fn state(&self, feedback: Feedback) -> State {
         self.states.last().map_or(feedback.initial(), |entry| entry.1)
     }
 

@@ -44,7 +44,7 @@ impl Stage {
         }
     }
 
-    pub(super) fn is_on(self, settings: &Settings) -> bool {
+    pub(crate) fn is_on(self, settings: &Settings) -> bool {
         match self {
             Self::Penalties => {
                 let neutral = settings.repeat_penalty == 1.0
@@ -66,7 +66,7 @@ impl Stage {
     }
 
     /// Whether the stage only drops tokens from the unlikely end.
-    pub(super) fn keeps_the_best(self) -> bool {
+    pub(crate) fn keeps_the_best(self) -> bool {
         matches!(
             self,
             Self::TopNSigma | Self::TopK | Self::TopP | Self::MinP | Self::Epsilon | Self::Eta
@@ -194,12 +194,12 @@ impl Default for Settings {
 
 impl Settings {
     /// Whether the penalties and DRY raise no logit.
-    pub(super) fn only_lowers(&self) -> bool {
+    pub(crate) fn only_lowers(&self) -> bool {
         let losses = [self.frequency_penalty, self.presence_penalty, self.dry_multiplier];
         self.repeat_penalty >= 1.0 && losses.iter().all(|&loss| loss >= 0.0)
     }
 
-    pub(super) fn validate(&self) -> Result<()> {
+    pub(crate) fn validate(&self) -> Result<()> {
         self.validate_numbers()?;
         self.validate_tokens()?;
         for stage in Stage::DEFAULT_ORDER {

@@ -1,0 +1,173 @@
+//! Log-probabilities of a drawn token and of the likeliest ones.
+
+use std::str::FromStr;
+
+use crate::error::{Error, Result, ensure};
+use crate::kernels::{self, Row, to_float};
+use crate::limits::{MAX_VOCABULARY, check_ids};
+use crate::math::{ln, ordinal};
+use crate::sampling::candidates::survivors::Survivors;
+use crate::sampling::{Input, Sampler, Stage};
+
+/// Which distribution is reported.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LogprobMode {
+    /// The model's own softmax.
+    Raw,
+    /// The softmax after the mask, bias, bans, penalties and DRY.
+    Adjusted,
+    /// The distribution that was drawn from.
+    Final,
+}
+
+impl FromStr for LogprobMode {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "raw" => Ok(Self::Raw),
+            "adjusted" => Ok(Self::Adjusted),
+            "final" => Ok(Self::Final),
+            _ => Err(Error::Invalid(format!(
+                "mode must be \"raw\", \"adjusted\" or \"final\", got {name:?}"
+            ))),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct LogprobRequest {
+    /// How many of the likeliest tokens to report.
+    pub top: usize,
+    pub mode: LogprobMode,
+    /// That of the whole row. Raw logprobs need it when the input holds only some ids.
+    pub logsumexp: Option<f64>,
+}
+
+/// A token with its log-probability, and the likeliest tokens with theirs.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Logprobs {
+    pub token: u32,
+    pub logprob: f64,
+    pub top_tokens: Vec<u32>,
+    pub top_logprobs: Vec<f64>,
+}
+
+/// All of a report that does not depend on the token drawn.
+pub(crate) struct Summary {
+    best: f64,
+    scale: f64,
+    log_mass: f64,
+    top: Vec<(u32, f32)>,
+}
+
+impl Summary {
+    /// Of the model's own softmax. The survivors must be the whole row, unless `logsumexp` is given.
+    pub fn raw(survivors: &mut Survivors, count: usize, logsumexp: Option<f64>) -> Result<Self> {
+        let best = survivors.best;
+        let (view, _) = survivors.split();
+        let log_mass = match logsumexp {
+            Some(logsumexp) => logsumexp - f64::from(best),
+            None => ln(kernels::row_mass(view.level, &view.blocks, view.maxima, best)),
+        };
+        ensure!(log_mass.is_finite(), "logsumexp must be finite, got {log_mass}");
+        Ok(Self::new(survivors, count, log_mass))
+    }
+
+    fn new(survivors: &mut Survivors, count: usize, log_mass: f64) -> Self {
+        let (best, scale) = (f64::from(survivors.best), survivors.scale);
+        let mut top = Vec::new();
+        if count > 0 {
+            survivors.gather_top(count.min(MAX_VOCABULARY));
+            let (view, spare) = survivors.split();
+            top.extend(spare.list.iter().map(|(index, value)| (view.token(index), value)));
+            top.sort_unstable_by_key(|&(token, value)| (!ordinal(value), token));
+        }
+        Self { best, scale, log_mass, top }
+    }
+
+    fn logprob(&self, logit: f32) -> f64 {
+        (f64::from(logit) - self.best) * self.scale - self.log_mass
+    }
+
+    fn top(&self) -> impl Iterator<Item = (u32, f64)> {
+        self.top.iter().map(|&(token, logit)| (token, self.logprob(logit)))
+    }
+
+    pub fn report(&self, token: u32, logit: f32) -> Logprobs {
+        let (top_tokens, top_logprobs) = self.top().unzip();
+        Logprobs { token, logprob: self.logprob(logit), top_tokens, top_logprobs }
+    }
+}
+
+/// The log-softmax of `row` at each of `tokens`, and the row's best token.
+pub(crate) fn log_softmax(row: Row, tokens: &[u32]) -> Result<(Vec<f64>, u32)> {
+    check_ids("tokens", tokens, row.len())?;
+    Survivors::with(row.into(), None, |survivors| {
+        let summary = Summary::raw(survivors, 1, None)?;
+        Ok((
+            tokens.iter().map(|&token| summary.logprob(survivors.value(token))).collect(),
+            summary.top[0].0,
+        ))
+    })
+}
+
+/// The log-softmax of each row at its own token.
+pub fn logprobs(rows: &[Row], tokens: &[u32]) -> Result<Vec<f64>> {
+    ensure!(
+        rows.len() == tokens.len(),
+        "logits must have one row for each of the {} tokens, got {}",
+        tokens.len(),
+        rows.len()
+    );
+    let results =
+        rows.iter().zip(tokens).map(|(&row, &token)| Ok(log_softmax(row, &[token])?.0[0]));
+    let (values, failure) = Error::partition(results);
+    failure.map_or_else(|| Ok(values.into_iter().flatten().collect()), Err)
+}
+
+/// The `k` likeliest tokens among the first `vocab_size` of `row`, each with its logit less the best.
+pub fn top_tokens(row: Row, vocab_size: usize, k: usize) -> Result<Vec<(u32, f64)>> {
+    Survivors::with(row.truncated(vocab_size).into(), None, |survivors| {
+        Ok(Summary::new(survivors, k, 0.0).top().collect())
+    })
+}
+
+impl Sampler {
+    /// Reports on `token` as the next one, from a read of its own.
+    pub(crate) fn logprobs(
+        &self,
+        input: Input,
+        token: u32,
+        request: LogprobRequest,
+    ) -> Result<Logprobs> {
+        let report = |survivors: &mut Survivors| {
+            let log_mass = ln(to_float(survivors.mass()));
+            Summary::new(survivors, request.top, log_mass).report(token, survivors.value(token))
+        };
+        match request.mode {
+            LogprobMode::Raw => {
+                ensure!(
+                    input.ids.is_none() || request.logsumexp.is_some(),
+                    "raw logprobs over ids need the whole row's logsumexp: pass it, or choose the \
+                     mode \"adjusted\" or \"final\""
+                );
+                let unmasked = Input { mask: None, ..input };
+                Survivors::with(unmasked, self.settings().vocab_size, |survivors| {
+                    let summary = Summary::raw(survivors, request.top, request.logsumexp)?;
+                    Ok(summary.report(token, survivors.value(token)))
+                })
+            }
+            LogprobMode::Adjusted => self.with_allowed(input, |survivors| {
+                let adjusting = self
+                    .chain
+                    .stages
+                    .iter()
+                    .filter(|stage| matches!(stage, Stage::Penalties | Stage::Dry));
+                adjusting.for_each(|&stage| self.apply(stage, survivors));
+                report(survivors)
+            }),
+            LogprobMode::Final => self.with_final(input, report),
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! What a sampler can say about a row beside its token.
+
+pub mod distribution;
+pub mod explain;
+pub mod logprobs;

@@ -1,0 +1,4 @@
+//! Sizing drafts by time.
+
+pub mod costs;
+pub mod draft_model;

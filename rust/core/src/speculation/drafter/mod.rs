@@ -1,0 +1,153 @@
+//! What requests share: earlier responses, recycled rows and the calibration.
+
+pub mod calibrator;
+pub mod ngrams;
+pub mod recycled;
+pub mod request;
+pub mod successors;
+
+use std::path::Path;
+
+use crate::error::{Result, ensure};
+use crate::limits::{MAX_VOCABULARY, check_ids, check_size};
+use crate::speculation::Request;
+use crate::speculation::drafter::calibrator::Mixer;
+use crate::speculation::drafter::ngrams::{Contexts, Ngrams};
+use crate::speculation::drafter::recycled::Recycled;
+use crate::storage::{Kind, Reader, Writer};
+
+const SAVED: Kind = Kind { name: "drafter", tag: *b"tdrawDFT", version: 1 };
+
+/// Stands between two responses in the text.
+const BOUNDARY: u32 = u32::MAX;
+
+/// Drafts with no model. It stays within `max_bytes` by forgetting the oldest text.
+#[derive(Clone)]
+pub struct Drafter {
+    vocab_size: usize,
+    max_bytes: usize,
+    /// The responses behind each generation of `ngrams`. A file holds these and not the counts, so
+    /// a later version can index them in its own way.
+    texts: [Vec<u32>; 2],
+    pub(crate) ngrams: Ngrams,
+    pub(crate) recycled: Recycled,
+    pub(crate) mixer: Mixer,
+}
+
+impl Drafter {
+    pub const LEAST_BYTES: usize = 1 << 16;
+    pub const MOST_BYTES: u64 = 1 << 36;
+
+    pub fn new(vocab_size: usize, max_bytes: usize) -> Result<Self> {
+        check_size("vocab_size", vocab_size, MAX_VOCABULARY)?;
+        let (least, most) = (Self::LEAST_BYTES, Self::MOST_BYTES);
+        ensure!(
+            least <= max_bytes && max_bytes as u64 <= most,
+            "max_bytes must be from {least} to {most}, got {max_bytes}"
+        );
+        let sixteenth = Self::sixteenth(max_bytes);
+        let (ngrams, recycled) = (Ngrams::new(13 * sixteenth), Recycled::new(2 * sixteenth));
+        Ok(Self {
+            vocab_size,
+            max_bytes,
+            texts: Default::default(),
+            ngrams,
+            recycled,
+            mixer: Mixer::new(),
+        })
+    }
+
+    /// The counts may take 13 of these, the recycled rows 2, and the texts 1.
+    fn sixteenth(max_bytes: usize) -> usize {
+        (max_bytes - Mixer::BYTES) / 16
+    }
+
+    /// Two texts and a copy during growth fit their share.
+    fn text_capacity(&self) -> usize {
+        1 << (Self::sixteenth(self.max_bytes) / size_of::<u32>() * 2 / 5).ilog2()
+    }
+
+    pub fn vocab_size(&self) -> usize {
+        self.vocab_size
+    }
+
+    pub fn max_bytes(&self) -> usize {
+        self.max_bytes
+    }
+
+    /// The memory in use now.
+    pub fn bytes(&self) -> usize {
+        let texts: usize = self.texts.iter().map(Vec::capacity).sum();
+        texts * size_of::<u32>() + self.ngrams.bytes() + self.recycled.bytes() + Mixer::BYTES
+    }
+
+    /// How many tokens of earlier responses it holds.
+    pub fn tokens(&self) -> usize {
+        self.texts.iter().flatten().filter(|&&token| token != BOUNDARY).count()
+    }
+
+    /// Remembers a finished request: its response, but not its prompt.
+    pub fn finish(&mut self, request: &Request) -> Result<()> {
+        check_ids("the request", request.response(), self.vocab_size)?;
+        if !request.response().is_empty() {
+            self.remember(&[request.response(), &[BOUNDARY]].concat());
+        }
+        request.hand_over(&mut self.recycled, &mut self.mixer);
+        Ok(())
+    }
+
+    fn remember(&mut self, tokens: &[u32]) {
+        let (mut start, capacity) = (self.texts[0].len(), self.text_capacity());
+        for &token in tokens {
+            if self.texts[0].len() == capacity || (token != BOUNDARY && self.ngrams.is_full()) {
+                self.age();
+                start = 0;
+            }
+            if token == BOUNDARY {
+                start = self.texts[0].len() + 1;
+            } else {
+                self.ngrams.count(&Contexts::of(&self.texts[0][start..]), token);
+            }
+            self.texts[0].push(token);
+        }
+    }
+
+    fn age(&mut self) {
+        self.ngrams.age();
+        self.texts.swap(0, 1);
+        self.texts[0].clear();
+    }
+
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut writer = Writer::new(SAVED);
+        writer.size(self.vocab_size);
+        writer.size(self.max_bytes);
+        // The generations need no mark: on loading, the older fills up at the same token again.
+        writer.list(&[&self.texts[1][..], &self.texts[0]].concat());
+        self.recycled.write(&mut writer);
+        self.mixer.write(&mut writer);
+        writer.finish()
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        Reader::parse(SAVED, bytes, |reader| {
+            let mut drafter = Self::new(reader.size()?, reader.size()?)?;
+            let text = reader.list()?;
+            text.split(|&token| token == BOUNDARY)
+                .try_for_each(|response| check_ids("its text", response, drafter.vocab_size))?;
+            drafter.recycled.read(reader, drafter.vocab_size)?;
+            drafter.mixer = Mixer::read(reader)?;
+            drafter.remember(&text);
+            Ok(drafter)
+        })
+    }
+
+    /// Replaces the file whole, or leaves it as it was.
+    pub fn save(&self, path: &Path) -> Result<()> {
+        crate::write_atomically(path, &self.to_bytes())
+    }
+
+    pub fn load(path: &Path) -> Result<Self> {
+        SAVED.load(path, Self::from_bytes)
+    }
+}

@@ -1,0 +1,89 @@
+//! Counts of what followed each context of a text, in bounded memory.
+
+use foldhash::HashMap;
+
+use crate::speculation::drafter::successors::Successors;
+
+/// The lengths of context that are counted.
+pub const ORDERS: [usize; 8] = [0, 1, 2, 3, 4, 6, 10, 20];
+pub const LONGEST: usize = ORDERS[ORDERS.len() - 1];
+
+/// A hash of each context that ends a text, the shortest first. A collision only spoils a guess.
+#[derive(Clone, Copy)]
+pub struct Contexts {
+    keys: [u64; ORDERS.len()],
+    known: usize,
+}
+
+impl Contexts {
+    pub fn of(text: &[u32]) -> Self {
+        let mut contexts = Self { keys: [0; ORDERS.len()], known: 1 };
+        let mut hash = 0x2545_f491_4f6c_dd1d_u64;
+        for (&token, length) in text.iter().rev().zip(1..=LONGEST) {
+            hash = (hash.rotate_left(29) ^ u64::from(token)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            if length == ORDERS[contexts.known] {
+                contexts.keys[contexts.known] = hash;
+                contexts.known += 1;
+            }
+        }
+        contexts
+    }
+
+    fn keys(&self) -> &[u64] {
+        &self.keys[..self.known]
+    }
+}
+
+/// How many entries fit a hash map of at most `bytes`, which holds 7 in each 8 of 2^n buckets.
+pub fn capacity_within<Entry>(bytes: usize) -> usize {
+    (1 << (bytes / (size_of::<Entry>() + 1)).max(8).ilog2()) / 8 * 7
+}
+
+pub fn map_bytes<K, V>(map: &HashMap<K, V>) -> usize {
+    map.capacity().div_ceil(7) * 8 * (size_of::<(K, V)>() + 1)
+}
+
+/// Two generations of counts. When the newer is full, the older is forgotten.
+#[derive(Clone)]
+pub struct Ngrams {
+    generations: [HashMap<u64, Successors>; 2],
+    capacity: usize,
+}
+
+impl Ngrams {
+    /// The two generations, and the copy that the newer makes as it grows, stay within `bytes`.
+    pub fn new(bytes: usize) -> Self {
+        Self {
+            generations: Default::default(),
+            capacity: capacity_within::<(u64, Successors)>(bytes / 5 * 2),
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.generations.iter().map(map_bytes).sum()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.generations[0].len() + ORDERS.len() > self.capacity
+    }
+
+    pub fn age(&mut self) {
+        self.generations.swap(0, 1);
+        self.generations[0].clear();
+    }
+
+    /// The caller ages a full table first.
+    pub fn count(&mut self, contexts: &Contexts, token: u32) {
+        for &key in contexts.keys() {
+            self.generations[0].entry(key).or_default().count(token);
+        }
+    }
+
+    /// For each order that has been seen, what followed it: in the newer generation if it is there.
+    pub fn find<'a>(&'a self, contexts: &'a Contexts) -> impl Iterator<Item = &'a Successors> {
+        contexts
+            .keys()
+            .iter()
+            .map_while(|key| self.generations.iter().find_map(|counts| counts.get(key)))
+    }
+}

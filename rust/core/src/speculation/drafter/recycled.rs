@@ -1,0 +1,132 @@
+//! The target's own likeliest tokens, kept from rows that it has already computed.
+
+use foldhash::HashMap;
+
+use crate::error::{Result, ensure};
+use crate::speculation::drafter::ngrams::{capacity_within, map_bytes};
+use crate::speculation::drafter::successors::Successors;
+use crate::storage::{Reader, Writer};
+
+/// Rows are filed under their last 1, 2 and 3 tokens.
+pub const DEPTH: usize = 3;
+const UNUSED: u32 = u32::MAX;
+
+/// A context, the last token first.
+type Key = [u32; DEPTH];
+
+fn keys(text: &[u32]) -> impl Iterator<Item = Key> {
+    text.iter().rev().take(DEPTH).enumerate().scan([UNUSED; DEPTH], |key, (place, &token)| {
+        key[place] = token;
+        Some(*key)
+    })
+}
+
+/// Two generations, of which the older is forgotten when the newer is full.
+#[derive(Clone)]
+pub struct Recycled {
+    generations: [HashMap<Key, Successors>; 2],
+    capacity: usize,
+}
+
+impl Recycled {
+    pub fn new(bytes: usize) -> Self {
+        Self {
+            generations: Default::default(),
+            capacity: capacity_within::<(Key, Successors)>(bytes / 5 * 2),
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.generations.iter().map(map_bytes).sum()
+    }
+
+    fn get(&self, key: &Key) -> Option<&Successors> {
+        self.generations.iter().find_map(|rows| rows.get(key))
+    }
+
+    fn put(&mut self, key: Key, row: Successors) {
+        if self.generations[0].len() == self.capacity {
+            self.generations.swap(0, 1);
+            self.generations[0].clear();
+        }
+        self.generations[0].insert(key, row);
+    }
+
+    /// What is known after the last 1, 2 and 3 tokens of `text`, here or else in `shared`.
+    pub fn find<'a>(
+        &'a self,
+        shared: &'a Self,
+        text: &'a [u32],
+    ) -> impl Iterator<Item = &'a Successors> {
+        keys(text).map_while(|key| self.get(&key).or_else(|| shared.get(&key)))
+    }
+
+    /// Blends the target's `shares` after `text` into what was known, by `weight`.
+    pub fn record(&mut self, shared: &Self, text: &[u32], shares: &[(u32, f32)], weight: f32) {
+        for key in keys(text) {
+            let old = self.get(&key).or_else(|| shared.get(&key));
+            let weight = if old.is_some() { weight } else { 1.0 };
+            let mut blend: Vec<_> =
+                shares.iter().map(|&(token, share)| (token, share * weight)).collect();
+            for (token, share) in old.into_iter().flat_map(Successors::iter) {
+                let share = share as f32 / Successors::FULL as f32 * (1.0 - weight);
+                match blend.iter_mut().find(|entry| entry.0 == token) {
+                    Some(entry) => entry.1 += share,
+                    None => blend.push((token, share)),
+                }
+            }
+            blend.sort_by(|a, b| b.1.total_cmp(&a.1));
+            self.put(key, Successors::from_shares(blend.into_iter()));
+        }
+    }
+
+    /// The entries of one generation, in an order that does not depend on the map's hasher.
+    fn sorted(&self, generation: usize) -> Vec<(&Key, &Successors)> {
+        let mut entries: Vec<_> = self.generations[generation].iter().collect();
+        entries.sort_unstable_by_key(|entry| entry.0);
+        entries
+    }
+
+    pub fn absorb(&mut self, other: &Self) {
+        for (&key, &row) in other.sorted(1).into_iter().chain(other.sorted(0)) {
+            self.put(key, row);
+        }
+    }
+
+    pub fn write(&self, writer: &mut Writer) {
+        for generation in 0..2 {
+            let words = |(key, row): (&Key, &Successors)| {
+                key.iter().chain(&row.slots).copied().collect::<Vec<_>>()
+            };
+            writer.list(&self.sorted(generation).into_iter().flat_map(words).collect::<Vec<_>>());
+        }
+    }
+
+    pub fn read(&mut self, reader: &mut Reader, vocab_size: usize) -> Result<()> {
+        for rows in &mut self.generations {
+            let words = reader.list()?;
+            let (entries, rest) = words.as_chunks::<{ DEPTH + Successors::SLOTS }>();
+            ensure!(
+                rest.is_empty() && entries.len() <= self.capacity,
+                "its recycled rows do not fit its size"
+            );
+            for entry in entries {
+                let slots: [u32; Successors::SLOTS] =
+                    std::array::from_fn(|place| entry[DEPTH + place]);
+                let fits = |&slot: &u32| {
+                    slot == 0
+                        || (((slot >> 8) as usize) < vocab_size && slot & Successors::FULL > 0)
+                };
+                ensure!(
+                    slots.iter().all(fits),
+                    "a recycled row holds a token outside the vocabulary"
+                );
+                rows.insert(
+                    std::array::from_fn(|place| entry[place]),
+                    Successors { slots, total: Successors::FULL },
+                );
+            }
+        }
+        Ok(())
+    }
+}

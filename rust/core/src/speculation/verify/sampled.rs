@@ -1,0 +1,109 @@
+//! The rules for a chain that was sampled from known distributions.
+
+use crate::Result;
+use crate::sampling::noise::{Purpose, keyed_uniform};
+use crate::sampling::{Distribution, Sampler, check_uniform};
+use crate::speculation::verify::{Proposal, Rows, Rule};
+
+/// Draws from `residual`, or from the target itself if rounding is all that is left of it.
+fn resample(target: &Distribution, residual: &[f64], u: f64) -> u32 {
+    let mass: f64 = residual.iter().sum();
+    if mass <= 1e-12 { target.walk(target.probs(), u) } else { target.walk(residual, u * mass) }
+}
+
+/// p / q, and 0 for a token that the draft could not have drawn.
+fn ratio(target: &Distribution, draft: &Distribution, token: u32) -> f64 {
+    let drafted = draft.prob(token);
+    if drafted > 0.0 { target.prob(token) / drafted } else { 0.0 }
+}
+
+/// One step of speculative sampling. Returns whether `token` is accepted, and the token to commit.
+pub fn rejection_sample(
+    target: &Distribution,
+    draft: &Distribution,
+    token: u32,
+    u_accept: f64,
+    u_resample: f64,
+) -> Result<(bool, u32)> {
+    check_uniform("u_accept", u_accept)?;
+    check_uniform("u_resample", u_resample)?;
+    if u_accept < ratio(target, draft, token) {
+        return Ok((true, token));
+    }
+    Ok((false, resample(target, &target.excess_over(draft, 1.0), u_resample)))
+}
+
+/// Returns the tokens to commit, and leaves `sampler` somewhere along the draft.
+pub fn decide(sampler: &mut Sampler, rows: &mut impl Rows, proposal: Proposal) -> Result<Vec<u32>> {
+    let draft = proposal.draft.tokens();
+    let end = draft.iter().position(|token| sampler.settings().eos_tokens.contains(token));
+    let last = end.map_or(usize::MAX, |end| end + 1).min(proposal.max_tokens);
+    let draft = &draft[..draft.len().min(last)];
+    let rule = if proposal.rule == Rule::Block { block } else { rejection };
+    let (accepted, replacement) = rule(sampler, rows, draft, proposal.distributions)?;
+    let mut tokens = draft[..accepted].to_vec();
+    if let Some(token) = replacement {
+        tokens.push(token);
+    } else if accepted < last {
+        tokens.push(sampler.sample(rows.input(accepted, draft)?)?);
+    }
+    Ok(tokens)
+}
+
+/// How many tokens are accepted, and what replaces the next. With no replacement all are accepted,
+/// and committed.
+type Verdict = Result<(usize, Option<u32>)>;
+
+fn rejection(
+    sampler: &mut Sampler,
+    rows: &mut dyn Rows,
+    draft: &[u32],
+    drawn_from: &[&Distribution],
+) -> Verdict {
+    for (index, &token) in draft.iter().enumerate() {
+        let input = rows.input(index, &draft[..index])?;
+        let [u_accept, u_resample] = [Purpose::Accept, Purpose::Resample]
+            .map(|purpose| keyed_uniform(sampler.seed(), purpose, sampler.position(), 0));
+        let (accepted, token) = rejection_sample(
+            &sampler.distribution(input)?,
+            drawn_from[index],
+            token,
+            u_accept,
+            u_resample,
+        )?;
+        if !accepted {
+            return Ok((index, Some(token)));
+        }
+        sampler.advance(input, Some(token), None)?;
+    }
+    Ok((draft.len(), None))
+}
+
+fn block(
+    sampler: &mut Sampler,
+    rows: &mut dyn Rows,
+    draft: &[u32],
+    drawn_from: &[&Distribution],
+) -> Verdict {
+    // This rule looks past the point where it cuts, so the next step must not meet these uniforms
+    // again: they are keyed by the step's first position, not by each token's own.
+    let (seed, start) = (sampler.seed(), sampler.position());
+    let uniform = |index: usize| keyed_uniform(seed, Purpose::BlockRule, start, index as u64);
+    let mut verdict = (0, None);
+    let mut weight = 1.0;
+    for (index, &token) in draft.iter().enumerate() {
+        let input = rows.input(index, &draft[..index])?;
+        let target = sampler.distribution(input)?;
+        let residual = target.excess_over(drawn_from[index], weight);
+        let mass: f64 = residual.iter().sum();
+        if weight == 1.0 || uniform(index + 1) < mass / (mass + (1.0 - weight)) {
+            verdict = (index, Some(resample(&target, &residual, uniform(0))));
+        }
+        weight = f64::min(1.0, weight * ratio(&target, drawn_from[index], token));
+        if weight == 0.0 {
+            return Ok(verdict);
+        }
+        sampler.advance(input, Some(token), None)?;
+    }
+    Ok(if uniform(draft.len() + 1) < weight { (draft.len(), None) } else { verdict })
+}

@@ -1,0 +1,257 @@
+use std::sync::{Mutex, MutexGuard};
+
+use numpy::PyArray1;
+use pyo3::exceptions::PyOSError;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyList, PyType};
+use tokendraw_core::sampling::{self as core, LogprobRequest, Stage};
+
+use crate::arrays::rows::{Step, Steps};
+use crate::convert::{self, Optional};
+use crate::errors::{MANY_TOKENS, run, run_long};
+use crate::locks::exclusive;
+use crate::sampling::distribution::{Distribution, id_array};
+use crate::sampling::reports::{Explanation, Logprobs};
+use crate::sampling::settings::Chain;
+use crate::sampling::verify::{HostRows, Job, Verified};
+use crate::text::vocabulary::Vocabulary;
+
+/// Draws the tokens of one sequence. A call that raises leaves it as it was.
+///
+/// `seed` is 64 bits, and None takes one from the OS. DRY with text breakers needs a `vocabulary`.
+/// A sampler serves one thread at a time.
+#[pyclass(frozen, weakref, module = "tokendraw")]
+pub struct Sampler {
+    inner: Mutex<core::Sampler>,
+    /// The settings that it was made with.
+    #[pyo3(get)]
+    settings: Py<PyAny>,
+}
+
+impl Sampler {
+    pub fn lock(&self) -> PyResult<MutexGuard<'_, core::Sampler>> {
+        exclusive("sampler", &self.inner)
+    }
+
+    /// Converts the arguments for one row, and calls the core with them.
+    #[inline]
+    fn step<T>(
+        &self,
+        logits: &Bound<PyAny>,
+        mask: Optional,
+        ids: Optional,
+        work: impl FnOnce(&mut core::Sampler, core::Input) -> tokendraw_core::Result<T>,
+    ) -> PyResult<T> {
+        let step = Step::new(logits, mask, ids)?;
+        let (input, mut sampler) = (step.input()?, self.lock()?);
+        run(|| work(&mut sampler, input))
+    }
+}
+
+#[pymethods]
+impl Sampler {
+    #[new]
+    #[pyo3(signature = (settings, seed=None, prompt=None, vocabulary=None), text_signature = "(settings, seed=None, prompt=(), vocabulary=None)")]
+    fn new(
+        settings: Bound<PyAny>,
+        seed: Optional,
+        prompt: Optional,
+        vocabulary: Optional,
+    ) -> PyResult<Self> {
+        let (py, chain) = (settings.py(), Chain::of(&settings)?);
+        let seed = match seed {
+            Some(seed) => convert::word("seed", seed)?,
+            None => getrandom::u64()
+                .map_err(|error| PyOSError::new_err(format!("the OS gave no seed: {error}")))?,
+        };
+        let prompt = prompt.map_or(Ok(Vec::new()), |prompt| convert::ids("prompt", prompt))?;
+        let vocabulary = vocabulary
+            .map(|value| {
+                convert::instance::<Vocabulary>("vocabulary", "a tokendraw.Vocabulary", value)
+            })
+            .transpose()?;
+        let needed = vocabulary.filter(|_| chain.runs(Stage::Dry));
+        let breakers = needed
+            .map(|vocabulary| vocabulary.get().breakers(py, &chain.settings().dry_breakers))
+            .transpose()?;
+        let inner = run_long(py, prompt.len() > MANY_TOKENS, || {
+            core::Sampler::new(chain, seed, &prompt, breakers)
+        })?;
+        Ok(Self { inner: inner.into(), settings: settings.unbind() })
+    }
+
+    /// Draws the next token from one row of logits, commits it and returns it.
+    ///
+    /// `mask` is an int32 bitmask or a bool array, set where a token is allowed. With `ids`, `logits`
+    /// holds only those candidates.
+    #[pyo3(signature = (logits, mask=None, ids=None))]
+    fn sample(&self, logits: &Bound<PyAny>, mask: Optional, ids: Optional) -> PyResult<u32> {
+        self.step(logits, mask, ids, |sampler, input| sampler.sample(input))
+    }
+
+    /// Draws and commits the token that `sample` would, and reports it with the `top` likeliest.
+    ///
+    /// `mode` is "raw" for the model's softmax, "adjusted" for that after the mask, bias, bans,
+    /// penalties and DRY, or "final" for the distribution drawn from. With `ids`, "raw" needs the whole
+    /// row's `logsumexp`.
+    #[pyo3(signature = (logits, top=None, mode="raw", mask=None, ids=None, logsumexp=None))]
+    #[pyo3(
+        text_signature = "($self, logits, top=5, mode='raw', mask=None, ids=None, logsumexp=None)"
+    )]
+    fn sample_with_logprobs(
+        &self,
+        logits: &Bound<PyAny>,
+        top: Optional,
+        mode: &str,
+        mask: Optional,
+        ids: Optional,
+        logsumexp: Option<f64>,
+    ) -> PyResult<Logprobs> {
+        let request = LogprobRequest {
+            top: convert::count_or("top", top, 5)?,
+            mode: run(|| mode.parse())?,
+            logsumexp,
+        };
+        self.step(logits, mask, ids, |sampler, input| sampler.sample_with_logprobs(input, request))
+            .map(Into::into)
+    }
+
+    /// Exactly what the next draw comes from. It changes nothing.
+    #[pyo3(signature = (logits, mask=None, ids=None))]
+    fn distribution(
+        &self,
+        logits: &Bound<PyAny>,
+        mask: Optional,
+        ids: Optional,
+    ) -> PyResult<Distribution> {
+        self.step(logits, mask, ids, |sampler, input| sampler.distribution(input)).map(Distribution)
+    }
+
+    /// A new float32 row after the whole chain, with removed tokens at -inf. It changes nothing.
+    #[pyo3(signature = (logits, mask=None))]
+    fn process<'py>(
+        &self,
+        logits: &Bound<'py, PyAny>,
+        mask: Optional,
+    ) -> PyResult<Bound<'py, PyArray1<f32>>> {
+        Ok(PyArray1::from_vec(
+            logits.py(),
+            self.step(logits, mask, None, |sampler, input| sampler.process(input))?,
+        ))
+    }
+
+    /// How many tokens and how much mass survive each stage. It changes nothing.
+    #[pyo3(signature = (logits, mask=None, ids=None))]
+    fn explain(
+        &self,
+        logits: &Bound<PyAny>,
+        mask: Optional,
+        ids: Optional,
+    ) -> PyResult<Explanation> {
+        self.step(logits, mask, ids, |sampler, input| sampler.explain(input)).map(Explanation)
+    }
+
+    /// Commits the accepted tokens of a draft and one more, up to an end token or `max_tokens`.
+    ///
+    /// `logits` has one row for the committed text and then one for each node. `rule` is "match",
+    /// "rejection" (the default with `draft_distributions`) or "block". `masks` is one mask a row, or a
+    /// function from the draft tokens accepted so far to the next mask. `logprobs` asks for a report on
+    /// each token, with that many of the likeliest.
+    #[pyo3(signature = (logits, draft, draft_distributions=None, rule=None, max_tokens=None, masks=None, ids=None, *, logprobs=None, mode="raw", logsumexp=None))]
+    fn verify(
+        &self,
+        logits: &Bound<PyAny>,
+        draft: &Bound<PyAny>,
+        draft_distributions: Optional,
+        rule: Option<&str>,
+        max_tokens: Optional,
+        masks: Optional,
+        ids: Optional,
+        logprobs: Optional,
+        mode: &str,
+        logsumexp: Optional,
+    ) -> PyResult<Verified> {
+        let job = Job::new(draft, draft_distributions, rule, max_tokens, logprobs, mode)?;
+        let make_mask = masks.filter(|masks| masks.is_callable());
+        let steps = Steps::new(
+            job.rows(),
+            "one for the committed text and one for each draft node",
+            logits,
+            masks.filter(|_| make_mask.is_none()),
+            ids,
+            logsumexp,
+        )?;
+        let mut rows = HostRows::new(&steps, 0, job.rows(), make_mask);
+        let mut sampler = self.lock()?;
+        run(|| job.verify(&mut sampler, &mut rows)).map(Into::into)
+    }
+
+    /// Commits tokens that came from elsewhere. Mirostat and adaptive state stay as they are.
+    fn accept(&self, tokens: &Bound<PyAny>) -> PyResult<()> {
+        let ids = convert::id_or_ids("tokens", tokens)?;
+        let sampler = &mut *self.lock()?;
+        run_long(tokens.py(), ids.len() > MANY_TOKENS, || sampler.accept(&ids))
+    }
+
+    /// Takes back the last `n` tokens and all the state that they moved. The prompt stays.
+    fn rewind(&self, n: &Bound<PyAny>) -> PyResult<()> {
+        let (count, mut sampler) = (convert::count("n", n)?, self.lock()?);
+        run(|| sampler.rewind(count))
+    }
+
+    /// A copy. With a `stream`, its seed is derived from this one's and that number.
+    #[pyo3(signature = (stream=None))]
+    fn fork(&self, py: Python, stream: Optional) -> PyResult<Self> {
+        let stream = stream.map(|stream| convert::word("stream", stream)).transpose()?;
+        Ok(Self { inner: self.lock()?.fork(stream).into(), settings: self.settings.clone_ref(py) })
+    }
+
+    /// The ids that bias, bans, penalties and DRY will change in the next row, as a sorted array.
+    fn adjusted_ids<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArray1<i64>>> {
+        let sampler = self.lock()?;
+        Ok(id_array(py, &run(|| Ok(sampler.adjusted_ids()))?))
+    }
+
+    /// The prompt and every token since, as a new list.
+    #[getter]
+    fn history<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
+        PyList::new(py, self.lock()?.history())
+    }
+
+    /// The length of the history.
+    #[getter]
+    fn position(&self) -> PyResult<usize> {
+        Ok(self.lock()?.history().len())
+    }
+
+    /// The seed in use, also when it came from the OS.
+    #[getter]
+    fn seed(&self) -> PyResult<u64> {
+        Ok(self.lock()?.seed())
+    }
+
+    fn __repr__(&self) -> String {
+        self.lock().map_or("<Sampler in use>".into(), |sampler| {
+            format!(
+                "<Sampler with seed {} at position {}>",
+                sampler.seed(),
+                sampler.history().len()
+            )
+        })
+    }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, pyo3::types::PyTuple>> {
+        let state = PyBytes::new(py, &self.lock()?.to_bytes());
+        (py.get_type::<Self>().getattr("_restore")?, (&self.settings, state)).into_pyobject(py)
+    }
+
+    /// Stored pickles name this method.
+    #[classmethod]
+    fn _restore(class: &Bound<PyType>, settings: Bound<PyAny>, state: &[u8]) -> PyResult<Self> {
+        let chain = Chain::of(&settings)?;
+        let inner = run_long(class.py(), state.len() / 4 > MANY_TOKENS, || {
+            core::Sampler::from_bytes(chain, state)
+        })?;
+        Ok(Self { inner: inner.into(), settings: settings.unbind() })
+    }
+}

@@ -1,0 +1,135 @@
+use pyo3::prelude::*;
+use pyo3::types::PyType;
+use tokendraw_core::limits::MAX_DRAFT;
+use tokendraw_core::speculation::Source;
+use tokendraw_core::speculation::tree::Tree;
+
+use crate::convert;
+use crate::errors::{require, run};
+
+/// Guessed tokens, as a chain or a tree that hangs off the committed text.
+///
+/// Parent -1 is that text, and a parent precedes its children. With no `parents` it is a chain.
+#[pyclass(frozen, eq, module = "tokendraw")]
+pub struct Draft {
+    pub tree: Tree,
+    /// For each node, the chance that it is accepted, if its maker knows.
+    #[pyo3(get)]
+    pub probs: Option<Vec<f64>>,
+    pub sources: Vec<Source>,
+}
+
+impl PartialEq for Draft {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.tree, &self.probs) == (&other.tree, &other.probs)
+    }
+}
+
+impl From<Tree> for Draft {
+    fn from(tree: Tree) -> Self {
+        Self { tree, probs: None, sources: Vec::new() }
+    }
+}
+
+impl Draft {
+    /// A `Draft`, or plain ids as a chain.
+    pub fn coerce<'py>(value: &Bound<'py, PyAny>) -> PyResult<Bound<'py, Self>> {
+        match value.cast::<Self>() {
+            Ok(draft) => Ok(draft.clone()),
+            Err(_) => Bound::new(value.py(), Self::build("draft", value, None, None)?),
+        }
+    }
+
+    fn build(
+        name: &str,
+        tokens: &Bound<PyAny>,
+        parents: Option<&Bound<PyAny>>,
+        probs: Option<&Bound<PyAny>>,
+    ) -> PyResult<Self> {
+        let len = tokens.len().unwrap_or(0);
+        require!(len <= MAX_DRAFT, "a draft may hold {MAX_DRAFT} nodes, got {len}");
+        let tokens = convert::ids(name, tokens)?;
+        let len = tokens.len();
+        require!(len <= MAX_DRAFT, "a draft may hold {MAX_DRAFT} nodes, got {len}");
+        let parent = |item: &Bound<PyAny>| {
+            Ok(convert::integer("each of parents", item)?.clamp(i32::MIN.into(), i32::MAX.into())
+                as i32)
+        };
+        let parents = parents
+            .map(|parents| {
+                convert::each("parents", "a sequence of integers", parents, MAX_DRAFT, parent)
+            })
+            .transpose()?;
+        let prob = |item: &Bound<PyAny>| convert::real("each of probs", item);
+        let probs = probs
+            .map(|probs| convert::each("probs", "a sequence of numbers", probs, MAX_DRAFT, prob))
+            .transpose()?;
+        let fits = |probs: &Vec<f64>| {
+            probs.len() == len && probs.iter().all(|prob| (0.0..=1.0).contains(prob))
+        };
+        require!(
+            probs.as_ref().is_none_or(fits),
+            "probs must hold a number from 0 to 1 for each of the {len} tokens"
+        );
+        let tree = run(|| match parents {
+            Some(parents) => Tree::new(tokens, parents),
+            None => Tree::chain(tokens),
+        })?;
+        Ok(Self { probs, ..tree.into() })
+    }
+}
+
+type Fields = (Vec<u32>, Vec<i32>, Option<Vec<f64>>);
+
+#[pymethods]
+impl Draft {
+    #[new]
+    #[pyo3(signature = (tokens, parents=None, probs=None))]
+    fn new(
+        tokens: &Bound<PyAny>,
+        parents: Option<&Bound<PyAny>>,
+        probs: Option<&Bound<PyAny>>,
+    ) -> PyResult<Self> {
+        Self::build("tokens", tokens, parents, probs)
+    }
+
+    /// The token of each node.
+    #[getter]
+    fn tokens(&self) -> &[u32] {
+        self.tree.tokens()
+    }
+
+    /// The parent of each node.
+    #[getter]
+    fn parents(&self) -> &[i32] {
+        self.tree.parents()
+    }
+
+    /// The first `n` nodes. Of a drafter's draft, they are the best draft of that size.
+    fn first(&self, n: &Bound<PyAny>) -> PyResult<Self> {
+        let n = convert::count("n", n)?;
+        let tree = self.tree.first(n);
+        let probs = self.probs.as_ref().map(|probs| probs[..tree.len()].into());
+        Ok(Self { tree, probs, sources: self.sources.iter().take(n).copied().collect() })
+    }
+
+    #[getter]
+    fn _sources(&self) -> Vec<&'static str> {
+        self.sources.iter().map(|source| source.name()).collect()
+    }
+
+    fn __len__(&self) -> usize {
+        self.tree.len()
+    }
+
+    fn __repr__(&self) -> String {
+        format!("Draft({:?}, {:?})", self.tree.tokens(), self.tree.parents())
+    }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> (Bound<'py, PyType>, Fields) {
+        (
+            py.get_type::<Self>(),
+            (self.tree.tokens().into(), self.tree.parents().into(), self.probs.clone()),
+        )
+    }
+}

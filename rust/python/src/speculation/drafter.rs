@@ -1,0 +1,145 @@
+use std::path::PathBuf;
+use std::sync::Mutex;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use tokendraw_core::Result;
+use tokendraw_core::speculation::{self as core, Guess};
+
+use crate::arrays::rows::Table;
+use crate::convert::{self, count, count_or};
+use crate::errors::{MANY_TOKENS, run, run_long};
+use crate::locks::{exclusive, shared};
+use crate::speculation::draft::Draft;
+use crate::speculation::pool::CandidatePool;
+
+/// Drafts with no model, from this request's text, earlier responses and the target's own rows.
+///
+/// Threads can share one. Past `max_bytes` the oldest text goes. One request's speed can hint at
+/// another's text, so keep a drafter for each tenant.
+#[pyclass(frozen, module = "tokendraw")]
+pub struct Drafter(Mutex<core::Drafter>);
+
+#[pymethods]
+impl Drafter {
+    #[new]
+    #[pyo3(signature = (vocab_size, max_bytes=None), text_signature = "(vocab_size, max_bytes=268435456)")]
+    fn new(vocab_size: &Bound<PyAny>, max_bytes: Option<&Bound<PyAny>>) -> PyResult<Self> {
+        let (vocab_size, max_bytes) =
+            (count("vocab_size", vocab_size)?, count_or("max_bytes", max_bytes, 1 << 28)?);
+        Ok(Self(run(|| core::Drafter::new(vocab_size, max_bytes))?.into()))
+    }
+
+    /// Begins a request. A `pool` is one more source for its drafts.
+    #[pyo3(signature = (prompt, *, pool=None))]
+    fn start(
+        this: Bound<Self>,
+        prompt: &Bound<PyAny>,
+        pool: Option<Py<CandidatePool>>,
+    ) -> PyResult<DraftRequest> {
+        let (ids, empty) = (convert::ids("prompt", prompt)?, shared(&this.get().0).start());
+        let request = run_long(this.py(), ids.len() > MANY_TOKENS / 4, || empty.with_prompt(&ids))?;
+        Ok(DraftRequest { drafter: this.unbind(), pool, inner: Some(request).into() })
+    }
+
+    /// Writes the drafter, and so the responses that it holds, to a file. An old file stays whole if that fails.
+    fn save(&self, py: Python, path: PathBuf) -> PyResult<()> {
+        let bytes = run(|| Ok(shared(&self.0).to_bytes()))?;
+        run_long(py, true, || tokendraw_core::write_atomically(&path, &bytes))
+    }
+
+    /// Reads a saved drafter. A damaged file is a ValueError.
+    #[staticmethod]
+    fn load(py: Python, path: PathBuf) -> PyResult<Self> {
+        Ok(Self(run_long(py, true, || core::Drafter::load(&path))?.into()))
+    }
+
+    /// Token ids are below this.
+    #[getter]
+    fn vocab_size(&self) -> usize {
+        shared(&self.0).vocab_size()
+    }
+
+    /// The most memory that it will take, not counting requests under way.
+    #[getter]
+    fn max_bytes(&self) -> usize {
+        shared(&self.0).max_bytes()
+    }
+
+    /// The memory that it takes now.
+    #[getter]
+    fn nbytes(&self) -> usize {
+        shared(&self.0).bytes()
+    }
+
+    /// How many tokens of earlier responses it holds.
+    #[getter]
+    fn token_count(&self) -> usize {
+        shared(&self.0).tokens()
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<Drafter of {} tokens in {} bytes>", self.token_count(), self.nbytes())
+    }
+}
+
+/// One request's use of a `Drafter`. If it is dropped unfinished, it leaves no trace there.
+#[pyclass(frozen, module = "tokendraw")]
+pub struct DraftRequest {
+    drafter: Py<Drafter>,
+    pool: Option<Py<CandidatePool>>,
+    inner: Mutex<Option<core::Request>>,
+}
+
+impl DraftRequest {
+    fn with<T>(
+        &self,
+        work: impl FnOnce(
+            &mut core::Request,
+            &mut core::Drafter,
+            Option<&core::CandidatePool>,
+        ) -> Result<T>,
+    ) -> PyResult<T> {
+        let mut held = exclusive("request", &self.inner)?;
+        let request = held
+            .as_mut()
+            .ok_or_else(|| PyValueError::new_err("this request is finished: start another"))?;
+        let pool = self.pool.as_ref().map(|pool| shared(&pool.get().0));
+        run(|| work(request, &mut shared(&self.drafter.get().0), pool.as_deref()))
+    }
+}
+
+#[pymethods]
+impl DraftRequest {
+    /// The best chain, or tree, of at most `max_nodes`, with each node's chance in `probs`.
+    #[pyo3(signature = (max_nodes, tree=false))]
+    fn propose(&self, max_nodes: &Bound<PyAny>, tree: bool) -> PyResult<Draft> {
+        let max_nodes = count("max_nodes", max_nodes)?;
+        let Guess { tree, probs, sources } =
+            self.with(|request, drafter, pool| request.propose(drafter, pool, max_nodes, tree))?;
+        Ok(Draft { tree, probs: Some(probs), sources })
+    }
+
+    /// Recycles the rows that verified `draft`, as `Sampler.verify` takes them. Call it before `accept`.
+    fn observe(&self, draft: &Bound<PyAny>, logits: &Bound<PyAny>) -> PyResult<()> {
+        let draft = Draft::coerce(draft)?;
+        Table::new("logits", logits)?.with_logits(logits.py(), |rows| {
+            self.with(|request, drafter, _| request.observe(drafter, &draft.get().tree, rows))
+        })
+    }
+
+    /// Takes in the tokens that were committed.
+    fn accept(&self, tokens: &Bound<PyAny>) -> PyResult<()> {
+        let tokens = convert::id_or_ids("tokens", tokens)?;
+        self.with(|request, drafter, pool| request.accept(drafter, pool, &tokens))
+    }
+
+    /// Ends the request. With `remember`, later requests draft from its response and its rows.
+    #[pyo3(signature = (remember=true))]
+    fn finish(&self, remember: bool) -> PyResult<()> {
+        let Some(request) = exclusive("request", &self.inner)?.take().filter(|_| remember) else {
+            return Ok(());
+        };
+        run(|| shared(&self.drafter.get().0).finish(&request))
+    }
+}

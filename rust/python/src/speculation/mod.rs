@@ -1,0 +1,7 @@
+//! Drafts, and the stores that they come from.
+
+pub mod draft;
+pub mod drafter;
+pub mod ouroboros;
+pub mod pool;
+pub mod sizing;

@@ -1,0 +1,3 @@
+//! Between token ids and text.
+
+pub mod vocabulary;
