@@ -2,7 +2,7 @@
 
 mod envelope;
 
-use tokendraw_core::sampling::{Chain, Sampler, Settings};
+use tokendraw_core::sampling::{Plan, Sampler, Settings};
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let row: Vec<f32> = (0..200).map(|token| (token % 7) as f32).collect();
@@ -13,7 +13,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
             penalty_window: Some(3),
             ..Settings::default()
         };
-        let chain = Chain::new(Settings { mirostat, adaptive_target, ..base }).unwrap();
+        let chain = Plan::new(Settings { mirostat, adaptive_target, ..base }).unwrap();
         _ = Sampler::from_bytes(chain.clone(), data);
         if let Ok(mut sampler) =
             Sampler::from_bytes(chain.clone(), &envelope::sealed(b"tdrawSMP", data))

@@ -14,7 +14,7 @@ __all__ = [
     "MAX_HISTORY",
     "MAX_VOCABULARY",
     "CandidatePool",
-    "Chain",
+    "Plan",
     "CostModel",
     "Distribution",
     "Draft",
@@ -333,7 +333,7 @@ def checked_count(name: str, value: object) -> int: ...
 def simd_levels() -> list[str]: ...
 
 @final
-class Chain:
+class Plan:
     def __new__(cls, settings: Settings) -> Self: ...
 
 @final

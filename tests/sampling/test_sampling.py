@@ -241,7 +241,7 @@ def test_one_seed_gives_one_text(final):
     subject.accept([7, 7, 7])
     subject.rewind(13)
     code = (
-        "import pickle, sys, test_sampling; "
+        "import pickle, sys; from sampling import test_sampling; "
         "print(test_sampling.text_of(pickle.load(sys.stdin.buffer), 20))"
     )
     assert run_python(code, data=pickle.dumps(subject)) == str(expected[10:])

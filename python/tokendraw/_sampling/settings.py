@@ -101,7 +101,7 @@ class Settings:
                 values[name] = _frozen(name, values[name])
         if not isinstance(self.logit_bias, _Bias):
             values["logit_bias"] = _Bias(presets.summed_bias(self.logit_bias).items())
-        values["_chain"] = _native.Chain(self)
+        values["_plan"] = _native.Plan(self)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""

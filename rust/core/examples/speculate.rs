@@ -3,8 +3,9 @@
 
 use tokendraw_core::Result;
 use tokendraw_core::sampling::noise::uniform;
-use tokendraw_core::sampling::{Chain, Input, Sampler, Settings};
+use tokendraw_core::sampling::{Input, Plan, Sampler, Settings};
 use tokendraw_core::speculation::Drafter;
+use tokendraw_core::speculation::verify::verify;
 
 const VOCAB_SIZE: usize = 50;
 
@@ -15,7 +16,7 @@ fn model(last: u32) -> Vec<f32> {
 fn main() -> Result<()> {
     let (prompt, settings) =
         ([1, 2, 3], Settings { temperature: 0.8, top_p: 0.95, ..Settings::default() });
-    let mut sampler = Sampler::new(Chain::new(settings)?, 42, &prompt, None)?;
+    let mut sampler = Sampler::new(Plan::new(settings)?, 42, &prompt, None)?;
     let drafter = Drafter::new(VOCAB_SIZE, 1 << 20)?;
     let mut request = drafter.start().with_prompt(&prompt)?;
 
@@ -26,7 +27,7 @@ fn main() -> Result<()> {
         let draft = request.propose(&drafter, None, 8, true)?.tree;
         let rows: Vec<_> = [last].iter().chain(draft.tokens()).map(|&token| model(token)).collect();
         let inputs: Vec<Input> = rows.iter().map(|row| row[..].into()).collect();
-        let verified = sampler.verify(&mut &inputs[..], &draft)?;
+        let verified = verify(&mut sampler, &mut &inputs[..], &draft)?;
         request.accept(&drafter, None, &verified.tokens)?;
         steps += 1;
     }

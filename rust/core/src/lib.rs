@@ -1,10 +1,10 @@
 //! Everything between a language model's logits and its next tokens.
 //!
 //! ```
-//! use tokendraw_core::sampling::{Chain, Sampler, Settings};
+//! use tokendraw_core::sampling::{Plan, Sampler, Settings};
 //!
-//! let chain = Chain::new(Settings { temperature: 0.8, top_k: 2, ..Settings::default() })?;
-//! let mut sampler = Sampler::new(chain, 42, &[], None)?;
+//! let plan = Plan::new(Settings { temperature: 0.8, top_k: 2, ..Settings::default() })?;
+//! let mut sampler = Sampler::new(plan, 42, &[], None)?;
 //! let token = sampler.sample(&[0.5, 3.0, 2.5, -1.0][..])?;
 //! assert!(token == 1 || token == 2);
 //! # Ok::<(), tokendraw_core::Error>(())
@@ -21,6 +21,7 @@ pub mod sampling;
 pub mod scoring;
 pub mod speculation;
 mod storage;
+pub mod text;
 
 pub use error::{Error, Result};
 pub use kernels::{Format, Mask, Row, SimdLevel};

@@ -5,7 +5,7 @@ use std::cell::Cell;
 
 use tokendraw_core::Mask;
 use tokendraw_core::sampling::noise::uniform;
-use tokendraw_core::sampling::{Chain, Input, Sampler, Settings};
+use tokendraw_core::sampling::{Input, Plan, Sampler, Settings};
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
 
@@ -55,7 +55,7 @@ fn a_steady_sample_allocates_nothing() {
         Settings { mirostat: 2, ..base() },
         Settings { adaptive_target: Some(0.3), ..base() },
     ] {
-        let mut sampler = Sampler::new(Chain::new(settings).unwrap(), 5, &[1, 2, 3], None).unwrap();
+        let mut sampler = Sampler::new(Plan::new(settings).unwrap(), 5, &[1, 2, 3], None).unwrap();
         // Going over the same steps again leaves out the growth of the history and the scratch space.
         let counts = [0; 4].map(|_| {
             let before = ALLOCATIONS.get();

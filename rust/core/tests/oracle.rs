@@ -6,7 +6,7 @@ use std::f64::consts::LN_2;
 
 use support::{Dice, Layout, check_paths_agree, check_random_calls};
 use tokendraw_core::sampling::{
-    Chain, LogprobMode, LogprobRequest, PromptScope, Sampler, Settings, Stage,
+    LogprobMode, LogprobRequest, Plan, PromptScope, Sampler, Settings, Stage,
 };
 
 /// `ORACLE_SCALE=100` runs a hundred times the cases.
@@ -61,7 +61,7 @@ fn a_long_history_draws_from_the_distribution_of_the_whole_row() {
         let mut prompt: Vec<_> =
             (0..dice.pick(&[1500, 6000])).map(|_| dice.below(vocab_size) as u32).collect();
         prompt.extend_from_within(100..104);
-        let sampler = Sampler::new(Chain::new(settings).unwrap(), seed, &prompt, None).unwrap();
+        let sampler = Sampler::new(Plan::new(settings).unwrap(), seed, &prompt, None).unwrap();
         let layout = Layout::random(&mut dice, vocab_size);
         if sampler.distribution(layout.input()).is_ok() {
             (0..4).for_each(|stream| _ = check_paths_agree(&sampler.fork(Some(stream)), &layout));
@@ -93,7 +93,7 @@ fn mirostat_steers_by_the_mass_that_its_cut_leaves() {
         let tau = 8.0 + 20.0 * dice.unit();
         let settings =
             Settings { mirostat: 2, mirostat_tau: tau, mirostat_eta: 1.0, ..Settings::default() };
-        let mut sampler = Sampler::new(Chain::new(settings).unwrap(), seed, &[], None).unwrap();
+        let mut sampler = Sampler::new(Plan::new(settings).unwrap(), seed, &[], None).unwrap();
         let mut row: Vec<_> = (0..4000).map(|_| -20.0 - 20.0 * dice.unit() as f32).collect();
         row[0] = 0.0;
         let request = LogprobRequest { top: 0, mode: LogprobMode::Final, logsumexp: None };

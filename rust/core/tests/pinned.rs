@@ -2,7 +2,7 @@
 //! that run only the core.
 
 use tokendraw_core::SimdLevel;
-use tokendraw_core::sampling::{Chain, Sampler, Settings, with_simd_level};
+use tokendraw_core::sampling::{Plan, Sampler, Settings, with_simd_level};
 
 fn pinned_row(step: u64) -> Vec<f32> {
     let logit =
@@ -68,8 +68,7 @@ fn every_instruction_set_gives_the_pinned_tokens() {
     ] {
         for level in SimdLevel::available() {
             let mut sampler =
-                Sampler::new(Chain::new(settings.clone()).unwrap(), 2026, &[1, 2, 3], None)
-                    .unwrap();
+                Sampler::new(Plan::new(settings.clone()).unwrap(), 2026, &[1, 2, 3], None).unwrap();
             let draw = |step| sampler.sample(&pinned_row(step)[..]).unwrap();
             assert_eq!(with_simd_level(level, || (0..16).map(draw).collect::<Vec<_>>()), expected);
         }

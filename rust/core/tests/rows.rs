@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 use tokendraw_core::sampling::noise::uniform;
 use tokendraw_core::sampling::{
-    Chain, Input, Sampler, Settings, logprobs, top_tokens, with_simd_level,
+    Input, Plan, Sampler, Settings, logprobs, top_tokens, with_simd_level,
 };
 use tokendraw_core::{Error, Format, Mask, Row, SimdLevel};
 
@@ -20,7 +20,7 @@ fn encode(values: &[f32], format: Format) -> Vec<u8> {
 }
 
 fn sampler(settings: Settings) -> Sampler {
-    Sampler::new(Chain::new(settings).unwrap(), 42, &[], None).unwrap()
+    Sampler::new(Plan::new(settings).unwrap(), 42, &[], None).unwrap()
 }
 
 fn everywhere(check: impl Fn()) {

@@ -36,7 +36,7 @@ mod _native {
         sampling::distribution::{Distribution, rejection_sample, uniform},
         sampling::reports::{Explanation, Logprobs, StageReport, logprobs},
         sampling::sampler::Sampler,
-        sampling::settings::Chain,
+        sampling::settings::Plan,
         sampling::verify::Verified,
         scoring::Scorer,
         simd_level, simd_levels,

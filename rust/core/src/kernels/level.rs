@@ -1,3 +1,4 @@
+use std::cell::Cell;
 use std::sync::OnceLock;
 
 use fearless_simd::Level;
@@ -9,6 +10,16 @@ use crate::{Error, Result};
 pub struct SimdLevel {
     name: &'static str,
     pub(super) proof: Level,
+}
+
+thread_local!(static FORCED: Cell<Option<SimdLevel>> = const { Cell::new(None) });
+
+/// Runs `work` with this thread's sampling on the given instruction set, to compare them.
+pub fn with_simd_level<T>(level: SimdLevel, work: impl FnOnce() -> T) -> T {
+    let before = FORCED.replace(Some(level));
+    let result = work();
+    FORCED.set(before);
+    result
 }
 
 impl SimdLevel {
@@ -40,6 +51,10 @@ impl SimdLevel {
             })
         };
         CHOSEN.get_or_init(choose).clone().map_err(Error::Invalid)
+    }
+
+    pub(crate) fn current() -> Result<Self> {
+        FORCED.get().map_or_else(Self::chosen, Ok)
     }
 
     /// "avx512", "avx2", "neon" or "scalar".

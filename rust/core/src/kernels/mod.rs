@@ -15,7 +15,7 @@ mod sums;
 
 pub use blocks::{BLOCK, Blocks, Overlay};
 pub use edit::edit;
-pub use level::SimdLevel;
+pub use level::{SimdLevel, with_simd_level};
 pub use row::{Format, Mask, Row};
 pub use scan::{block_maxima, largest, map_indexed, smallest};
 pub use select::{Cut, List, Order, count, first_at_least, gather, leaders, visit_block};

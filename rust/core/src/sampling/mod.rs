@@ -1,8 +1,12 @@
-//! From a row of logits to a token: settings, the stages, the noise and the sampler.
+//! From a row of logits to a token.
+//!
+//! [`Settings`] become a [`Plan`]. For each row, a [`Sampler`] runs that plan's stages over the
+//! candidates, with its history, and draws one.
 
 mod candidates;
 mod draw;
 mod history;
+pub mod noise;
 mod pipeline;
 mod plan;
 mod reports;
@@ -10,17 +14,18 @@ mod sampler;
 mod settings;
 mod stages;
 mod workers;
+mod workspace;
 
 pub use candidates::input::Input;
-pub use candidates::survivors::with_simd_level;
-pub use draw::noise;
-pub use history::breakers::{Breakers, Encode, Vocabulary};
-pub use plan::Chain;
+pub use history::breakers::{BreakerTables, Breakers, Encode};
+pub use plan::Plan;
 pub use reports::distribution::Distribution;
 pub(crate) use reports::distribution::check_uniform;
 pub use reports::explain::{Explanation, StageReport};
 pub(crate) use reports::logprobs::log_softmax;
 pub use reports::logprobs::{LogprobMode, LogprobRequest, Logprobs, logprobs, top_tokens};
-pub use sampler::Sampler;
+pub use sampler::{Drawn, Sampler};
 pub use settings::{Breaker, PromptScope, Settings, Stage};
-pub use workers::{Drawn, OnError, Workers};
+pub use workers::{OnError, Workers};
+
+pub use crate::kernels::with_simd_level;

@@ -1,71 +1,83 @@
+//! From validated settings to the stages that run, and the work that can be skipped.
+
 use std::sync::Arc;
 
-use crate::Result;
-use crate::sampling::draw::early::Tail;
-use crate::sampling::draw::shortlist::FirstCut;
-use crate::sampling::{Settings, Stage};
+use super::draw::adaptive::AdaptiveDraw;
+use super::draw::deferred::DeferredCut;
+use super::draw::early::EarlyDraw;
+use super::draw::shortlist::Shortlist;
+use super::settings::{Settings, Stage};
+use super::stages::Active;
+use super::stages::rule::Effect;
+use crate::error::{Result, ensure};
 
-/// Settings that were validated, with the plan for running them. Samplers share one.
+/// Samplers share one. It knows a stage only by the effect that the stage declares.
 #[derive(Debug)]
-pub struct Chain {
-    pub(crate) settings: Settings,
+pub struct Plan {
+    pub(super) settings: Settings,
     /// The stages that are on, in order.
-    pub(crate) stages: Vec<Stage>,
-    /// The same, less those that cannot change a greedy result.
-    pub(crate) needed: Vec<Stage>,
-    /// A stage whose cut need not be found, since testing the drawn token against it is enough.
-    pub(crate) deferred: Option<Stage>,
-    pub(crate) first_cut: Option<FirstCut>,
-    pub(crate) tail: Option<Tail>,
+    pub(super) stages: Vec<Active>,
+    /// The same, less those that cannot change the result.
+    pub(super) needed: Vec<Active>,
+    /// Those that change logits by the text.
+    pub(super) adjusting: Vec<Active>,
+    pub(super) adaptive: Option<AdaptiveDraw>,
+    pub(super) shortlist: Option<Shortlist>,
+    pub(super) early_draw: Option<EarlyDraw>,
+    pub(super) deferred: Option<DeferredCut>,
     /// The highest id that bias or bans name. A full row must reach it.
-    pub(crate) highest_named: Option<(u32, &'static str)>,
+    pub(super) highest_named: Option<(u32, &'static str)>,
 }
 
-impl Chain {
+impl Plan {
     pub fn new(settings: Settings) -> Result<Arc<Self>> {
         settings.validate()?;
-        let stages: Vec<_> =
-            settings.order.iter().copied().filter(|stage| stage.is_on(&settings)).collect();
-        let fixed_temperature = settings.dynatemp_range == 0.0;
-        let greedy = fixed_temperature && settings.temperature <= 0.0;
-
-        let mut needed = stages.clone();
-        if greedy {
-            let before = stages.iter().take_while(|stage| **stage != Stage::Temperature).count();
-            let idle =
-                stages[..before].iter().rev().take_while(|stage| stage.keeps_the_best()).count();
-            needed.drain(before - idle..before);
+        for stage in Stage::DEFAULT_ORDER {
+            ensure!(
+                settings.order.contains(&stage) || Active::new(stage, &settings).is_none(),
+                "order must name every stage that is on, but {:?} is missing",
+                stage.name()
+            );
         }
-
-        let commutes = |nucleus: Stage, later: &Stage| match later {
-            Stage::Temperature => fixed_temperature && !greedy,
-            Stage::MinP => nucleus == Stage::TopP && settings.min_keep <= 1,
-            _ => false,
-        };
-        let plain_draw = settings.mirostat == 0 && settings.adaptive_target.is_none();
-        let deferred = needed
-            .iter()
-            .rposition(|stage| matches!(stage, Stage::TopP | Stage::Typical))
-            .filter(|&at| {
-                plain_draw && needed[at + 1..].iter().all(|later| commutes(needed[at], later))
-            })
-            .map(|at| needed[at]);
-
+        let stages: Vec<_> =
+            settings.order.iter().filter_map(|&stage| Active::new(stage, &settings)).collect();
+        let needed = without_idle_cuts(&stages);
+        // An adaptive draw needs every survivor, so it can take no short cut to the winner.
+        let adaptive = AdaptiveDraw::new(&settings);
+        let early_draw = EarlyDraw::plan(&needed).filter(|_| adaptive.is_none());
+        let start = early_draw.map_or(0, |early| early.start);
         let biased = settings.logit_bias.iter().map(|&(token, _)| (token, "logit_bias"));
         let banned =
             settings.banned_sequences.iter().flatten().map(|&token| (token, "banned_sequences"));
-        let highest_named = biased.chain(banned).max();
-        let first_cut = FirstCut::find(&settings, &needed);
-        let tail = plain_draw.then(|| Tail::find(&settings, &needed)).flatten();
-        Ok(Arc::new(Self { settings, stages, needed, deferred, first_cut, tail, highest_named }))
+        Ok(Arc::new(Self {
+            adjusting: stages
+                .iter()
+                .filter(|stage| stage.adjustment().is_some())
+                .cloned()
+                .collect(),
+            shortlist: Shortlist::plan(&needed),
+            deferred: DeferredCut::plan(&needed)
+                .filter(|cut| adaptive.is_none() && cut.place >= start),
+            highest_named: biased.chain(banned).max(),
+            settings,
+            stages,
+            needed,
+            adaptive,
+            early_draw,
+        }))
     }
 
     pub fn settings(&self) -> &Settings {
         &self.settings
     }
+}
 
-    /// Whether `stage` is on.
-    pub fn runs(&self, stage: Stage) -> bool {
-        self.stages.contains(&stage)
-    }
+/// Beside a stage that keeps only the best token, a cut that keeps it too does nothing.
+fn without_idle_cuts(stages: &[Active]) -> Vec<Active> {
+    let is_greedy = |stage: &Active| matches!(stage.effect(), Effect::KeepsTop(1));
+    let Some(greedy) = stages.iter().position(is_greedy) else { return stages.into() };
+    let matters = |stage: &Active| !stage.effect().keeps_the_best();
+    let before = stages[..greedy].iter().rposition(matters).map_or(0, |last| last + 1);
+    let after = stages[greedy + 1..].iter().filter(|stage| matters(stage));
+    stages[..before].iter().chain([&stages[greedy]]).chain(after).cloned().collect()
 }

@@ -2,52 +2,60 @@
 
 use std::sync::Arc;
 
+use super::candidates::input::Input;
+use super::draw::adaptive::AdaptiveDraw;
+use super::history::History;
+use super::history::breakers::Breakers;
+use super::noise::{Purpose, key};
+use super::pipeline::{Choice, Pipeline};
+use super::plan::Plan;
+use super::reports::distribution::Distribution;
+use super::reports::explain::Explanation;
+use super::reports::logprobs::{LogprobRequest, Logprobs};
+use super::settings::Settings;
 use crate::error::{Result, ensure};
-use crate::sampling::draw::adaptive::{Feedback, State};
-use crate::sampling::draw::noise::{Purpose, key};
-use crate::sampling::history::History;
-use crate::sampling::history::counts::Penalties;
-use crate::sampling::pipeline::Choice;
-use crate::sampling::{Breakers, Chain, Drawn, Input, LogprobRequest, Logprobs, Settings, Stage};
 use crate::storage::{Kind, Reader, Writer};
+
+/// A token, with its report if one was requested.
+pub type Drawn = (u32, Option<Logprobs>);
 
 const SAVED: Kind = Kind { name: "sampler", tag: *b"tdrawSMP", version: 1 };
 
 /// Draws the tokens of one sequence. A call that fails leaves it as it was.
 #[derive(Clone)]
 pub struct Sampler {
-    pub(crate) chain: Arc<Chain>,
-    pub(crate) history: History,
+    plan: Arc<Plan>,
+    history: History,
     seed: u64,
-    /// The feedback state after each draw that moved it, with the history's length then.
-    states: Vec<(usize, State)>,
+    /// The adaptive draw after each token that moved it, with the history's length then.
+    states: Vec<(usize, AdaptiveDraw)>,
 }
 
 impl Sampler {
     /// DRY with text breakers needs `breakers`, from [`Vocabulary::breakers`](crate::sampling::Vocabulary::breakers).
     pub fn new(
-        chain: Arc<Chain>,
+        plan: Arc<Plan>,
         seed: u64,
         prompt: &[u32],
         breakers: Option<Arc<Breakers>>,
     ) -> Result<Self> {
         let breakers = match breakers {
             Some(breakers) => breakers,
-            None if chain.runs(Stage::Dry) => {
-                Breakers::without_vocabulary(&chain.settings.dry_breakers)?.into()
+            None if plan.settings.has_dry() => {
+                Breakers::without_vocabulary(&plan.settings.dry_breakers)?.into()
             }
             None => Arc::default(),
         };
         Ok(Self {
-            history: History::new(&chain, prompt, breakers)?,
-            chain,
+            history: History::new(&plan.settings, prompt, breakers)?,
+            plan,
             seed,
             states: Vec::new(),
         })
     }
 
     pub fn settings(&self) -> &Settings {
-        &self.chain.settings
+        &self.plan.settings
     }
 
     pub fn seed(&self) -> u64 {
@@ -60,11 +68,27 @@ impl Sampler {
     }
 
     pub(crate) fn position(&self) -> u64 {
-        self.history().len() as u64
+        self.history.position()
     }
 
-    pub(crate) fn state(&self, feedback: Feedback) -> State {
-        self.states.last().map_or(feedback.initial(), |entry| entry.1)
+    fn pipeline(&self) -> Pipeline<'_> {
+        let adaptive = self.states.last().map(|entry| entry.1).or(self.plan.adaptive);
+        Pipeline { plan: &self.plan, history: &self.history, seed: self.seed, adaptive }
+    }
+
+    /// Exactly what the next draw comes from.
+    pub fn distribution<'a>(&self, input: impl Into<Input<'a>>) -> Result<Distribution> {
+        self.pipeline().distribution(input.into())
+    }
+
+    /// The row after every stage, with removed tokens at -inf. Its softmax is the distribution.
+    pub fn process<'a>(&self, input: impl Into<Input<'a>>) -> Result<Vec<f32>> {
+        self.pipeline().process(input.into())
+    }
+
+    /// Shows what survives each stage.
+    pub fn explain<'a>(&self, input: impl Into<Input<'a>>) -> Result<Explanation> {
+        self.pipeline().explain(input.into())
     }
 
     /// Draws the next token and commits it.
@@ -89,9 +113,9 @@ impl Sampler {
         given: Option<u32>,
         request: Option<LogprobRequest>,
     ) -> Result<Drawn> {
-        let Choice { token, state, logprobs } = self.choose(input, given, request)?;
+        let Choice { token, adaptive, logprobs } = self.pipeline().choose(input, given, request)?;
         self.history.extend(&[token]);
-        self.states.extend(state.map(|state| (self.history.tokens().len(), state)));
+        self.states.extend(adaptive.map(|state| (self.history.tokens().len(), state)));
         Ok((token, logprobs))
     }
 
@@ -133,17 +157,7 @@ impl Sampler {
 
     /// The ids, ascending, that bias, bans, penalties and DRY will change in the next row.
     pub fn adjusted_ids(&self) -> Vec<u32> {
-        let (settings, history) = (self.settings(), &self.history);
-        let mut ids: Vec<_> = (settings.logit_bias.iter().map(|entry| entry.0))
-            .chain(history.banned(settings))
-            .chain(history.penalised(Penalties::of(settings)).map(|entry| entry.0))
-            .chain(
-                history.dry_losses(settings, &mut Default::default()).iter().map(|entry| entry.0),
-            )
-            .collect();
-        ids.sort_unstable();
-        ids.dedup();
-        ids
+        self.pipeline().adjusted_ids()
     }
 
     /// All of this sampler but its settings, in a versioned form.
@@ -159,31 +173,29 @@ impl Sampler {
         writer.size(self.states.len());
         for (len, state) in &self.states {
             writer.size(*len);
-            state.iter().for_each(|value| writer.u64(value.to_bits()));
+            state.saved().iter().for_each(|value| writer.u64(value.to_bits()));
         }
         writer.finish()
     }
 
     /// Reads what `to_bytes` wrote, for the same settings.
-    pub fn from_bytes(chain: Arc<Chain>, bytes: &[u8]) -> Result<Self> {
+    pub fn from_bytes(plan: Arc<Plan>, bytes: &[u8]) -> Result<Self> {
         Reader::parse(SAVED, bytes, |reader| {
             let (seed, prompt, generated) = (reader.u64()?, reader.list()?, reader.list()?);
             let breakers =
                 (0..reader.count()?).map(|_| reader.list()).collect::<Result<Vec<_>>>()?;
-            let mut sampler =
-                Self::new(chain, seed, &prompt, Some(Breakers::new(breakers).into()))?;
+            let mut sampler = Self::new(plan, seed, &prompt, Some(Breakers::new(breakers).into()))?;
             sampler.accept(&generated)?;
             for _ in 0..reader.count()? {
                 let (len, state) =
                     (reader.size()?, [reader.u64()?, reader.u64()?].map(f64::from_bits));
                 let earlier = sampler.states.last().map_or(prompt.len(), |entry| entry.0);
-                let usable = Feedback::of(sampler.settings())
-                    .is_some_and(|feedback| feedback.can_reach(state));
+                let state = sampler.plan.adaptive.and_then(|draw| draw.restored(state));
                 ensure!(
-                    earlier < len && len <= sampler.history().len() && usable,
+                    earlier < len && len <= sampler.history().len() && state.is_some(),
                     "its state does not fit its history and settings"
                 );
-                sampler.states.push((len, state));
+                sampler.states.extend(state.map(|state| (len, state)));
             }
             Ok(sampler)
         })

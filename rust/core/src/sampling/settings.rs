@@ -5,7 +5,7 @@ use std::str::FromStr;
 use crate::error::{Error, Result, ensure};
 use crate::limits::{MAX_BREAKERS, MAX_VOCABULARY, check_ids, check_size};
 
-/// A step of the chain whose place in the order can be chosen.
+/// A step of sampling whose place in the order can be chosen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Stage {
@@ -42,35 +42,6 @@ impl Stage {
             Self::Eta => "eta",
             Self::Xtc => "xtc",
         }
-    }
-
-    pub(crate) fn is_on(self, settings: &Settings) -> bool {
-        match self {
-            Self::Penalties => {
-                let neutral = settings.repeat_penalty == 1.0
-                    && settings.frequency_penalty == 0.0
-                    && settings.presence_penalty == 0.0;
-                !neutral && settings.penalty_window != Some(0)
-            }
-            Self::Dry => settings.dry_multiplier != 0.0 && settings.dry_window != Some(0),
-            Self::Temperature => settings.temperature != 1.0 || settings.dynatemp_range > 0.0,
-            Self::TopNSigma => settings.top_n_sigma > 0.0,
-            Self::TopK => settings.top_k > 0,
-            Self::TopP => settings.top_p < 1.0,
-            Self::MinP => settings.min_p > 0.0,
-            Self::Typical => settings.typical_p < 1.0,
-            Self::Epsilon => settings.epsilon_cutoff > 0.0,
-            Self::Eta => settings.eta_cutoff > 0.0,
-            Self::Xtc => settings.xtc_probability > 0.0,
-        }
-    }
-
-    /// Whether the stage only drops tokens from the unlikely end.
-    pub(crate) fn keeps_the_best(self) -> bool {
-        matches!(
-            self,
-            Self::TopNSigma | Self::TopK | Self::TopP | Self::MinP | Self::Epsilon | Self::Eta
-        )
     }
 }
 
@@ -193,10 +164,15 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// Whether the penalties and DRY raise no logit.
-    pub(crate) fn only_lowers(&self) -> bool {
-        let losses = [self.frequency_penalty, self.presence_penalty, self.dry_multiplier];
-        self.repeat_penalty >= 1.0 && losses.iter().all(|&loss| loss >= 0.0)
+    pub fn has_penalties(&self) -> bool {
+        let neutral = self.repeat_penalty == 1.0
+            && self.frequency_penalty == 0.0
+            && self.presence_penalty == 0.0;
+        !neutral && self.penalty_window != Some(0)
+    }
+
+    pub fn has_dry(&self) -> bool {
+        self.dry_multiplier != 0.0 && self.dry_window != Some(0)
     }
 
     pub(crate) fn validate(&self) -> Result<()> {
@@ -206,10 +182,6 @@ impl Settings {
             let (name, times) =
                 (stage.name(), self.order.iter().filter(|other| **other == stage).count());
             ensure!(times <= 1, "order must name each stage once, got {name:?} {times} times");
-            ensure!(
-                times == 1 || !stage.is_on(self),
-                "order must name every stage that is on, but {name:?} is missing"
-            );
         }
         Ok(())
     }

@@ -4,11 +4,10 @@ use std::sync::{Mutex, PoisonError};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use crate::sampling::{Input, LogprobRequest, Logprobs, Sampler};
+use super::candidates::input::Input;
+use super::reports::logprobs::LogprobRequest;
+use super::sampler::{Drawn, Sampler};
 use crate::{Error, Result};
-
-/// A token, with its report if one was requested.
-pub type Drawn = (u32, Option<Logprobs>);
 
 /// What a bad row does to its batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,7 +7,7 @@ mod trials;
 pub use cases::{Dice, Layout};
 use oracle::{Oracle, initial_state, next_state};
 use tokendraw_core::sampling::noise::Noise;
-use tokendraw_core::sampling::{Chain, LogprobMode, LogprobRequest, Sampler, with_simd_level};
+use tokendraw_core::sampling::{LogprobMode, LogprobRequest, Plan, Sampler, with_simd_level};
 use tokendraw_core::{Error, SimdLevel};
 pub use trials::{check_draw_above_min_p, check_draw_before_penalties};
 
@@ -16,10 +16,10 @@ pub fn check_random_calls(dice: &mut Dice, sizes: &[usize]) -> usize {
     let vocab_size = dice.pick(sizes);
     let settings = dice.settings(vocab_size);
     let prompt_len = dice.below(30);
-    let chain = Chain::new(settings.clone()).unwrap();
+    let plan = Plan::new(settings.clone()).unwrap();
     let mut history = dice.tokens(vocab_size, prompt_len);
     let mut sampler =
-        Sampler::new(chain.clone(), dice.below(1 << 50) as u64, &history, None).unwrap();
+        Sampler::new(plan.clone(), dice.below(1 << 50) as u64, &history, None).unwrap();
     // The state at each length of the history, while the oracle can follow it.
     let mut states = vec![Some(initial_state(&settings)); prompt_len + 1];
     let mut judged = 0;
@@ -37,7 +37,7 @@ pub fn check_random_calls(dice: &mut Dice, sizes: &[usize]) -> usize {
                 sampler.rewind(count).unwrap();
                 history.truncate(history.len() - count);
             }
-            2 => sampler = Sampler::from_bytes(chain.clone(), &sampler.to_bytes()).unwrap(),
+            2 => sampler = Sampler::from_bytes(plan.clone(), &sampler.to_bytes()).unwrap(),
             _ => {
                 let layout = Layout::random(dice, vocab_size);
                 let mut oracle = Oracle::new(&settings, &history, prompt_len, &layout.seen);

@@ -1,6 +1,6 @@
 //! Draws that skip work, against the distribution, which does it all and which the oracle checks.
 
-use tokendraw_core::sampling::{Chain, PromptScope, Sampler, Settings, Stage};
+use tokendraw_core::sampling::{Plan, PromptScope, Sampler, Settings, Stage};
 
 use super::{Dice, Layout, check_paths_agree};
 
@@ -18,8 +18,8 @@ fn plain_cuts(dice: &mut Dice) -> Settings {
 }
 
 fn check_draws(dice: &mut Dice, settings: Settings, prompt: &[u32], vocab_size: usize) {
-    let chain = Chain::new(Settings { vocab_size: Some(vocab_size), ..settings }).unwrap();
-    let sampler = Sampler::new(chain, dice.below(1 << 50) as u64, prompt, None).unwrap();
+    let plan = Plan::new(Settings { vocab_size: Some(vocab_size), ..settings }).unwrap();
+    let sampler = Sampler::new(plan, dice.below(1 << 50) as u64, prompt, None).unwrap();
     let layout = Layout::random(dice, vocab_size);
     if sampler.distribution(layout.input()).is_ok() {
         (0..6).for_each(|stream| _ = check_paths_agree(&sampler.fork(Some(stream)), &layout));

@@ -4,7 +4,7 @@ use numpy::PyArray1;
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList, PyType};
-use tokendraw_core::sampling::{self as core, LogprobRequest, Stage};
+use tokendraw_core::sampling::{self as core, LogprobRequest};
 
 use crate::arrays::rows::{Step, Steps};
 use crate::convert::{self, Optional};
@@ -12,7 +12,7 @@ use crate::errors::{MANY_TOKENS, run, run_long};
 use crate::locks::exclusive;
 use crate::sampling::distribution::{Distribution, id_array};
 use crate::sampling::reports::{Explanation, Logprobs};
-use crate::sampling::settings::Chain;
+use crate::sampling::settings::Plan;
 use crate::sampling::verify::{HostRows, Job, Verified};
 use crate::text::vocabulary::Vocabulary;
 
@@ -58,7 +58,7 @@ impl Sampler {
         prompt: Optional,
         vocabulary: Optional,
     ) -> PyResult<Self> {
-        let (py, chain) = (settings.py(), Chain::of(&settings)?);
+        let (py, plan) = (settings.py(), Plan::of(&settings)?);
         let seed = match seed {
             Some(seed) => convert::word("seed", seed)?,
             None => getrandom::u64()
@@ -70,12 +70,12 @@ impl Sampler {
                 convert::instance::<Vocabulary>("vocabulary", "a tokendraw.Vocabulary", value)
             })
             .transpose()?;
-        let needed = vocabulary.filter(|_| chain.runs(Stage::Dry));
+        let needed = vocabulary.filter(|_| plan.settings().has_dry());
         let breakers = needed
-            .map(|vocabulary| vocabulary.get().breakers(py, &chain.settings().dry_breakers))
+            .map(|vocabulary| vocabulary.get().breakers(py, &plan.settings().dry_breakers))
             .transpose()?;
         let inner = run_long(py, prompt.len() > MANY_TOKENS, || {
-            core::Sampler::new(chain, seed, &prompt, breakers)
+            core::Sampler::new(plan, seed, &prompt, breakers)
         })?;
         Ok(Self { inner: inner.into(), settings: settings.unbind() })
     }
@@ -127,7 +127,7 @@ impl Sampler {
         self.step(logits, mask, ids, |sampler, input| sampler.distribution(input)).map(Distribution)
     }
 
-    /// A new float32 row after the whole chain, with removed tokens at -inf. It changes nothing.
+    /// A new float32 row after every stage, with removed tokens at -inf. It changes nothing.
     #[pyo3(signature = (logits, mask=None))]
     fn process<'py>(
         &self,
@@ -248,9 +248,9 @@ impl Sampler {
     /// Stored pickles name this method.
     #[classmethod]
     fn _restore(class: &Bound<PyType>, settings: Bound<PyAny>, state: &[u8]) -> PyResult<Self> {
-        let chain = Chain::of(&settings)?;
+        let plan = Plan::of(&settings)?;
         let inner = run_long(class.py(), state.len() / 4 > MANY_TOKENS, || {
-            core::Sampler::from_bytes(chain, state)
+            core::Sampler::from_bytes(plan, state)
         })?;
         Ok(Self { inner: inner.into(), settings: settings.unbind() })
     }

@@ -10,14 +10,12 @@ use crate::errors::{require, run, wrong_type};
 
 /// The validated form of a `tokendraw.Settings`.
 #[pyclass(frozen, module = "tokendraw._native")]
-pub struct Chain(Arc<core::Chain>);
+pub struct Plan(Arc<core::Plan>);
 
-impl Chain {
-    pub fn of(settings: &Bound<PyAny>) -> PyResult<Arc<core::Chain>> {
-        let chain =
-            settings.getattr("_chain").ok().and_then(|chain| chain.cast_into::<Self>().ok());
-        chain
-            .map(|chain| chain.get().0.clone())
+impl Plan {
+    pub fn of(settings: &Bound<PyAny>) -> PyResult<Arc<core::Plan>> {
+        let plan = settings.getattr("_plan").ok().and_then(|plan| plan.cast_into::<Self>().ok());
+        plan.map(|plan| plan.get().0.clone())
             .ok_or_else(|| wrong_type("settings", "a tokendraw.Settings", settings))
     }
 }
@@ -85,7 +83,7 @@ fn scope(name: &str, value: &Bound<PyAny>) -> PyResult<PromptScope> {
 }
 
 #[pymethods]
-impl Chain {
+impl Plan {
     #[new]
     fn new(settings: &Bound<PyAny>) -> PyResult<Self> {
         macro_rules! read {
@@ -114,6 +112,6 @@ impl Chain {
             ids_or_none => eos_tokens,
         };
         read.eos_tokens.extend(ids("stop_tokens", &settings.getattr("stop_tokens")?)?);
-        run(|| core::Chain::new(read)).map(Self)
+        run(|| core::Plan::new(read)).map(Self)
     }
 }

@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use tokendraw_core::Result;
 use tokendraw_core::limits::MAX_DRAFT;
 use tokendraw_core::sampling::{Input, LogprobRequest, Sampler};
-use tokendraw_core::speculation::verify::{self as core, Proposal, Rows, Rule};
+use tokendraw_core::speculation::verify::{self as core, Rows, Rule, Verification};
 
 use crate::arrays::rows::{HeldMask, Step, Steps, one_row};
 use crate::convert;
@@ -87,9 +87,10 @@ impl Job {
         let distributions: Vec<_> =
             self.distributions.iter().map(|distribution| &distribution.get().0).collect();
         let Self { rule, max_tokens, logprobs, .. } = *self;
-        sampler.verify(
+        core::verify(
+            sampler,
             rows,
-            Proposal {
+            Verification {
                 draft: &self.draft.get().tree,
                 rule,
                 distributions: &distributions,

@@ -5,14 +5,16 @@ use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyString;
 use pyo3::{PyTraverseError, PyVisit};
 use tokendraw_core::limits::MAX_VOCABULARY;
-use tokendraw_core::sampling::{self as core, Breaker, Breakers, Encode};
+use tokendraw_core::sampling::{Breaker, BreakerTables, Breakers, Encode};
+use tokendraw_core::text as core;
 
 use crate::convert;
 use crate::errors::{from_python, require, run, wrong_type};
 
 #[pyclass(frozen, subclass, module = "tokendraw._native")]
 pub struct Vocabulary {
-    inner: core::Vocabulary,
+    pub inner: Arc<core::Vocabulary>,
+    breakers: BreakerTables,
     encode: Option<Py<PyAny>>,
 }
 
@@ -27,7 +29,7 @@ impl Vocabulary {
                     .map_err(from_python)
             }
         });
-        run(|| self.inner.breakers(breakers, encode.as_ref().map(|encode| encode as Encode)))
+        run(|| self.breakers.get(breakers, encode.as_ref().map(|encode| encode as Encode)))
     }
 }
 
@@ -55,8 +57,10 @@ impl Vocabulary {
                     .map_err(|_| wrong_type("each of token_bytes", "bytes", token))
             },
         )?;
+        let inner = Arc::new(run(|| core::Vocabulary::new(tokens))?);
         Ok(Self {
-            inner: run(|| core::Vocabulary::new(tokens))?,
+            breakers: BreakerTables::new(inner.clone()),
+            inner,
             encode: encode.map(Bound::unbind),
         })
     }

@@ -65,7 +65,7 @@ pub fn list_candidates(
     input: Input,
     ids: &[u32],
     vocab_size: Option<usize>,
-    ranks: &mut Vec<u64>,
+    id_order: &mut Vec<u64>,
     list: &mut List,
 ) -> Result<()> {
     let row = input.row;
@@ -76,13 +76,13 @@ pub fn list_candidates(
         ids.len()
     );
     check_ids("ids", ids, MAX_VOCABULARY)?;
-    ranks.clear();
-    ranks.extend(ids.iter().zip(0..).map(|(&token, index)| u64::from(token) << 32 | index));
-    ranks.sort_unstable();
+    id_order.clear();
+    id_order.extend(ids.iter().zip(0..).map(|(&token, index)| u64::from(token) << 32 | index));
+    id_order.sort_unstable();
     list.clear();
     let mut previous = None;
-    for &rank in ranks.iter() {
-        let (token, index) = ((rank >> 32) as u32, rank as u32 as usize);
+    for &key in id_order.iter() {
+        let (token, index) = ((key >> 32) as u32, key as u32 as usize);
         ensure!(previous.replace(token) != Some(token), "ids must all differ, got {token} twice");
         if vocab_size.is_some_and(|size| token as usize >= size) {
             continue;

@@ -3,57 +3,24 @@
 //! They start as the caller's row, read in place, with the maximum of each block. A threshold only
 //! raises a floor, and an edit goes into an overlay. A cut by rank moves what is left into a list.
 
-use std::cell::{Cell, RefCell};
+use std::f64::consts::LN_2;
 
-use foldhash::HashMap;
-
+use super::buffers::{Buffers, Selected, Store, TokenList};
+use super::input::{Input, list_candidates, not_finite, pack_row};
 use crate::error::{Error, Result};
-use crate::kernels::{self, BLOCK, Blocks, Cut, Fixed, List, Overlay, Row, SimdLevel, Softmax};
+use crate::kernels::{self, BLOCK, Blocks, Cut, Fixed, List, Row, SimdLevel, Softmax, to_float};
 use crate::limits::{MAX_VOCABULARY, check_size};
-use crate::math::round_up;
-use crate::sampling::candidates::input::{Input, list_candidates, not_finite, pack_row};
+use crate::math::{ln, round_up};
 
-/// Where the logits are. In both forms, indices are in the order of token ids.
-#[derive(Default)]
-struct Store {
-    allowed: Vec<u32>,
-    overlay: Overlay,
-    list: List,
+/// One survivor. Indices are in the order of token ids.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Candidate {
+    pub token: u32,
+    pub index: u32,
+    pub logit: f32,
 }
 
-/// Buffers that each operation may overwrite.
-#[derive(Default)]
-pub struct Spare {
-    pub list: List,
-    pub floats: Vec<f32>,
-    pub probabilities: Vec<f32>,
-    pub ranks: Vec<u64>,
-    pub lengths: HashMap<u32, u32>,
-}
-
-/// Memory in proportion to the vocabulary. It belongs to a thread, so that samplers stay small.
-#[derive(Default)]
-struct Scratch {
-    copy: Vec<f32>,
-    store: Store,
-    maxima: Vec<f32>,
-    spare: Spare,
-}
-
-thread_local! {
-    static SCRATCH: RefCell<Scratch> = RefCell::default();
-    static FORCED_LEVEL: Cell<Option<SimdLevel>> = const { Cell::new(None) };
-}
-
-/// Runs `work` with this thread's sampling on the given instruction set, to compare them.
-pub fn with_simd_level<T>(level: SimdLevel, work: impl FnOnce() -> T) -> T {
-    let before = FORCED_LEVEL.replace(Some(level));
-    let result = work();
-    FORCED_LEVEL.set(before);
-    result
-}
-
-/// A read-only view of the survivors.
+/// The survivors as the kernels read them.
 #[derive(Clone, Copy)]
 pub struct View<'a> {
     pub level: SimdLevel,
@@ -62,12 +29,20 @@ pub struct View<'a> {
     /// Logits below this are out.
     pub floor: f32,
     /// The list, once the survivors are in one. Until then an index is a token id.
-    pub list: Option<&'a List>,
+    pub list: Option<&'a TokenList>,
 }
 
-impl View<'_> {
+impl<'a> View<'a> {
+    fn new(level: SimdLevel, row: Option<Row<'a>>, store: &'a Store, floor: f32) -> Self {
+        let (blocks, list) = match row {
+            Some(row) => (Blocks::new(row, &store.allowed, &store.overlay), None),
+            None => (store.list.logits().into(), Some(&store.list)),
+        };
+        Self { level, blocks, maxima: &store.maxima, floor, list }
+    }
+
     pub fn token(&self, index: u32) -> u32 {
-        self.list.map_or(index, |list| list.indices[index as usize])
+        self.list.map_or(index, |list| list.token(index))
     }
 }
 
@@ -76,8 +51,8 @@ pub struct Survivors<'a> {
     /// `None` once the survivors are in the store's list.
     row: Option<Row<'a>>,
     store: &'a mut Store,
-    maxima: &'a mut Vec<f32>,
-    pub spare: &'a mut Spare,
+    selected: &'a mut Selected,
+    block_bounds: &'a mut Vec<f32>,
     floor: f32,
     /// The highest logit.
     pub best: f32,
@@ -85,45 +60,43 @@ pub struct Survivors<'a> {
     pub scale: f64,
 }
 
-impl Survivors<'_> {
-    /// Reads `input` once and runs `work` on the tokens that its mask allows.
-    pub fn with<T>(
-        input: Input,
+impl<'a> Survivors<'a> {
+    /// Reads `input` once, and starts with the tokens that its mask allows.
+    #[inline]
+    pub fn read(
+        input: Input<'a>,
         vocab_size: Option<usize>,
-        work: impl FnOnce(&mut Survivors) -> Result<T>,
-    ) -> Result<T> {
-        let level = FORCED_LEVEL.get().map_or_else(SimdLevel::chosen, Ok)?;
+        buffers: &'a mut Buffers,
+    ) -> Result<Self> {
+        let level = SimdLevel::current()?;
         check_size("the length of a row of logits", input.row.len(), MAX_VOCABULARY)?;
-        SCRATCH.with_borrow_mut(|Scratch { copy, store, maxima, spare }| {
-            store.overlay.clear();
-            store.allowed.clear();
-            let row = match input.ids {
-                Some(ids) => {
-                    list_candidates(input, ids, vocab_size, &mut spare.ranks, &mut store.list)
-                        .map(|()| None)?
-                }
-                None => Some(pack_row(input, vocab_size, copy, &mut store.allowed)?),
-            };
-            let mut survivors = Survivors {
-                level,
-                row,
-                store,
-                maxima,
-                spare,
-                floor: f32::MIN,
-                best: 0.0,
-                scale: 1.0,
-            };
-            if !survivors.scan() {
-                return Err(not_finite(input.row, None));
-            }
-            survivors.ensure_any(if input.mask.is_some() {
-                "the mask allows no token with a finite logit"
-            } else {
-                "every logit is -inf"
-            })?;
-            work(&mut survivors)
-        })
+        let Buffers { packed_row, id_order, store, selected, block_bounds } = buffers;
+        store.overlay.clear();
+        store.allowed.clear();
+        let row = match input.ids {
+            Some(ids) => list_candidates(input, ids, vocab_size, id_order, &mut store.list.0)
+                .map(|()| None)?,
+            None => Some(pack_row(input, vocab_size, packed_row, &mut store.allowed)?),
+        };
+        let mut survivors = Self {
+            level,
+            row,
+            store,
+            selected,
+            block_bounds,
+            floor: f32::MIN,
+            best: 0.0,
+            scale: 1.0,
+        };
+        if !survivors.scan() {
+            return Err(not_finite(input.row, None));
+        }
+        survivors.ensure_any(if input.mask.is_some() {
+            "the mask allows no token with a finite logit"
+        } else {
+            "every logit is -inf"
+        })?;
+        Ok(survivors)
     }
 
     pub fn ensure_any(&self, why: &str) -> Result<()> {
@@ -134,45 +107,57 @@ impl Survivors<'_> {
         }
     }
 
-    fn blocks<'s>(row: Option<Row<'s>>, store: &'s Store) -> Blocks<'s> {
-        row.map_or(store.list.values[..].into(), |row| {
-            Blocks::new(row, &store.allowed, &store.overlay)
-        })
+    pub fn view(&self) -> View<'_> {
+        View::new(self.level, self.row, self.store, self.floor)
     }
 
-    pub fn split(&mut self) -> (View<'_>, &mut Spare) {
-        let list = self.row.is_none().then_some(&self.store.list);
-        let blocks = Self::blocks(self.row, self.store);
-        (
-            View { level: self.level, blocks, maxima: self.maxima, floor: self.floor, list },
-            self.spare,
-        )
+    pub fn list(&self) -> Option<&TokenList> {
+        self.row.is_none().then_some(&self.store.list)
     }
 
+    /// Finds the block maxima and the best logit. Returns false at NaN or +inf.
     fn scan(&mut self) -> bool {
-        let best =
-            kernels::block_maxima(self.level, &Self::blocks(self.row, self.store), self.maxima);
-        best.map(|best| self.best = best).is_some()
+        let Store { allowed, overlay, list, maxima } = &mut *self.store;
+        let blocks =
+            self.row.map_or(list.logits().into(), |row| Blocks::new(row, allowed, overlay));
+        kernels::block_maxima(self.level, &blocks, maxima).map(|best| self.best = best).is_some()
     }
 
     pub fn softmax(&self) -> Softmax {
         Softmax::new(self.best, self.scale)
     }
 
-    pub fn mass(&mut self) -> Fixed {
-        let softmax = self.softmax();
-        let (view, _) = self.split();
-        kernels::mass(view.level, &view.blocks, view.maxima, view.floor, softmax)
+    /// The sum of the weights, of which the best token's is 1.
+    pub fn mass(&self) -> Fixed {
+        let view = self.view();
+        kernels::mass(view.level, &view.blocks, view.maxima, view.floor, self.softmax())
     }
 
-    pub fn count_from(&mut self, floor: f32) -> usize {
-        let (view, _) = self.split();
+    pub fn mass_and_entropy(&self) -> (f64, f64) {
+        let view = self.view();
+        let [mass, gap] = kernels::mass_and_gap(
+            view.level,
+            &view.blocks,
+            view.maxima,
+            view.floor,
+            self.softmax(),
+        )
+        .map(to_float);
+        (mass, ln(mass) + LN_2 * gap / mass)
+    }
+
+    pub fn count(&self) -> usize {
+        self.count_from(f32::MIN)
+    }
+
+    fn count_from(&self, floor: f32) -> usize {
+        let view = self.view();
         kernels::count(view.level, &view.blocks, view.maxima, view.floor.max(floor))
     }
 
     /// A survivor's logit over the temperature, less the best one's.
-    pub fn log_weight(&self, value: f32) -> f64 {
-        (f64::from(value) - f64::from(self.best)) * self.scale
+    pub fn log_weight(&self, logit: f32) -> f64 {
+        (f64::from(logit) - f64::from(self.best)) * self.scale
     }
 
     /// The least logit whose log weight reaches `log_weight`.
@@ -188,66 +173,74 @@ impl Survivors<'_> {
     }
 
     /// The logit of `token`, which is -inf if it is out.
-    pub fn value(&self, token: u32) -> f32 {
+    pub fn logit(&self, token: u32) -> f32 {
         let index = match self.row {
             Some(row) => Some(token as usize).filter(|&index| index < row.len()),
-            None => self.store.list.indices.binary_search(&token).ok(),
+            None => self.store.list.index_of(token),
         };
-        let value = index.map(|index| Self::blocks(self.row, self.store).get(index));
-        value.filter(|&value| value >= self.floor).unwrap_or(f32::NEG_INFINITY)
+        let logit = index.map(|index| self.view().blocks.get(index));
+        logit.filter(|&logit| logit >= self.floor).unwrap_or(f32::NEG_INFINITY)
     }
 
-    /// Copies the survivors that `cut` admits into the spare list, by index.
-    pub fn gather(&mut self, cut: Cut) {
-        self.gather_few(cut, usize::MAX);
+    /// `bound(block, its highest logit)` for each block.
+    #[inline(always)]
+    pub fn bound_blocks(&mut self, bound: impl Fn(usize, f32) -> f32) -> (View<'_>, &[f32]) {
+        kernels::map_indexed(self.level, &self.store.maxima, self.block_bounds, bound);
+        (self.view(), self.block_bounds)
     }
 
-    /// The same, but it gives up and returns false if there are more than `most`.
-    pub fn gather_few(&mut self, cut: Cut, most: usize) -> bool {
-        let (view, Spare { list, .. }) = self.split();
-        kernels::gather(view.level, &view.blocks, view.maxima, view.floor, cut, most, list);
-        list.len() <= most
+    pub(super) fn selected(&self) -> &Selected {
+        self.selected
     }
 
-    /// Copies the `k` likeliest survivors into the spare list, by index.
-    pub fn gather_top(&mut self, k: usize) {
+    pub(super) fn selected_mut(&mut self) -> (View<'_>, &mut Selected) {
+        (View::new(self.level, self.row, self.store, self.floor), self.selected)
+    }
+
+    /// Selects what `cut` admits. It gives up and returns false if that is more than `most`.
+    pub(super) fn gather(&mut self, cut: Cut, most: usize) -> bool {
+        let (view, Selected { logits, .. }) = self.selected_mut();
+        kernels::gather(view.level, &view.blocks, view.maxima, view.floor, cut, most, logits);
+        logits.len() <= most
+    }
+
+    /// Selects the `k` likeliest.
+    pub(super) fn gather_top(&mut self, k: usize) {
         // Each block holds its own maximum, so the k best tokens lie in the k best blocks.
-        let mut cut = Cut::at_least(self.best);
+        let (maxima, mut cut) = (&self.store.maxima, Cut::at_least(self.best));
         if k == 1 {
-            cut.before = kernels::first_at_least(self.level, self.maxima, 0, self.best)
+            cut.before = kernels::first_at_least(self.level, maxima, 0, self.best)
                 .map_or(0, |block| block + 1);
         } else {
-            cut = kernels::leaders(self.level, self.maxima, self.floor, self.best, k, k / 8);
+            cut = kernels::leaders(self.level, maxima, self.floor, self.best, k, k / 8);
         }
-        self.gather(Cut { before: cut.before.saturating_mul(BLOCK), ..cut });
-        let found = &mut self.spare.list;
+        self.gather(Cut { before: cut.before.saturating_mul(BLOCK), ..cut }, usize::MAX);
+        let found = &mut self.selected.logits;
         if found.len() > k {
             found.retain(kernels::leaders(self.level, &found.values, -cut.key, self.best, k, 0));
         }
     }
 
-    /// Makes the spare list, which must not be empty, the only survivors.
-    pub fn adopt(&mut self) {
-        let (view, spare) = self.split();
-        for index in &mut spare.list.indices {
-            *index = view.token(*index);
-        }
-        std::mem::swap(&mut self.store.list, &mut self.spare.list);
+    /// Drops all that is not selected, which must leave some.
+    pub(super) fn keep_selected(&mut self) {
+        let (view, selected) = self.selected_mut();
+        selected.logits.indices.iter_mut().for_each(|index| *index = view.token(*index));
+        std::mem::swap(&mut self.store.list.0, &mut self.selected.logits);
         (self.row, self.floor) = (None, f32::MIN);
         self.scan();
     }
 
-    /// Moves the survivors into a list of their own, and returns it by token.
-    pub fn compact(&mut self) -> &List {
-        self.gather(Cut::at_least(f32::MIN));
-        self.adopt();
+    /// Moves the survivors into a list of their own.
+    pub fn compact(&mut self) -> &TokenList {
+        self.gather(Cut::at_least(f32::MIN), usize::MAX);
+        self.keep_selected();
         &self.store.list
     }
 
     pub fn keep_top(&mut self, k: usize) {
         if k < self.row.map_or(self.store.list.len(), |row| row.len()) {
             self.gather_top(k);
-            self.adopt();
+            self.keep_selected();
         }
     }
 
@@ -275,32 +268,28 @@ impl Survivors<'_> {
         if self.floor > f32::MIN {
             self.compact();
         }
-        let Some(row) = self.row else {
-            let list = &mut self.store.list;
-            for (token, argument) in edits {
-                if let Some(index) = list
-                    .indices
-                    .binary_search(&token)
-                    .ok()
-                    .filter(|&index| list.values[index].is_finite())
-                {
-                    list.values[index] = change(list.values[index], argument);
-                }
-            }
-            self.scan();
+        let Store { allowed, overlay, list, maxima } = &mut *self.store;
+        if let Some(row) = self.row {
+            kernels::edit(self.level, row, allowed, overlay, maxima, edits, change);
+            self.best = kernels::largest(self.level, maxima);
             return;
-        };
-        let Store { allowed, overlay, .. } = &mut *self.store;
-        kernels::edit(self.level, row, allowed, overlay, self.maxima, edits, change);
-        self.best = kernels::largest(self.level, self.maxima);
+        }
+        for (token, argument) in edits {
+            if let Some(index) =
+                list.index_of(token).filter(|&index| list.logits()[index].is_finite())
+            {
+                list.0.values[index] = change(list.0.values[index], argument);
+            }
+        }
+        self.scan();
     }
 
-    /// Gives each survivor in the list the logit `new(index, token, old)`.
-    pub fn replace(&mut self, new: impl Fn(usize, u32, f32) -> f32) {
-        let List { indices, values } = &mut self.store.list;
-        for (index, (&token, value)) in indices.iter().zip(values).enumerate() {
-            *value =
-                if *value >= self.floor { new(index, token, *value) } else { f32::NEG_INFINITY };
+    /// Gives each survivor the logit `new(candidate)`. They must be in a list.
+    pub fn replace(&mut self, new: impl Fn(Candidate) -> f32) {
+        let List { indices, values } = &mut self.store.list.0;
+        for (index, (&token, logit)) in (0..).zip(indices.iter().zip(values)) {
+            let candidate = Candidate { token, index, logit: *logit };
+            *logit = if *logit >= self.floor { new(candidate) } else { f32::NEG_INFINITY };
         }
         self.floor = f32::MIN;
         self.scan();

@@ -1,36 +1,34 @@
-//! Sparing a long history's penalties for the tokens that the chain's first cut will drop.
+//! Sparing a long history's penalties for the tokens that the first cut will drop.
 
-use crate::math::ln;
+use super::lowering::{self, Lowering};
+use crate::sampling::candidates::selection::Selection;
 use crate::sampling::candidates::survivors::Survivors;
-use crate::sampling::history::counts::Penalties;
-use crate::sampling::{Sampler, Settings, Stage};
+use crate::sampling::stages::Active;
+use crate::sampling::stages::rule::{Context, Effect};
 
-/// A first cut that keeps only the `k` best tokens and those within `reach` of them, after
-/// penalties that raise no logit.
+/// For stages that only lower logits, and then a cut that keeps no more than the `k` best tokens and
+/// those within `gap` of them.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct FirstCut {
+pub struct Shortlist {
+    lowering: usize,
     k: usize,
-    reach: f64,
+    gap: f64,
 }
 
-impl FirstCut {
-    pub fn find(settings: &Settings, stages: &[Stage]) -> Option<Self> {
-        let [Stage::Penalties, rest @ ..] = stages else { return None };
-        let mut temperature = 1.0;
-        for stage in rest.iter().filter(|_| settings.only_lowers()) {
-            match stage {
-                Stage::Dry => {}
-                Stage::Temperature if settings.dynatemp_range > 0.0 => break,
-                Stage::Temperature if settings.temperature > 0.0 => {
-                    temperature = settings.temperature.max(1e-70)
-                }
-                Stage::Temperature => return Some(Self { k: 1, reach: 0.0 }),
-                Stage::TopK => return Some(Self { k: settings.top_k, reach: 0.0 }),
-                // The extra covers the rounding of the threshold.
-                Stage::MinP => {
+impl Shortlist {
+    pub fn plan(stages: &[Active]) -> Option<Self> {
+        let lowering = Some(lowering::leading(stages)).filter(|&count| count > 0)?;
+        let mut scale = 1.0;
+        for stage in &stages[lowering..] {
+            match stage.effect() {
+                Effect::Scales(new) => scale = new,
+                Effect::KeepsTop(k) => return Some(Self { lowering, k, gap: 0.0 }),
+                Effect::KeepsNearBest { log_ratio, min_keep } => {
+                    // The extra covers the rounding of the threshold.
                     return Some(Self {
-                        k: settings.min_keep.max(1),
-                        reach: -ln(settings.min_p) * temperature * 1.001,
+                        lowering,
+                        k: min_keep.max(1),
+                        gap: -log_ratio / scale * 1.001,
                     });
                 }
                 _ => break,
@@ -38,31 +36,22 @@ impl FirstCut {
         }
         None
     }
-}
 
-impl Sampler {
-    /// Drops tokens that the chain's first cut is sure to drop, so that a long history's penalties
-    /// need only be looked up for the rest.
-    pub(crate) fn shortlist(&self, survivors: &mut Survivors) {
-        let Some(FirstCut { k, reach }) = self.chain.first_cut else { return };
-        let penalties = Penalties::of(self.settings());
-        let needed = k.saturating_add(self.history.dry_bound());
-        let mut size = needed.saturating_mul(3).saturating_add(32);
-        while size < self.history.counted().len() / 2 && survivors.split().0.list.is_none() {
-            survivors.gather_top(size);
-            // No token outside the list is above its last, and a penalty can only lower it.
-            let list = &survivors.spare.list;
-            let bar = list.iter().fold(f64::INFINITY, |least, (_, logit)| least.min(logit.into()))
-                + reach;
-            let penalised = |(token, logit)| penalties.apply(logit, self.history.count(token), 1.0);
-            if list
-                .iter()
-                .map(penalised)
-                .filter(|&logit| f64::from(logit) > bar)
-                .nth(needed - 1)
-                .is_some()
-            {
-                return survivors.adopt();
+    /// Drops tokens that the cut is sure to drop, so that the stages look up only the rest.
+    pub fn apply(self, stages: &[Active], context: Context, survivors: &mut Survivors) {
+        let lowering = Lowering { stages: &stages[..self.lowering], context };
+        let (mut size, most) =
+            (self.k.saturating_mul(3).saturating_add(32), lowering.most_tokens() / 2);
+        while size < most && survivors.list().is_none() {
+            let top = Selection::top(survivors, size);
+            // No token outside the list is above its last, and the stages can only lower it.
+            let bar =
+                f64::from(top.iter().fold(f32::INFINITY, |least, other| least.min(other.logit)))
+                    + self.gap;
+            let lowered =
+                top.iter().map(|candidate| lowering.lowered(candidate.token, candidate.logit));
+            if lowered.filter(|&logit| f64::from(logit) > bar).nth(self.k - 1).is_some() {
+                return top.keep();
             }
             size *= 4;
         }

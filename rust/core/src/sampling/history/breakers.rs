@@ -1,4 +1,4 @@
-//! DRY's breakers as token sequences, and the vocabulary that turns texts into them.
+//! DRY's breakers as token sequences, and how texts become them.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -6,8 +6,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use foldhash::HashMap;
 
 use crate::error::{Result, ensure};
-use crate::limits::{MAX_VOCABULARY, check_ids, check_size};
-use crate::sampling::Breaker;
+use crate::limits::check_ids;
+use crate::sampling::settings::Breaker;
+use crate::text::Vocabulary;
 
 /// Tokenises a text, adding no special tokens.
 pub type Encode<'a> = &'a dyn Fn(&str) -> Result<Vec<u32>>;
@@ -80,54 +81,23 @@ impl Breakers {
     }
 }
 
-/// The bytes of every token. It remembers the breaker tables that it has built.
+/// Builds the tables for one vocabulary, and remembers the latest.
 #[derive(Debug)]
-pub struct Vocabulary {
-    bytes: Vec<u8>,
-    ends: Vec<usize>,
+pub struct BreakerTables {
+    vocabulary: Arc<Vocabulary>,
     tables: Mutex<VecDeque<(Vec<Breaker>, Arc<Breakers>)>>,
 }
 
-impl Vocabulary {
+impl BreakerTables {
     /// Requests choose their own breakers, so the cache needs a bound.
     const TABLES_KEPT: usize = 32;
 
-    pub fn new<T: AsRef<[u8]>>(tokens: impl IntoIterator<Item = T>) -> Result<Self> {
-        let (mut bytes, mut ends) = (Vec::new(), Vec::new());
-        for token in tokens {
-            bytes.extend(token.as_ref());
-            ends.push(bytes.len());
-            check_size("the size of a vocabulary", ends.len(), MAX_VOCABULARY)?;
-        }
-        check_size("the size of a vocabulary", ends.len(), MAX_VOCABULARY)?;
-        Ok(Self { bytes, ends, tables: Mutex::default() })
-    }
-
-    pub fn size(&self) -> usize {
-        self.ends.len()
-    }
-
-    pub fn token_bytes(&self, token: u32) -> Option<&[u8]> {
-        let end = *self.ends.get(token as usize)?;
-        Some(&self.bytes[token.checked_sub(1).map_or(0, |before| self.ends[before as usize])..end])
-    }
-
-    /// The first id that both have and spell differently. An empty token is padding, and fits any.
-    pub fn first_difference(&self, other: &Self) -> Option<u32> {
-        let differ =
-            |ours: &[u8], theirs: &[u8]| ours != theirs && !ours.is_empty() && !theirs.is_empty();
-        self.tokens()
-            .zip(other.tokens())
-            .find(|(ours, theirs)| differ(ours.1, theirs.1))
-            .map(|(ours, _)| ours.0)
-    }
-
-    fn tokens(&self) -> impl Iterator<Item = (u32, &[u8])> {
-        (0..).map_while(|token| Some((token, self.token_bytes(token)?)))
+    pub fn new(vocabulary: Arc<Vocabulary>) -> Self {
+        Self { vocabulary, tables: Mutex::default() }
     }
 
     /// The table for `breakers`. Without `encode`, texts are split into their longest tokens.
-    pub fn breakers(&self, breakers: &[Breaker], encode: Option<Encode>) -> Result<Arc<Breakers>> {
+    pub fn get(&self, breakers: &[Breaker], encode: Option<Encode>) -> Result<Arc<Breakers>> {
         let tables = || self.tables.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((_, table)) = tables().iter().find(|(key, _)| key == breakers) {
             return Ok(table.clone());
@@ -156,7 +126,7 @@ impl Vocabulary {
     ) -> Result<()> {
         let finder = memchr::memmem::Finder::new(text);
         let mut tails = HashMap::default();
-        for (token, bytes) in self.tokens() {
+        for (token, bytes) in self.vocabulary.tokens() {
             if finder.find(bytes).is_some() {
                 sequences.push(vec![token]);
                 continue;
@@ -177,13 +147,15 @@ impl Vocabulary {
     fn tokenise(&self, mut rest: &[u8], encode: Option<Encode>) -> Result<Option<Vec<u32>>> {
         if let (Some(encode), Ok(text)) = (encode, std::str::from_utf8(rest)) {
             let tokens = encode(text)?;
-            check_ids("the result of encode", &tokens, self.size())?;
+            check_ids("the result of encode", &tokens, self.vocabulary.size())?;
             return Ok((!tokens.is_empty()).then_some(tokens));
         }
         let mut tokens = Vec::new();
         while !rest.is_empty() {
-            let fitting =
-                self.tokens().filter(|(_, bytes)| !bytes.is_empty() && rest.starts_with(bytes));
+            let fitting = self
+                .vocabulary
+                .tokens()
+                .filter(|(_, bytes)| !bytes.is_empty() && rest.starts_with(bytes));
             let Some((token, bytes)) = fitting.min_by_key(|(_, bytes)| rest.len() - bytes.len())
             else {
                 return Ok(None);

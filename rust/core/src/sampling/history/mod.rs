@@ -2,18 +2,19 @@
 
 pub mod breakers;
 pub mod counts;
-pub mod matches;
+mod matches;
 
 use std::sync::Arc;
 
 use foldhash::HashMap;
 use indexmap::map::Slice;
 
+use super::settings::Settings;
 use crate::error::{Result, ensure};
 use crate::limits::{MAX_HISTORY, MAX_VOCABULARY, check_ids};
-use crate::sampling::history::counts::{Count, Counts, Penalties};
-use crate::sampling::history::matches::Matches;
-use crate::sampling::{Breakers, Chain, Settings, Stage};
+use breakers::Breakers;
+use counts::{Count, Counts};
+use matches::Matches;
 
 #[derive(Clone)]
 pub struct History {
@@ -26,17 +27,16 @@ pub struct History {
 }
 
 impl History {
-    pub fn new(chain: &Chain, prompt: &[u32], breakers: Arc<Breakers>) -> Result<Self> {
-        let settings = &chain.settings;
+    pub fn new(settings: &Settings, prompt: &[u32], breakers: Arc<Breakers>) -> Result<Self> {
         let window = |window: Option<usize>| window.unwrap_or(usize::MAX);
         let dry_first = if settings.prompt_counts_for.dry { 0 } else { prompt.len() };
         let mut history = Self {
             tokens: Vec::new(),
             prompt_len: prompt.len(),
-            counts: chain
-                .runs(Stage::Penalties)
+            counts: settings
+                .has_penalties()
                 .then(|| Counts::new(window(settings.penalty_window), prompt.len())),
-            dry: chain.runs(Stage::Dry).then(|| {
+            dry: settings.has_dry().then(|| {
                 Matches::new(settings.dry_allowed_length, window(settings.dry_window), dry_first)
             }),
             ngrams: settings
@@ -52,6 +52,11 @@ impl History {
 
     pub fn tokens(&self) -> &[u32] {
         &self.tokens
+    }
+
+    /// What the next token's noise is keyed by.
+    pub fn position(&self) -> u64 {
+        self.tokens.len() as u64
     }
 
     pub fn prompt_len(&self) -> usize {
@@ -121,80 +126,37 @@ impl History {
         self.counts.as_ref().map(|counts| counts.get(token)).unwrap_or_default()
     }
 
-    #[inline(always)]
-    pub fn penalised(&self, penalties: Penalties) -> impl Iterator<Item = (u32, Count)> + Clone {
-        let all = penalties.reach_the_prompt();
-        self.counted()
-            .iter()
-            .map(|(&token, &count)| (token, count))
-            .filter(move |entry| all || entry.1.after_prompt > 0)
-    }
-
-    /// DRY penalises no more tokens than this.
-    pub fn dry_bound(&self) -> usize {
-        self.dry.as_ref().map_or(0, |matches| matches.live().len())
-    }
-
-    /// What DRY takes from the next row. `lengths` is scratch space.
-    pub fn dry_losses<'a>(
-        &'a self,
-        settings: &'a Settings,
-        lengths: &'a mut HashMap<u32, u32>,
-    ) -> DryLosses<'a> {
-        lengths.clear();
+    /// Finds the repeats that DRY penalises in the next row.
+    pub fn find_repeats(&self, settings: &Settings, repeats: &mut Repeats) {
+        repeats.lengths.clear();
+        let Some(matches) = &self.dry else { return };
         let allowed = settings.dry_allowed_length;
-        let mut cap = 0;
-        if let Some(matches) = &self.dry {
-            let long_enough =
-                matches.live().iter().filter(|found| found.length as usize >= allowed);
-            let longest = long_enough.clone().map(|found| found.length as usize).max().unwrap_or(0);
-            cap = self
-                .breakers
-                .tokens_since(&self.tokens[matches.start(self.tokens.len())..], longest);
-            if cap >= allowed {
-                for found in long_enough {
-                    let length = lengths.entry(self.tokens[found.place as usize]).or_default();
-                    *length = found.length.max(*length);
-                }
+        let long_enough = matches.live().iter().filter(|found| found.length as usize >= allowed);
+        let longest = long_enough.clone().map(|found| found.length as usize).max().unwrap_or(0);
+        let cap =
+            self.breakers.tokens_since(&self.tokens[matches.start(self.tokens.len())..], longest);
+        if cap >= allowed {
+            for found in long_enough {
+                let length = repeats.lengths.entry(self.tokens[found.place as usize]).or_default();
+                *length = found.length.min(cap as u32).max(*length);
             }
+            repeats.lengths.retain(|&token, _| !self.breakers.is_whole(token));
         }
-        lengths.retain(|&token, _| !self.breakers.is_whole(token));
-        DryLosses { settings, lengths, cap }
     }
 }
 
-/// The longest match before each token that DRY penalises.
-#[derive(Clone, Copy)]
-pub struct DryLosses<'a> {
-    settings: &'a Settings,
-    lengths: &'a HashMap<u32, u32>,
-    cap: usize,
+/// For each token that would extend a repeat, the length of the longest.
+#[derive(Default)]
+pub struct Repeats {
+    lengths: HashMap<u32, u32>,
 }
 
-impl DryLosses<'_> {
-    fn loss(self, length: u32) -> f64 {
-        let excess = self.cap.min(length as usize) - self.settings.dry_allowed_length;
-        self.settings.dry_multiplier * whole_power(self.settings.dry_base, excess)
+impl Repeats {
+    pub fn length(&self, token: u32) -> Option<usize> {
+        self.lengths.get(&token).map(|&length| length as usize)
     }
 
-    pub fn of(self, token: u32) -> f64 {
-        self.lengths.get(&token).map_or(0.0, |&length| self.loss(length))
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (u32, usize)> + Clone {
+        self.lengths.iter().map(|(&token, &length)| (token, length as usize))
     }
-
-    pub fn iter(self) -> impl Iterator<Item = (u32, f64)> + Clone {
-        self.lengths.iter().map(move |(&token, &length)| (token, self.loss(length)))
-    }
-}
-
-/// `f64::powi` rounds differently from one platform to the next.
-fn whole_power(mut base: f64, mut exponent: usize) -> f64 {
-    let mut power = 1.0;
-    while exponent > 0 {
-        if exponent % 2 == 1 {
-            power *= base;
-        }
-        base *= base;
-        exponent /= 2;
-    }
-    power
 }

@@ -6,8 +6,9 @@ use crate::error::{Error, Result, ensure};
 use crate::kernels::{self, Row, to_float};
 use crate::limits::{MAX_VOCABULARY, check_ids};
 use crate::math::{ln, ordinal};
+use crate::sampling::candidates::selection::Selection;
 use crate::sampling::candidates::survivors::Survivors;
-use crate::sampling::{Input, Sampler, Stage};
+use crate::sampling::workspace::Workspace;
 
 /// Which distribution is reported.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,7 +66,7 @@ impl Summary {
     /// Of the model's own softmax. The survivors must be the whole row, unless `logsumexp` is given.
     pub fn raw(survivors: &mut Survivors, count: usize, logsumexp: Option<f64>) -> Result<Self> {
         let best = survivors.best;
-        let (view, _) = survivors.split();
+        let view = survivors.view();
         let log_mass = match logsumexp {
             Some(logsumexp) => logsumexp - f64::from(best),
             None => ln(kernels::row_mass(view.level, &view.blocks, view.maxima, best)),
@@ -74,13 +75,17 @@ impl Summary {
         Ok(Self::new(survivors, count, log_mass))
     }
 
+    /// Of the survivors' softmax.
+    pub fn of(survivors: &mut Survivors, count: usize) -> Self {
+        Self::new(survivors, count, ln(to_float(survivors.mass())))
+    }
+
     fn new(survivors: &mut Survivors, count: usize, log_mass: f64) -> Self {
         let (best, scale) = (f64::from(survivors.best), survivors.scale);
         let mut top = Vec::new();
         if count > 0 {
-            survivors.gather_top(count.min(MAX_VOCABULARY));
-            let (view, spare) = survivors.split();
-            top.extend(spare.list.iter().map(|(index, value)| (view.token(index), value)));
+            let likeliest = Selection::top(survivors, count.min(MAX_VOCABULARY));
+            top.extend(likeliest.iter().map(|candidate| (candidate.token, candidate.logit)));
             top.sort_unstable_by_key(|&(token, value)| (!ordinal(value), token));
         }
         Self { best, scale, log_mass, top }
@@ -103,10 +108,11 @@ impl Summary {
 /// The log-softmax of `row` at each of `tokens`, and the row's best token.
 pub(crate) fn log_softmax(row: Row, tokens: &[u32]) -> Result<(Vec<f64>, u32)> {
     check_ids("tokens", tokens, row.len())?;
-    Survivors::with(row.into(), None, |survivors| {
+    Workspace::with(|workspace| {
+        let survivors = &mut Survivors::read(row.into(), None, &mut workspace.candidates)?;
         let summary = Summary::raw(survivors, 1, None)?;
         Ok((
-            tokens.iter().map(|&token| summary.logprob(survivors.value(token))).collect(),
+            tokens.iter().map(|&token| summary.logprob(survivors.logit(token))).collect(),
             summary.top[0].0,
         ))
     })
@@ -128,46 +134,12 @@ pub fn logprobs(rows: &[Row], tokens: &[u32]) -> Result<Vec<f64>> {
 
 /// The `k` likeliest tokens among the first `vocab_size` of `row`, each with its logit less the best.
 pub fn top_tokens(row: Row, vocab_size: usize, k: usize) -> Result<Vec<(u32, f64)>> {
-    Survivors::with(row.truncated(vocab_size).into(), None, |survivors| {
+    Workspace::with(|workspace| {
+        let survivors = &mut Survivors::read(
+            row.truncated(vocab_size).into(),
+            None,
+            &mut workspace.candidates,
+        )?;
         Ok(Summary::new(survivors, k, 0.0).top().collect())
     })
-}
-
-impl Sampler {
-    /// Reports on `token` as the next one, from a read of its own.
-    pub(crate) fn logprobs(
-        &self,
-        input: Input,
-        token: u32,
-        request: LogprobRequest,
-    ) -> Result<Logprobs> {
-        let report = |survivors: &mut Survivors| {
-            let log_mass = ln(to_float(survivors.mass()));
-            Summary::new(survivors, request.top, log_mass).report(token, survivors.value(token))
-        };
-        match request.mode {
-            LogprobMode::Raw => {
-                ensure!(
-                    input.ids.is_none() || request.logsumexp.is_some(),
-                    "raw logprobs over ids need the whole row's logsumexp: pass it, or choose the \
-                     mode \"adjusted\" or \"final\""
-                );
-                let unmasked = Input { mask: None, ..input };
-                Survivors::with(unmasked, self.settings().vocab_size, |survivors| {
-                    let summary = Summary::raw(survivors, request.top, request.logsumexp)?;
-                    Ok(summary.report(token, survivors.value(token)))
-                })
-            }
-            LogprobMode::Adjusted => self.with_allowed(input, |survivors| {
-                let adjusting = self
-                    .chain
-                    .stages
-                    .iter()
-                    .filter(|stage| matches!(stage, Stage::Penalties | Stage::Dry));
-                adjusting.for_each(|&stage| self.apply(stage, survivors));
-                report(survivors)
-            }),
-            LogprobMode::Final => self.with_final(input, report),
-        }
-    }
 }

@@ -1,9 +1,9 @@
 //! The rules for a chain that was sampled from known distributions.
 
+use super::inputs::{Rows, Rule, Verification};
 use crate::Result;
 use crate::sampling::noise::{Purpose, keyed_uniform};
 use crate::sampling::{Distribution, Sampler, check_uniform};
-use crate::speculation::verify::{Proposal, Rows, Rule};
 
 /// Draws from `residual`, or from the target itself if rounding is all that is left of it.
 fn resample(target: &Distribution, residual: &[f64], u: f64) -> u32 {
@@ -34,13 +34,17 @@ pub fn rejection_sample(
 }
 
 /// Returns the tokens to commit, and leaves `sampler` somewhere along the draft.
-pub fn decide(sampler: &mut Sampler, rows: &mut impl Rows, proposal: Proposal) -> Result<Vec<u32>> {
-    let draft = proposal.draft.tokens();
+pub fn decide(
+    sampler: &mut Sampler,
+    rows: &mut impl Rows,
+    verification: Verification,
+) -> Result<Vec<u32>> {
+    let draft = verification.draft.tokens();
     let end = draft.iter().position(|token| sampler.settings().eos_tokens.contains(token));
-    let last = end.map_or(usize::MAX, |end| end + 1).min(proposal.max_tokens);
+    let last = end.map_or(usize::MAX, |end| end + 1).min(verification.max_tokens);
     let draft = &draft[..draft.len().min(last)];
-    let rule = if proposal.rule == Rule::Block { block } else { rejection };
-    let (accepted, replacement) = rule(sampler, rows, draft, proposal.distributions)?;
+    let rule = if verification.rule == Rule::Block { block } else { rejection };
+    let (accepted, replacement) = rule(sampler, rows, draft, verification.distributions)?;
     let mut tokens = draft[..accepted].to_vec();
     if let Some(token) = replacement {
         tokens.push(token);

@@ -1,0 +1,29 @@
+//! Epsilon sampling (Hewitt et al. 2022): keep the tokens whose probability reaches a cutoff.
+
+use super::rule::{Built, Context, Effect, Rule, built};
+use crate::kernels::to_float;
+use crate::math::ln;
+use crate::sampling::candidates::survivors::Survivors;
+use crate::sampling::settings::Settings;
+
+#[derive(Debug)]
+struct Epsilon {
+    cutoff: f64,
+    min_keep: usize,
+}
+
+pub fn build(settings: &Settings) -> Built {
+    let cutoff = settings.epsilon_cutoff;
+    built(cutoff > 0.0, Epsilon { cutoff, min_keep: settings.min_keep })
+}
+
+impl Rule for Epsilon {
+    fn effect(&self) -> Effect<'_> {
+        Effect::TrimsTail
+    }
+
+    fn apply(&self, _: Context, survivors: &mut Survivors) {
+        let mass = to_float(survivors.mass());
+        survivors.keep_from(survivors.threshold(ln(self.cutoff * mass)), self.min_keep);
+    }
+}

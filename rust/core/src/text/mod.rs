@@ -1,0 +1,5 @@
+//! From token ids to text.
+
+mod vocabulary;
+
+pub use vocabulary::Vocabulary;

@@ -1,0 +1,45 @@
+use crate::Result;
+use crate::limits::{MAX_VOCABULARY, check_size};
+
+/// The bytes of every token.
+#[derive(Debug)]
+pub struct Vocabulary {
+    bytes: Vec<u8>,
+    ends: Vec<usize>,
+}
+
+impl Vocabulary {
+    pub fn new<T: AsRef<[u8]>>(tokens: impl IntoIterator<Item = T>) -> Result<Self> {
+        let (mut bytes, mut ends) = (Vec::new(), Vec::new());
+        for token in tokens {
+            bytes.extend(token.as_ref());
+            ends.push(bytes.len());
+            check_size("the size of a vocabulary", ends.len(), MAX_VOCABULARY)?;
+        }
+        check_size("the size of a vocabulary", ends.len(), MAX_VOCABULARY)?;
+        Ok(Self { bytes, ends })
+    }
+
+    pub fn size(&self) -> usize {
+        self.ends.len()
+    }
+
+    pub fn token_bytes(&self, token: u32) -> Option<&[u8]> {
+        let end = *self.ends.get(token as usize)?;
+        Some(&self.bytes[token.checked_sub(1).map_or(0, |before| self.ends[before as usize])..end])
+    }
+
+    /// The first id that both have and spell differently. An empty token is padding, and fits any.
+    pub fn first_difference(&self, other: &Self) -> Option<u32> {
+        let differ =
+            |ours: &[u8], theirs: &[u8]| ours != theirs && !ours.is_empty() && !theirs.is_empty();
+        self.tokens()
+            .zip(other.tokens())
+            .find(|(ours, theirs)| differ(ours.1, theirs.1))
+            .map(|(ours, _)| ours.0)
+    }
+
+    pub fn tokens(&self) -> impl Iterator<Item = (u32, &[u8])> {
+        (0..).map_while(|token| Some((token, self.token_bytes(token)?)))
+    }
+}
