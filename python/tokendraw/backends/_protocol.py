@@ -1,7 +1,8 @@
 """The one interface between tokendraw and a model, and the checks that our backends share."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, TypeGuard, runtime_checkable
 
 from .. import _native
 from .._text.tokenizer import Tokenizer
@@ -40,6 +41,81 @@ class Backend(Protocol):
 
     def truncate(self, length: int) -> None:
         """Cuts the cached text to `length` tokens. Every backend can start afresh with 0."""
+
+
+class Feed(NamedTuple):
+    """One sequence's part of a pass: the arguments of `Backend.forward`, for that sequence."""
+
+    sequence: int
+    tokens: Sequence[int]
+    parents: Sequence[int]
+    wanted: Sequence[int]
+
+
+class BatchBackend(Backend, Protocol):
+    """A backend that caches several texts, numbered from 0, and runs them in one pass.
+
+    `cache_tokens` is the most that they may hold together, a pass's nodes included, or None. A
+    subclass gets the methods of `Backend` for free: they act on sequence 0.
+    """
+
+    max_sequences: int
+    cache_tokens: int | None
+
+    @property
+    def can_branch(self) -> bool:
+        """Whether a feed's nodes may form a tree."""
+        return self.supports == "tree"
+
+    @property
+    def can_roll_back(self) -> bool:
+        """Whether `keep_path` may be told to drop nodes, as speculation needs."""
+        return self.supports != "append"
+
+    @abstractmethod
+    def forward_batch(self, feeds: Sequence[Feed]) -> Rows:
+        """Runs each feed on its own sequence, and returns their wanted rows end to end.
+
+        The rows are valid until the next call.
+        """
+
+    @abstractmethod
+    def keep_path(self, sequence: int, path: Sequence[int]) -> int:
+        """Adds these nodes of its last feed to a sequence, and drops the rest.
+
+        Returns the sequence's length, which is less if it had to go back to a checkpoint.
+        """
+
+    @abstractmethod
+    def truncate_sequence(self, sequence: int, length: int) -> int:
+        """Cuts a sequence to `length` tokens, or further back if it must, and returns its length.
+
+        It drops nodes that were not kept. 0 must always work, also after a failed pass.
+        """
+
+    @abstractmethod
+    def copy_prefix(self, source: int, target: int, length: int) -> int:
+        """Makes `target` the first `length` tokens of `source`, or fewer, and returns how many."""
+
+    def forward(self, tokens: Sequence[int], parents: Sequence[int], wanted: Sequence[int]) -> Rows:
+        """`forward_batch` for sequence 0 alone."""
+        return self.forward_batch([Feed(0, tokens, parents, wanted)])
+
+    def keep(self, path: Sequence[int]) -> None:
+        """`keep_path` for sequence 0."""
+        self.keep_path(0, path)
+
+    def truncate(self, length: int) -> None:
+        """`truncate_sequence` for sequence 0, which must get exactly there."""
+        if self.truncate_sequence(0, length) != length:
+            raise ValueError("this model cannot roll back: it can only truncate to 0")
+
+
+def is_batched(backend: Backend) -> TypeGuard[BatchBackend]:
+    """A wrapper that passes on what it does not define, or a backend whose `forward` was replaced,
+    expects to see every pass. It has one sequence."""
+    replaced = {"forward", "keep", "truncate"}.intersection(getattr(backend, "__dict__", ()))
+    return hasattr(type(backend), "forward_batch") and not replaced
 
 
 def check_backend_type(name: str, value: object) -> None:
