@@ -1,15 +1,17 @@
 """A backend around a function from a text to its next row."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import _native
 from .._text.tokenizer import Tokenizer
-from ._protocol import Backend, Rows, Support, check_length, check_path, checked_depths
+from ._protocol import BatchBackend, Feed, Rows
+from ._sequences import CheckedBackend, Text
 
 
-class FunctionBackend:
+class FunctionBackend(CheckedBackend):
     def __init__(
         self,
         fn: Callable[[list[int]], Any],
@@ -18,37 +20,39 @@ class FunctionBackend:
         tokenizer: Tokenizer | None,
         context_length: int | None,
     ) -> None:
+        super().__init__()
         self.vocab_size, self.context_length = vocab_size, context_length
         self.eos_tokens, self.tokenizer = eos_tokens, tokenizer
-        self.supports: Support = "tree"
+        self.supports = "tree"
         self._fn = fn
-        self._text: list[int] = []
-        self._tokens: list[int] = []
-        self._parents: list[int] = []
 
-    def forward(self, tokens: Sequence[int], parents: Sequence[int], wanted: Sequence[int]) -> Rows:
-        checked_depths(self, len(self._text), tokens, parents, wanted)
-        self._tokens, self._parents = list(tokens), list(parents)
-        return [self._row(node) for node in wanted]
+    def _run(self, feeds: Sequence[Feed]) -> Rows:
+        return [
+            self._row(self._texts[feed.sequence], node) for feed in feeds for node in feed.wanted
+        ]
 
-    def _row(self, node: int) -> Any:
-        branch = []
-        while node >= 0:
-            branch.append(self._tokens[node])
-            node = self._parents[node]
-        row = self._fn(self._text + branch[::-1])
+    def _row(self, text: Text, node: int) -> Any:
+        row = self._fn(text.tokens + [text.nodes[above] for above in text.path_to(node)])
         # The function may fill the same buffer again for the next node.
         return row.detach().clone() if hasattr(row, "detach") else copy.copy(row)
 
-    def keep(self, path: Sequence[int]) -> None:
-        check_path(self, path, self._parents)
-        self._text += [self._tokens[node] for node in path]
-        self._parents = []
+    def _reaches(self, text: Text, length: int) -> bool:
+        # With no state, nodes that were not kept leave no trace.
+        return self.can_roll_back or length in (0, len(text.tokens))
 
-    def truncate(self, length: int) -> None:
-        check_length(self, length, len(self._text))
-        del self._text[length:]
-        self._parents = []
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain values, so that a pickle names no other private class."""
+        texts = {sequence: dataclasses.astuple(text) for sequence, text in self._texts.items()}
+        return vars(self) | {"_texts": texts}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__init__()
+        if "_text" in state:
+            # Version 1 had one sequence, and left its nodes behind once they were kept.
+            tokens, nodes, parents = (state.pop(key) for key in ("_text", "_tokens", "_parents"))
+            state["_texts"] = {0: (tokens, nodes[: len(parents)], parents)}
+        self._texts.update({key: Text(*fields) for key, fields in state.pop("_texts").items()})
+        vars(self).update(state)
 
 
 def from_function(
@@ -58,7 +62,7 @@ def from_function(
     eos_tokens: Sequence[int] = (),
     tokenizer: Tokenizer | None = None,
     context_length: int | None = None,
-) -> Backend:
+) -> BatchBackend:
     """A backend for `fn(all tokens so far) -> one row`. It calls `fn` once for each wanted node."""
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {type(fn).__name__}")
