@@ -151,20 +151,20 @@ def mostly_novel(tokens):
     return (novel(tokens) + (hashed_row(tokens, 9).argmax() == 0)) % V
 
 
-def with_dear_nodes(guess, step, mode):
-    def cost(rows):
-        return step * (0.25 + 0.75 * rows)
-
-    draft = scripted_model(guess, V)
-    return generate(novel, cost, 600, draft, lambda n: step * 0.2, speculate=mode)
+def with_guesses(cost, draft_cost, mode):
+    draft = scripted_model(mostly_novel, V)
+    return generate(novel, cost, 600, draft, lambda n: draft_cost, speculate=mode)[0]
 
 
 @pytest.mark.parametrize("mode", ["model", "ouroboros"])
-def test_a_named_draft_model_that_errs_gets_short_drafts_on_a_slow_target(mode):
-    stats, widths, _ = with_dear_nodes(mostly_novel, 1.0, mode)
-    assert stats.accepted["model"] > 200 and np.mean(widths[-100:]) < 1.5
+def test_a_named_draft_model_keeps_its_drafts_short_where_nodes_are_dear(mode):
+    stats = with_guesses(lambda n: 0.4 + 0.6 * n, 0.2, mode)
+    assert stats.accepted["model"] > 200 and stats.seconds < 600 * 1.03
 
 
-@pytest.mark.parametrize(("guess", "step"), [(mostly_novel, 0.001), (novel, 1.0)])
-def test_a_named_draft_model_saves_steps_while_that_loses_little_time(guess, step):
-    assert with_dear_nodes(guess, step, "model")[0].tokens_per_step > 4
+@pytest.mark.parametrize("unit", [0.001, 1.0])
+@pytest.mark.parametrize("mode", ["model", "ouroboros", "auto"])
+def test_a_draft_model_is_used_to_save_time_and_never_to_save_steps(mode, unit):
+    dear = with_guesses(lambda n: unit * (0.25 + 0.75 * n), unit * 0.2, mode)
+    cheap = with_guesses(lambda n: unit * flat(n), unit * 0.2, mode)
+    assert dear.seconds <= 1.05 * 600 * unit and cheap.seconds < 0.5 * 600 * unit
