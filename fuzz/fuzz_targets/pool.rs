@@ -2,7 +2,7 @@
 
 mod envelope;
 
-use tokendraw_core::speculation::CandidatePool;
+use tokendraw_core::speculation::pool::CandidatePool;
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     _ = CandidatePool::from_bytes(data);

@@ -1,10 +1,13 @@
 """Everything between a language model's logits and its next tokens."""
 
 from . import _pickles, backends, grammar, testing
+from ._engine.batch import Batch
 from ._engine.constraint import Constraint, ConstraintState
-from ._engine.generate import Stream, generate, stream
+from ._engine.engine import Engine
+from ._engine.generate import generate, stream
 from ._engine.results import Chunk, Generation, Stats
 from ._engine.score import score
+from ._engine.stream import Stream
 from ._native import (
     CandidatePool,
     Distribution,
@@ -14,8 +17,11 @@ from ._native import (
     Explanation,
     LogitsError,
     Logprobs,
+    Output,
+    Request,
     Sampler,
     StageReport,
+    Step,
     Verified,
     __version__,
     logprobs,
@@ -30,15 +36,15 @@ from ._speculation.ouroboros import Ouroboros
 from ._text.tokenizer import Tokenizer
 from ._text.vocabulary import Vocabulary
 from .backends._load import load
-from .backends._protocol import Backend, Rows
+from .backends._protocol import Backend, BatchBackend, Feed, Rows
 
 __all__ = [
-    "Backend", "CandidatePool", "Chunk", "Constraint", "ConstraintState", "Distribution", "Draft",
-    "DraftRequest", "Drafter", "Explanation", "Generation", "LogitsError", "Logprobs", "Ouroboros",
-    "Rows", "Sampler", "Settings", "StageReport", "Stats", "Stream", "Tokenizer", "Verified",
-    "Vocabulary", "__version__", "backends", "generate", "grammar", "load", "logprobs",
-    "rejection_sample", "sample_batch", "score", "simd_level", "stream", "testing", "uniform",
-    "verify_batch",
+    "Backend", "Batch", "BatchBackend", "CandidatePool", "Chunk", "Constraint", "ConstraintState",
+    "Distribution", "Draft", "DraftRequest", "Drafter", "Engine", "Explanation", "Feed",
+    "Generation", "LogitsError", "Logprobs", "Ouroboros", "Output", "Request", "Rows", "Sampler",
+    "Settings", "StageReport", "Stats", "Step", "Stream", "Tokenizer", "Verified", "Vocabulary",
+    "__version__", "backends", "generate", "grammar", "load", "logprobs", "rejection_sample",
+    "sample_batch", "score", "simd_level", "stream", "testing", "uniform", "verify_batch",
 ]  # fmt: skip
 
 _pickles.keep_released_names()

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, Literal, Self, SupportsIndex, TypeAlias, final, overload
+from typing import Any, Literal, Self, SupportsIndex, TypeAlias, final, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,22 +13,31 @@ from ._sampling.settings import Settings
 __all__ = [
     "MAX_HISTORY",
     "MAX_VOCABULARY",
+    "Batch",
     "CandidatePool",
-    "Plan",
-    "CostModel",
+    "Detokenizer",
     "Distribution",
     "Draft",
     "DraftRequest",
     "Drafter",
+    "Engine",
     "Explanation",
-    "JacobiWindow",
-    "Lengthened",
+    "KvCache",
+    "Learnt",
     "LogitsError",
     "Logprobs",
-    "Payoff",
+    "Model",
+    "NewRequest",
+    "Output",
+    "Plan",
+    "Request",
     "Sampler",
-    "Scorer",
+    "Scoring",
+    "Speculator",
     "StageReport",
+    "Step",
+    "StopStrings",
+    "Ticket",
     "Verified",
     "Vocabulary",
     "__version__",
@@ -46,6 +55,7 @@ __all__ = [
 # A NumPy array, a CPU torch tensor, a buffer, a DLPack exporter, or a sequence of rows of those.
 _Array: TypeAlias = Any
 _Ids: TypeAlias = Iterable[SupportsIndex]
+_FinishReason: TypeAlias = Literal["stop", "length", "error"]
 _Path: TypeAlias = str | os.PathLike[str]
 _Mode: TypeAlias = Literal["raw", "adjusted", "final"]
 _OnError: TypeAlias = Literal["raise", "skip"]
@@ -326,6 +336,49 @@ class Vocabulary:
     def token_bytes(self, token: int) -> bytes: ...
     def _first_difference(self, other: Vocabulary) -> int | None: ...
 
+@final
+class Request:
+    """Names one request of a `Batch`."""
+
+    @property
+    def seed(self) -> int: ...
+
+@final
+class Step:
+    """What one forward pass must do. Each list has an entry for each of `requests`."""
+
+    @property
+    def requests(self) -> list[Request]: ...
+    @property
+    def keep(self) -> list[int]: ...
+    @property
+    def feed(self) -> list[list[int]]: ...
+    @property
+    def drafts(self) -> list[Draft]: ...
+    @property
+    def rows(self) -> int: ...
+
+@final
+class Output:
+    """What one step gave one request."""
+
+    @property
+    def request(self) -> Request: ...
+    @property
+    def path(self) -> list[int]: ...
+    @property
+    def tokens(self) -> list[int]: ...
+    @property
+    def text(self) -> str: ...
+    @property
+    def logprobs(self) -> list[Logprobs]: ...
+    @property
+    def finish_reason(self) -> _FinishReason | None: ...
+    @property
+    def stop_string(self) -> str | None: ...
+    @property
+    def error(self) -> BaseException | None: ...
+
 # The rest is private to the package.
 
 def checked_ids(name: str, value: object) -> list[int]: ...
@@ -337,56 +390,114 @@ class Plan:
     def __new__(cls, settings: Settings) -> Self: ...
 
 @final
-class CostModel:
-    WIDEST: ClassVar[int]
-    def record(self, width: int, seconds: float) -> None: ...
-    def record_prompt(self, tokens: int, seconds: float) -> None: ...
-    def seconds(self, width: int) -> float | None: ...
-    def choose(self, probs: list[float]) -> tuple[int, float]: ...
-    def widest_free(self, width: int, tolerance: float) -> int: ...
+class Detokenizer:
+    @staticmethod
+    def by_table(vocabulary: Vocabulary, byte_tokens: list[int] | None) -> Detokenizer: ...
+    @staticmethod
+    def by_decode(tokenizer: object, revisable: int) -> Detokenizer: ...
+    def text(self, prompt: list[int], tokens: list[int]) -> str: ...
 
 @final
-class Payoff:
-    def start_request(self) -> None: ...
-    def record_pass(self, seconds: float, tokens: int) -> None: ...
-    def record_draft(self, own: list[float], accepted: int) -> None: ...
-    def should_run(self, target: CostModel, rival_rate: float, bar: float) -> bool: ...
-    def should_extend(self, target: CostModel, own: list[float], bar: float) -> bool: ...
+class StopStrings:
+    def __new__(cls, stops: Iterable[str]) -> Self: ...
+    def __bool__(self) -> bool: ...
 
 @final
-class JacobiWindow:
-    def attach(self, pool: CandidatePool, draft: Draft, text: list[int], columns: int) -> Draft: ...
-    def advance(self, pool: CandidatePool, logits: _Array) -> None: ...
+class Learnt: ...
 
 @final
-class Lengthened:
+class Speculator:
     def __new__(
         cls,
-        pool: CandidatePool,
-        payoff: Payoff,
-        text: list[int],
-        chain: list[int],
-        own: list[float],
-        branches: int,
-        runners_up: list[tuple[int, int, float]],
+        *,
+        drafter: Drafter | None = None,
+        remembers: bool = False,
+        pool: CandidatePool | None = None,
+        draft_model: Learnt | None = None,
+        parts: object = None,
     ) -> Self: ...
-    def judge(self, payoff: Payoff, tokens: list[int]) -> None: ...
-    def harvest(self, pool: CandidatePool, logits: _Array, accepted: int) -> None: ...
-    def refine(self, pool: CandidatePool, logits: _Array) -> None: ...
+
+@final
+class NewRequest:
+    def __new__(
+        cls,
+        sampler: Sampler,
+        max_tokens: int,
+        detokenizer: Detokenizer | None,
+        stops: StopStrings,
+        constraint: object,
+        logprobs: int | None,
+        logprob_mode: str,
+        rule: str,
+        width: int | None,
+    ) -> Self: ...
     @property
-    def draft(self) -> Draft: ...
+    def seed(self) -> int: ...
+    @property
+    def prompt_tokens(self) -> int: ...
+    @property
+    def has_room(self) -> bool: ...
 
 @final
-class Scorer:
+class Batch:
+    def __new__(cls, vocab_size: int, speculator: Speculator) -> Self: ...
+    def __len__(self) -> int: ...
+    def add(self, request: NewRequest) -> Request: ...
+    def cancel(self, request: Request) -> None: ...
+    def propose(
+        self,
+        max_nodes: int,
+        tree: bool,
+        requests: Iterable[Request] | None,
+        costs: Sequence[float] | None,
+    ) -> Step: ...
+    def verify(
+        self, step: Step, logits: _Array, threads: int, seconds: float | None
+    ) -> list[Output]: ...
+
+@final
+class KvCache:
+    def seize(self) -> None: ...
+    def release(self) -> None: ...
+
+@final
+class Model:
+    def __new__(cls, backend: object, cache: KvCache, feed_type: type | None) -> Self: ...
+    @property
+    def longest_text(self) -> int: ...
+    @property
+    def can_roll_back(self) -> bool: ...
+
+@final
+class Ticket:
+    @property
+    def has_news(self) -> bool: ...
+    @property
+    def is_over(self) -> bool: ...
+    def take(self) -> tuple[list[int], str, bool, list[Logprobs], _FinishReason | None] | None: ...
+    def give_up(self) -> None: ...
+    def update(self, stats: object) -> None: ...
+
+@final
+class Engine:
     def __new__(
         cls,
-        pairs: list[tuple[list[int], list[int]]],
-        vocab_size: int,
-        context_length: int | None,
-        budget: int,
-        supports: str,
+        model: Model,
+        draft_model: Model | None,
+        speculator: Speculator,
+        learnt: Learnt,
+        max_sequences: int,
+        reuses_prefix: bool,
     ) -> Self: ...
-    def next_pass(self) -> tuple[int, list[int], list[int], list[int], list[int]] | None: ...
-    def absorb(self, rows: _Array) -> None: ...
+    def submit(self, requests: list[NewRequest], is_stream: bool) -> list[Ticket]: ...
+    def step(self, ticket: Ticket, until_over: bool, clock: Callable[[], float]) -> None: ...
+    def prune(self) -> None: ...
+
+@final
+class Scoring:
+    def __new__(
+        cls, model: Model, pairs: list[tuple[list[int], list[int]]], budget: int
+    ) -> Self: ...
+    def step(self) -> bool: ...
     def progress(self) -> tuple[int, int]: ...
     def scores(self) -> list[tuple[float, bool]]: ...

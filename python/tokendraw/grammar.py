@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ._engine.constraint import Constraint, ConstraintState
+from ._engine.registry import tables_of
 from ._extras import require
-from ._known import known_about
 from .backends._gguf import GgufTokenizer
 from .backends._protocol import Backend
 
@@ -41,11 +41,11 @@ class _Grammar:
         if model.tokenizer is None or not eos_tokens:
             raise ValueError("a grammar needs a model with a tokenizer, and an end token")
         # Only the latest is kept: it is large, and requests may choose their own end tokens.
-        derived, ends = known_about(model).derived, list(eos_tokens)
-        known_ends, tokenizer = derived.get("llguidance", (None, None))
+        tables, ends = tables_of(model), list(eos_tokens)
+        known_ends, tokenizer = tables.for_grammar or (None, None)
         if known_ends != ends:
             tokenizer = _llguidance_tokenizer(model, ends)
-            derived["llguidance"] = ends, tokenizer
+            tables.for_grammar = ends, tokenizer
         return _State(self._matcher(tokenizer, self._grammar, log_level=0), model.tokenizer)
 
 

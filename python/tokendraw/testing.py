@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from . import _native
-from ._known import taken_over
+from ._engine.registry import taken_over
 from ._sampling.settings import Settings
 from .backends._protocol import Backend, check_backend_type
 

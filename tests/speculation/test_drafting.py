@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tokendraw as td
-from tokendraw import _native
 from tokendraw._speculation.replay import replay
 
 
@@ -38,49 +37,6 @@ def test_the_pools_windows():
         with pytest.raises(ValueError):
             bad()
     assert pool.phrase_count == 6
-
-
-def after(tokens, next_token, vocab_size=20):
-    """Rows for a draft, from a model that goes by the last token."""
-    return np.eye(vocab_size, dtype=np.float32)[[0, *map(next_token, tokens)]]
-
-
-def test_the_jacobi_window_settles_into_the_models_phrases():
-    pool, window = td.CandidatePool(20, phrase_length=3), _native.JacobiWindow()
-    draft = window.attach(pool, td.Draft([9]), [1, 3, 5, 7, 9, 11], 2)
-    assert (draft.tokens, draft.parents) == ([9, 1, 3, 5, 7, 9, 11], [-1, -1, 1, 2, 1, 4, 5])
-    for _ in range(3):
-        window.advance(pool, after(draft.tokens, lambda token: token + 1))
-        draft = window.attach(pool, td.Draft([9]), [1], 2)
-    assert (pool.candidates(1), pool.candidates(5), pool.candidates(11)) == (
-        [[3, 5, 6]],
-        [[6, 7, 8]],
-        [[12, 13, 14]],
-    )
-
-
-def test_lengthening_harvest_and_refinement():
-    pool = td.CandidatePool(20, phrase_length=2)
-    for phrase in ([1, 1], [8, 9], [8, 2]):
-        pool.insert(7, phrase)
-    lengthened = _native.Lengthened(pool, _native.Payoff(), [0], [3, 5, 6, 7], [0.9] * 4, 2, [])
-    assert (lengthened.draft.tokens, lengthened.draft.parents) == (
-        [3, 5, 6, 7, 8, 2, 9],
-        [-1, 0, 1, 2, 3, 4, 4],
-    )
-    rows = after(lengthened.draft.tokens, lambda token: token + 1)
-    lengthened.harvest(pool, rows, 1)
-    assert (pool.candidates(3), pool.candidates(5), pool.candidates(6)) == ([], [[6, 7]], [[7, 8]])
-    lengthened.refine(pool, rows)
-    assert pool.candidates(7) == [[8, 9], [1, 1]]
-
-
-def test_runners_up_go_beside_the_chain_the_likeliest_first():
-    runners_up = [(0, 9, 0.01), (1, 8, 0.9)]
-    draft = _native.Lengthened(
-        td.CandidatePool(20), _native.Payoff(), [0], [3, 5], [0.5] * 2, 3, runners_up
-    ).draft
-    assert (draft.tokens, draft.parents) == ([3, 5, 8, 9], [-1, 0, 0, -1])
 
 
 def test_each_source_drafts():

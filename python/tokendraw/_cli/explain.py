@@ -2,11 +2,9 @@
 
 import argparse
 import math
-import time
 
-from .. import Draft, Sampler, Settings, logprobs
-from .._cursor import Cursor
-from .._engine.arguments import make_sampler
+from .. import Sampler, Settings, logprobs
+from .._engine.request import make_sampler
 from . import options
 
 
@@ -46,7 +44,8 @@ def run(arguments: argparse.Namespace) -> None:
             )
         asked += ids
     sampler = make_sampler(model, prompt, settings, arguments.seed)
-    row = Cursor(model, time.perf_counter).forward(prompt, Draft(()))[0]
+    model.truncate(0)
+    row = model.forward(prompt, range(-1, len(prompt) - 1), [len(prompt) - 1])[0]
     explanation, final = sampler.explain(row), sampler.distribution(row)
 
     print(f"{'stage':<14}{'tokens':>8}{'mass':>9}")

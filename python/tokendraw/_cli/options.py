@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from .. import Backend, Settings, load
-from .._engine.arguments import prompt_ids
+from .._engine.request import checked_prompt
 from .._extras import require
-from .._text.tokenizer import encode_chat
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _NAME_LISTS = ("order", "prompt_counts_for")
@@ -86,11 +85,9 @@ def read_prompt(arguments: argparse.Namespace, model: Backend) -> list[int]:
     if arguments.no_chat_template or not getattr(model.tokenizer, "chat_template", None):
         if arguments.system:
             raise ValueError("--system needs a chat template, and none is in use")
-        return prompt_ids(model, text)
+        return checked_prompt(model, text, model.context_length)
     system = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    return prompt_ids(
-        model, encode_chat(model.tokenizer, [*system, {"role": "user", "content": text}])
-    )
+    return checked_prompt(model, [*system, {"role": "user", "content": text}], model.context_length)
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:

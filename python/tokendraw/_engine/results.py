@@ -6,7 +6,7 @@ from typing import Literal
 
 from .._native import Logprobs
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "error"]
 
 
 @dataclass(kw_only=True)
@@ -15,7 +15,8 @@ class Stats:
 
     `steps` counts the target's forward passes. `drafted` and `accepted` count tokens by source:
     "request", "memory", "recycled", "pool", "model" or "grammar". `reason` says why the speculation
-    that was asked for is off, if it is.
+    that was asked for is off, if it is. `cached_tokens` of the `prompt_tokens` were not fed, since
+    the cache had them. A pass that requests share counts in full for each.
     """
 
     steps: int = 0
@@ -26,6 +27,8 @@ class Stats:
     backend_seconds: float = 0.0
     draft_model_seconds: float = 0.0
     reason: str | None = None
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
 
     @property
     def own_seconds(self) -> float:
@@ -61,7 +64,8 @@ class Chunk:
 class Generation:
     """The new tokens and their text, which leaves out an end token or a stop string.
 
-    `finish_reason` is "stop" for those two, and "length" for `max_tokens` or a full context.
+    `finish_reason` is "stop" for those two, and "length" for `max_tokens` or a full context. In an
+    engine it may be "error", with the exception in `error` and the text up to there.
     """
 
     tokens: list[int]
@@ -70,3 +74,4 @@ class Generation:
     stats: Stats
     seed: int
     logprobs: list[Logprobs]
+    error: Exception | None = None

@@ -1,11 +1,12 @@
-"""Scoring continuations. The core plans the passes; this file tokenises and drives the backend."""
+"""Scoring continuations. The core plans and runs the passes; this file tokenises."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from .. import _native
-from .._known import taken_over
+from .._text.prompts import Prompt, is_chat, prompt_ids
 from ..backends._protocol import Backend, check_backend_type
+from .registry import Driven, tables_of
 
 Part = str | Sequence[int]
 IdPair = tuple[list[int], list[int]]
@@ -24,6 +25,8 @@ def tokenise_pair(model: Backend, name: str, pair: Any) -> IdPair:
         raise TypeError(f"{name} must be (context, continuation), got {pair!r:.80}")
     context, continuation = pair
     start = _start_token(model)
+    if is_chat(context) or isinstance(context, Mapping):
+        context = prompt_ids(model.tokenizer, tables_of(model), context)
 
     def ids(part: Part, is_context: bool) -> list[int]:
         if not isinstance(part, str):
@@ -54,32 +57,26 @@ def score_ids(
 ) -> list[tuple[float, bool]]:
     """For each pair, its log-probability and whether greedy decoding would give it."""
     budget = _native.checked_count("batch_tokens", batch_tokens)
-    scorer = _native.Scorer(pairs, model.vocab_size, model.context_length, budget, model.supports)
-    with taken_over(model):
-        while next_pass := scorer.next_pass():
-            cached, tokens, parents, wanted, keep = next_pass
-            model.truncate(cached)
-            rows = model.forward(tokens, parents, wanted)
-            scorer.absorb(rows if wanted else [])
-            del rows
-            model.keep(keep)
-            if progress:
-                progress(*scorer.progress())
-        model.truncate(0)
-    return scorer.scores()
+    driven = Driven("model", model)
+    scoring = _native.Scoring(driven.native, pairs, budget)
+    while scoring.step():
+        if progress:
+            progress(*scoring.progress())
+    return scoring.scores()
 
 
 def score(
     model: Backend,
-    pairs: Iterable[tuple[Part, Part]],
+    pairs: Iterable[tuple[Prompt, Part]],
     *,
     batch_tokens: int = BATCH_TOKENS,
     progress: Callable[[int, int], object] | None = None,
 ) -> list[float]:
     """The summed log-probability of each continuation after its context, in the order given.
 
-    Each part is text or ids. Shared tokens are fed once, in passes of at most `batch_tokens`. After
-    each pass `progress` gets the tokens fed so far and their total.
+    Each part is text or ids, and a context may be chat messages. Shared tokens are fed once, in
+    passes of at most `batch_tokens`. After each pass `progress` gets the tokens fed so far and
+    their total.
     """
     check_backend_type("model", model)
     ids = [tokenise_pair(model, f"pair {index}", pair) for index, pair in enumerate(pairs)]

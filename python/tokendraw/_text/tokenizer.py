@@ -1,7 +1,7 @@
 """What we ask of a tokenizer."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 
 class Tokenizer(Protocol):
@@ -15,9 +15,3 @@ class Tokenizer(Protocol):
 
     def decode(self, tokens: list[int], /) -> str:
         """The text of some ids, with U+FFFD for a part of a character."""
-
-
-def encode_chat(tokenizer: Any, messages: Sequence[dict[str, str]]) -> list[int]:
-    """The ids that ask a chat model for its next turn. The template supplies the special tokens."""
-    text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    return list(tokenizer.encode(text, add_special_tokens=False))

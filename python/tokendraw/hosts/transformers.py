@@ -1,63 +1,65 @@
 """For transformers' `generate`: our whole loop, or our stages inside its own."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from .._engine.generate import stream
+from .._engine.registry import shared_by
+from .._engine.runner import Runner
+from .._engine.stream import Stream
 from .._extras import require
-from .._known import known_about
 from .._sampling.settings import Settings
 from .._speculation.modes import Speculate
 from .._text.vocabulary import Vocabulary
 from ..backends import from_transformers
 from ..backends._protocol import Backend
 from ._follow import SamplerFollower
+from ._generate_arguments import checked_settings
 
 __all__ = ["LogitsProcessor", "custom_generate"]
 
 _torch = require("torch", "transformers")
 _library = require("transformers", "transformers")
+# Further rows wait for a place, as they do past the backend's own limit.
+_MOST_ROWS = 1024
 
 
-def _settings(
-    model: Any,
-    input_ids: Any,
-    processors: Any,
-    config: Any,
-    inputs: Mapping[str, Any],
-    fields: Mapping[str, Any],
-) -> Settings:
-    options = config.to_dict()
-    options["min_new_tokens"] = max(
-        (options.pop("min_length", 0) or 0) - input_ids.shape[1], config.min_new_tokens or 0
-    )
-    settings = Settings.from_transformers(options, **fields)
-    own = model._get_logits_processor(
-        config, input_ids.shape[1], input_ids, device=input_ids.device, model_kwargs=dict(inputs)
-    )
-    extra = [
-        type(processor).__name__
-        for processor in processors
-        if type(processor) not in map(type, own)
-    ]
-    extra += [
-        name
-        for name in ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
-        if options.get(name)
-    ]
-    extra += [
-        name
-        for name in ("inputs_embeds", "pixel_values", "input_features")
-        if inputs.get(name) is not None
-    ]
-    if extra:
-        raise ValueError(
-            f"custom_generate cannot honour {', '.join(extra)}: "
-            "use our LogitsProcessor in transformers' own loop"
-        )
-    return settings
+@contextmanager
+def _as_backend(model: Any, tokenizer: Any) -> Iterator[Backend]:
+    """A backend would keep the model alive, so each call makes one, and only the costs are kept."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        backend = from_transformers(model, tokenizer)
+        shared_by(backend).learnt = shared_by(model).learnt
+        yield backend
+    finally:
+        for module, is_training in modes:
+            module.training = is_training
+
+
+def _in_step(streams: list[Stream], ids: Any, criteria: Any, padding: int, streamer: Any) -> Any:
+    """Adds one token to every row at a time, so that criteria see what they do in transformers."""
+    rows = [(token for chunk in stream for token in chunk.tokens) for stream in streams]
+    # As there, a row that has stopped goes on unless there is an end token to pad after.
+    pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+    going = set(range(len(rows)))
+    while True:
+        column = [next(row, None) for row in rows]
+        if all(column[row] is None for row in going):
+            return ids
+        column_ids = ids.new_tensor([padding if token is None else token for token in column])
+        ids = _torch.cat([ids, column_ids[:, None]], dim=1)
+        if streamer is not None:
+            streamer.put(column_ids.cpu())
+        for row in criteria(ids, None).nonzero()[:, 0].tolist():
+            going.discard(row)
+            if pads:
+                streams[row].close()
+                rows[row].close()
+        if not going:
+            return ids
 
 
 def custom_generate(
@@ -76,47 +78,44 @@ def custom_generate(
 ) -> Any:
     """Pass this as `model.generate(..., custom_generate=custom_generate)`.
 
-    It honours the generation config and the stopping criteria, and takes a batch row by row. Row i
-    has the seed `seed + i`, from torch's generator by default. `settings` holds more fields of
-    ours, such as DRY's, whose text breakers need `text_tokenizer`. transformers keeps a `streamer`
-    from us, so give one as `token_streamer`.
+    It honours the generation config and the stopping criteria, and a batch's rows share each pass.
+    Row i has the seed `seed + i`, from torch's generator by default. `settings` holds more fields
+    of ours, such as DRY's, whose text breakers need `text_tokenizer`. transformers keeps a
+    `streamer` from us, so give one as `token_streamer`.
     """
-    chosen = _settings(
-        model, input_ids, logits_processor, generation_config, model_kwargs, settings or {}
-    )
-    # A backend would keep the model alive, so each call makes one, and only the costs are kept.
-    backend = from_transformers(model, text_tokenizer)
-    known_about(backend).costs = known_about(model).costs
-    seed = int(_torch.randint(2**63 - 1, ())) if seed is None else seed
-    mask, width = model_kwargs.get("attention_mask"), input_ids.shape[1]
-    if token_streamer is not None:
-        token_streamer.put(input_ids.cpu())
-    rows = []
-    for row, ids in enumerate(input_ids):
-        prompt = ids if mask is None else ids[mask[row].bool()]
-        chunks = stream(
+    config, (count, width) = generation_config, input_ids.shape
+    with _as_backend(model, text_tokenizer) as backend:
+        chosen = checked_settings(
+            model, input_ids, logits_processor, config, model_kwargs, settings or {}
+        )
+        seed = int(_torch.randint(2**63 - 1, ())) if seed is None else seed
+        mask = model_kwargs.get("attention_mask")
+        prompts = [
+            ids if mask is None else ids[mask[row].bool()] for row, ids in enumerate(input_ids)
+        ]
+        runner = Runner(
             backend,
-            prompt.tolist(),
-            chosen,
-            (seed + row) % 2**64,
-            generation_config.max_length - width,
             speculate,
             draft_model,
+            is_default=True,
+            max_sequences=min(count, _MOST_ROWS),
+            reuse_prefix=True,
         )
-        for token in (token for chunk in chunks for token in chunk.tokens):
-            ids = _torch.cat([ids, ids.new_tensor([token])])
-            if token_streamer is not None:
-                token_streamer.put(ids[-1:].cpu())
-            if stopping_criteria(ids[None], None).all():
-                break
-        rows.append(ids)
+        maker, clock = runner.read_options({}, has_text=False)
+        requests = [
+            maker.make(prompt.tolist(), chosen, (seed + row) % 2**64, config.max_length - width)
+            for row, prompt in enumerate(prompts)
+        ]
+        if token_streamer is not None:
+            token_streamer.put(input_ids.cpu())
+        padding = 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
+        streams = Stream._submit(runner, requests, clock, is_stream=False)
+        sequences = _in_step(streams, input_ids, stopping_criteria, padding, token_streamer)
     if token_streamer is not None:
         token_streamer.end()
-    padding = generation_config._pad_token_tensor
-    sequences = _torch.nn.utils.rnn.pad_sequence(rows, True, 0 if padding is None else int(padding))
     return (
         _library.generation.GenerateDecoderOnlyOutput(sequences=sequences)
-        if generation_config.return_dict_in_generate
+        if config.return_dict_in_generate
         else sequences
     )
 

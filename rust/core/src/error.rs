@@ -21,9 +21,23 @@ pub enum Error {
     /// The error of a caller's own callback, passed through.
     #[error("{0}")]
     Callback(Box<dyn std::error::Error + Send + Sync>),
+    /// A panic that was caught.
+    #[error("a bug in tokendraw: {0}")]
+    Bug(String),
+    /// A caller's error, where the fault is no request's own, such as Ctrl-C.
+    #[error("{0}")]
+    Interrupt(Box<dyn std::error::Error + Send + Sync>),
 }
 
 impl Error {
+    pub fn from_panic(panic: &(dyn std::any::Any + Send)) -> Self {
+        let text = panic
+            .downcast_ref::<String>()
+            .map(String::as_str)
+            .or(panic.downcast_ref::<&str>().copied());
+        Self::Bug(text.unwrap_or("unknown").into())
+    }
+
     /// Splits the results of a batch into its values and, if any row failed, one error for them all.
     pub(crate) fn partition<T>(
         results: impl Iterator<Item = Result<T>>,

@@ -12,6 +12,8 @@
 
 #![forbid(unsafe_code)]
 
+pub mod batch;
+pub mod engine;
 mod error;
 mod kernels;
 pub mod limits;
@@ -19,6 +21,7 @@ pub mod limits;
 pub mod math;
 pub mod sampling;
 pub mod scoring;
+pub mod shared;
 pub mod speculation;
 mod storage;
 pub mod text;

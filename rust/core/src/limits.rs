@@ -8,6 +8,13 @@ pub const MAX_VOCABULARY: usize = 1 << 24;
 pub const MAX_HISTORY: usize = 1 << 24;
 /// The most nodes in a draft.
 pub const MAX_DRAFT: usize = 1 << 16;
+/// The most draft nodes that a request may fix for each of its steps.
+pub const MAX_WIDTH: usize = 1 << 10;
+/// The most bytes in a stop string, and in all those of one request.
+pub const MAX_STOP_LENGTH: usize = 1 << 16;
+pub const MAX_STOP_BYTES: usize = 1 << 20;
+/// The most texts in one backend's cache.
+pub const MAX_SEQUENCES: usize = 1 << 12;
 /// The most rows of logits in one call.
 pub const MAX_ROWS: usize = 1 << 20;
 /// The most phrases under one key of a pool, and the most tokens in a phrase.

@@ -6,22 +6,14 @@ use crate::limits::{MAX_HISTORY, check_ids, check_size};
 use crate::sampling::log_softmax;
 use crate::speculation::tree::{ROOT, Tree};
 
-/// What a backend can do with its cached text.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Support {
-    Tree,
-    Chain,
-    /// Chains only, and it cannot roll back.
-    Append,
-}
-
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub vocab_size: usize,
     pub context_length: usize,
     /// The most nodes in one pass.
     pub budget: usize,
-    pub support: Support,
+    pub can_branch: bool,
+    pub can_roll_back: bool,
 }
 
 /// One call each of a backend's `truncate`, `forward` and `keep`.
@@ -105,11 +97,7 @@ impl Scorer {
                 .zip(fed)
                 .take_while(|(node, token)| nodes[**node].token == **token)
                 .count();
-            path.truncate(if limits.support == Support::Append && shared < path.len() {
-                0
-            } else {
-                shared
-            });
+            path.truncate(if !limits.can_roll_back && shared < path.len() { 0 } else { shared });
             for (depth, &token) in fed.iter().enumerate().skip(path.len()) {
                 path.push(nodes.len());
                 nodes.push(Node { token, depth });
@@ -141,7 +129,7 @@ impl Scorer {
                 first - lower + count <= limits.budget && first + count <= limits.context_length;
             if !fits
                 || first - lower > Self::MOST_REFED
-                || (branches && limits.support != Support::Tree)
+                || (branches && !(limits.can_branch && limits.can_roll_back))
             {
                 break;
             }
@@ -166,12 +154,17 @@ impl Scorer {
         let asked = self.queries[self.answered..].iter().take_while(|query| query.node < end);
         pass.wanted = asked.map(|query| refed + query.node.saturating_sub(self.fed)).collect();
         pass.wanted.dedup();
-        if self.limits.support != Support::Append {
+        if self.limits.can_roll_back {
             path.truncate(self.nodes.get(end).map_or(0, |next| next.depth.saturating_sub(base)));
         }
         pass.keep = path.into_iter().map(|node| node as usize).collect();
         self.fed = end;
         Some(pass)
+    }
+
+    /// The text that the last pass hangs off.
+    pub fn cached_text(&self, pass: &Pass) -> &[u32] {
+        &self.trail[..pass.cached]
     }
 
     /// Scores the rows of the wanted nodes of the last pass.

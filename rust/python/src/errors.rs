@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use pyo3::exceptions::{PyOSError, PyRuntimeError, PyTypeError, PyValueError};
+use pyo3::exceptions::{PyException, PyOSError, PyRuntimeError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use tokendraw_core::{Error, Result};
 
@@ -16,19 +16,9 @@ pyo3::create_exception!(
 /// Calls into the core. A panic is a bug of ours, and becomes an error that the host can catch.
 #[inline]
 pub fn run<T>(work: impl FnOnce() -> Result<T>) -> PyResult<T> {
-    match catch_unwind(AssertUnwindSafe(work)) {
-        Ok(result) => result.map_err(to_python),
-        Err(panic) => {
-            let text = panic
-                .downcast_ref::<String>()
-                .map(String::as_str)
-                .or(panic.downcast_ref::<&str>().copied());
-            Err(PyRuntimeError::new_err(format!(
-                "a bug in tokendraw: {}",
-                text.unwrap_or("unknown")
-            )))
-        }
-    }
+    catch_unwind(AssertUnwindSafe(work))
+        .unwrap_or_else(|panic| Err(Error::from_panic(&*panic)))
+        .map_err(to_python)
 }
 
 /// Like `run`, and releases the GIL for long work. Taking it back can cost milliseconds.
@@ -48,11 +38,23 @@ pub fn from_python(error: PyErr) -> Error {
     Error::Callback(Box::new(error))
 }
 
-fn to_python(error: Error) -> PyErr {
+/// The same, but what is no `Exception`, such as Ctrl-C, is no fault of one request's.
+pub fn from_callback(error: PyErr) -> Error {
+    let is_ordinary = Python::attach(|py| error.is_instance_of::<PyException>(py));
+    if is_ordinary { from_python(error) } else { Error::Interrupt(Box::new(error)) }
+}
+
+/// Calls into Python from the core, on any thread.
+pub fn call_back<T>(call: impl FnOnce(Python) -> PyResult<T>) -> Result<T> {
+    Python::attach(call).map_err(from_callback)
+}
+
+pub fn to_python(error: Error) -> PyErr {
     let message = error.to_string();
     match error {
         Error::Logits(_) => LogitsError::new_err(message),
-        Error::Callback(inner) => {
+        Error::Bug(_) => PyRuntimeError::new_err(message),
+        Error::Callback(inner) | Error::Interrupt(inner) => {
             inner.downcast().map_or_else(|_| PyRuntimeError::new_err(message), |error| *error)
         }
         Error::Io { path, source } => match source.raw_os_error() {

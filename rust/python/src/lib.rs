@@ -4,11 +4,12 @@
 #![allow(clippy::too_many_arguments)]
 
 mod arrays;
+mod batch;
 mod convert;
+mod engine;
 mod errors;
 mod locks;
 mod sampling;
-mod scoring;
 mod speculation;
 mod text;
 
@@ -30,7 +31,13 @@ fn simd_levels() -> Vec<&'static str> {
 mod _native {
     #[pymodule_export]
     use super::{
+        batch::{
+            host::Batch,
+            request::NewRequest,
+            step::{Output, Request, Step},
+        },
         convert::{checked_count, checked_ids},
+        engine::{model::Model, runner::Engine, scoring::Scoring, ticket::Ticket, turns::KvCache},
         errors::LogitsError,
         sampling::batch::{sample_batch, verify_batch},
         sampling::distribution::{Distribution, rejection_sample, uniform},
@@ -38,13 +45,12 @@ mod _native {
         sampling::sampler::Sampler,
         sampling::settings::Plan,
         sampling::verify::Verified,
-        scoring::Scorer,
         simd_level, simd_levels,
         speculation::draft::Draft,
         speculation::drafter::{DraftRequest, Drafter},
-        speculation::ouroboros::{JacobiWindow, Lengthened},
         speculation::pool::CandidatePool,
-        speculation::sizing::{CostModel, Payoff},
+        speculation::speculator::{Learnt, Speculator},
+        text::detokenizer::{Detokenizer, StopStrings},
         text::vocabulary::Vocabulary,
     };
     use pyo3::prelude::*;

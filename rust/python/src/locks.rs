@@ -1,9 +1,10 @@
-//! The two ways in which Python objects guard their state.
+//! How Python objects guard their state against threads.
 
-use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::{Mutex, MutexGuard, TryLockError};
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
+use tokendraw_core::shared::Detach;
 
 /// Locks what serves one caller at a time. Waiting would hide a bug of the host's, or never end.
 pub fn exclusive<'a, T>(what: &str, state: &'a Mutex<T>) -> PyResult<MutexGuard<'a, T>> {
@@ -16,8 +17,5 @@ pub fn exclusive<'a, T>(what: &str, state: &'a Mutex<T>) -> PyResult<MutexGuard<
     }
 }
 
-/// Locks what threads share. Callers keep the GIL and run no Python code until they unlock, so no
-/// `os.fork` can copy the lock while it is held.
-pub fn shared<T>(state: &Mutex<T>) -> MutexGuard<'_, T> {
-    state.lock().unwrap_or_else(PoisonError::into_inner)
-}
+/// Lets the core release the GIL.
+pub const DETACH: Detach = Detach(|work| Python::attach(|py| py.detach(work)));

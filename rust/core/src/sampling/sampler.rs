@@ -67,6 +67,10 @@ impl Sampler {
         self.history.tokens()
     }
 
+    pub fn prompt_len(&self) -> usize {
+        self.history.prompt_len()
+    }
+
     pub(crate) fn position(&self) -> u64 {
         self.history.position()
     }
@@ -153,6 +157,17 @@ impl Sampler {
             seed: stream.map_or(self.seed, |stream| key(self.seed, Purpose::Fork, stream)),
             ..self.clone()
         }
+    }
+
+    /// Takes the seed that `fork` would give, with no copy, and returns the one that it had.
+    pub(crate) fn switch_to_stream(&mut self, stream: u64) -> u64 {
+        let seed = self.seed;
+        self.seed = key(seed, Purpose::Fork, stream);
+        seed
+    }
+
+    pub(crate) fn set_seed(&mut self, seed: u64) {
+        self.seed = seed;
     }
 
     /// The ids, ascending, that bias, bans, penalties and DRY will change in the next row.

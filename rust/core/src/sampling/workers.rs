@@ -33,6 +33,21 @@ impl Workers {
         Self { pool, helpers: pool.map_or(0, |pool| pool.current_num_threads().min(threads - 1)) }
     }
 
+    /// Runs `job` on every item.
+    pub fn for_each<T: Send>(self, items: &mut [T], job: impl Fn(&mut T) + Sync) {
+        let helpers = self.helpers.min(items.len().saturating_sub(1));
+        let queue = Mutex::new(items.iter_mut());
+        let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
+        let work = || std::iter::from_fn(next).for_each(&job);
+        match self.pool {
+            Some(pool) => pool.in_place_scope(|scope| {
+                (0..helpers).for_each(|_| scope.spawn(|_| work()));
+                work();
+            }),
+            None => work(),
+        }
+    }
+
     /// Runs `job` on each sampler with its item. A job that fails must leave its sampler as it was.
     pub fn run<I: Send, T: Send>(
         self,

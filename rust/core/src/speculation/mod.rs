@@ -1,22 +1,16 @@
-//! Guessing the next tokens, and choosing how many of the guesses are worth verifying.
+//! Guessing the next tokens, choosing how many of the guesses are worth a pass, and verifying them.
 
-mod budget;
-mod drafter;
-mod pool;
+pub mod budget;
+mod draft;
+pub mod drafter;
+mod logits;
+mod parts;
+pub mod pool;
+pub mod speculator;
 pub mod tree;
+pub mod tuning;
 pub mod verify;
 
-pub use budget::costs::{CostModel, WIDTHS};
-pub use budget::draft_model::Payoff;
-pub use drafter::Drafter;
-pub use drafter::calibrator::Source;
-pub use drafter::request::{Guess, Request};
-pub use pool::extended::Lengthened;
-pub use pool::jacobi::JacobiWindow;
-pub use pool::{CandidatePool, Occupancy};
-
-use crate::Result;
-
-/// A model's best token after a node, or after the text for -1. It is asked only where it is needed.
-pub trait Best: FnMut(i32) -> Result<u32> {}
-impl<F: FnMut(i32) -> Result<u32>> Best for F {}
+pub use draft::{Draft, Source};
+pub use logits::Logits;
+pub use parts::Parts;

@@ -57,10 +57,10 @@ impl Tree {
         self.parents.iter().zip(ROOT..).all(|(&parent, previous)| parent == previous)
     }
 
-    /// The first `count` nodes, or all if there are fewer.
-    pub fn first(&self, count: usize) -> Self {
-        let count = count.min(self.len());
-        Self { tokens: self.tokens[..count].into(), parents: self.parents[..count].into() }
+    /// Keeps the first `count` nodes.
+    pub fn truncate(&mut self, count: usize) {
+        self.tokens.truncate(count);
+        self.parents.truncate(count);
     }
 
     /// The first child of `parent` that holds `token`.

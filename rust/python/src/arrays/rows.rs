@@ -3,6 +3,7 @@
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
+use tokendraw_core::batch::MaskBuffer;
 use tokendraw_core::limits::{MAX_ROWS, MAX_VOCABULARY};
 use tokendraw_core::sampling::Input;
 use tokendraw_core::{Mask, Row};
@@ -13,8 +14,7 @@ use crate::errors::{require, wrong_type};
 
 pub enum HeldMask {
     InPlace(Array),
-    Bits(Vec<u32>),
-    Bools(Vec<u8>),
+    Copied(MaskBuffer),
 }
 
 impl HeldMask {
@@ -46,23 +46,26 @@ impl HeldMask {
     }
 
     /// For a mask whose buffer its maker may fill again.
-    pub fn copy(array: &Array) -> PyResult<Self> {
+    pub fn buffer(array: &Array) -> PyResult<MaskBuffer> {
         Self::check(array)?;
         Ok(match Self::borrow(array) {
-            Some(Mask::Bits(words)) => Self::Bits(words.into()),
-            Some(Mask::Bools(bytes)) => Self::Bools(bytes.into()),
+            Some(Mask::Bits(words)) => MaskBuffer::Bits(words.into()),
+            Some(Mask::Bools(bytes)) => MaskBuffer::Bools(bytes.into()),
             None if array.element == Element::Bool => {
-                Self::Bools(array.numbers().map(|number| number as u8).collect())
+                MaskBuffer::Bools(array.numbers().map(|number| number as u8).collect())
             }
-            None => Self::Bits(array.numbers().map(|number| number as u32).collect()),
+            None => MaskBuffer::Bits(array.numbers().map(|number| number as u32).collect()),
         })
+    }
+
+    pub fn copy(array: &Array) -> PyResult<Self> {
+        Self::buffer(array).map(Self::Copied)
     }
 
     fn mask(&self) -> Option<Mask<'_>> {
         match self {
             Self::InPlace(array) => Self::borrow(array),
-            Self::Bits(words) => Some(Mask::Bits(words)),
-            Self::Bools(bytes) => Some(Mask::Bools(bytes)),
+            Self::Copied(buffer) => Some(buffer.mask()),
         }
     }
 }
@@ -150,6 +153,10 @@ impl Table {
         let table = Self::new(name, value)?;
         require!(table.len == len, "{name} must have {len} rows, {one_for}, got {}", table.len);
         Ok(table)
+    }
+
+    pub fn is_one_array(&self) -> bool {
+        matches!(self.source, Source::Whole(_))
     }
 
     /// `None` where a sequence holds `None`.

@@ -1,7 +1,9 @@
+use std::ops::Deref;
+
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 use tokendraw_core::limits::MAX_DRAFT;
-use tokendraw_core::speculation::Source;
+use tokendraw_core::speculation as core;
 use tokendraw_core::speculation::tree::Tree;
 
 use crate::convert;
@@ -11,23 +13,19 @@ use crate::errors::{require, run};
 ///
 /// Parent -1 is that text, and a parent precedes its children. With no `parents` it is a chain.
 #[pyclass(frozen, eq, module = "tokendraw")]
-pub struct Draft {
-    pub tree: Tree,
-    /// For each node, the chance that it is accepted, if its maker knows.
-    #[pyo3(get)]
-    pub probs: Option<Vec<f64>>,
-    pub sources: Vec<Source>,
+pub struct Draft(pub core::Draft);
+
+impl Deref for Draft {
+    type Target = core::Draft;
+
+    fn deref(&self) -> &core::Draft {
+        &self.0
+    }
 }
 
 impl PartialEq for Draft {
     fn eq(&self, other: &Self) -> bool {
         (&self.tree, &self.probs) == (&other.tree, &other.probs)
-    }
-}
-
-impl From<Tree> for Draft {
-    fn from(tree: Tree) -> Self {
-        Self { tree, probs: None, sources: Vec::new() }
     }
 }
 
@@ -75,7 +73,7 @@ impl Draft {
             Some(parents) => Tree::new(tokens, parents),
             None => Tree::chain(tokens),
         })?;
-        Ok(Self { probs, ..tree.into() })
+        Ok(Self(core::Draft { probs, ..tree.into() }))
     }
 }
 
@@ -107,10 +105,13 @@ impl Draft {
 
     /// The first `n` nodes. Of a drafter's draft, they are the best draft of that size.
     fn first(&self, n: &Bound<PyAny>) -> PyResult<Self> {
-        let n = convert::count("n", n)?;
-        let tree = self.tree.first(n);
-        let probs = self.probs.as_ref().map(|probs| probs[..tree.len()].into());
-        Ok(Self { tree, probs, sources: self.sources.iter().take(n).copied().collect() })
+        Ok(Self(self.0.clone().first(convert::count("n", n)?)))
+    }
+
+    /// For each node, the chance that it is accepted, if its maker knows.
+    #[getter]
+    fn probs(&self) -> Option<&[f64]> {
+        self.0.probs.as_deref()
     }
 
     #[getter]

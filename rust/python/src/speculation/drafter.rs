@@ -4,12 +4,14 @@ use std::sync::Mutex;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use tokendraw_core::Result;
-use tokendraw_core::speculation::{self as core, Guess};
+use tokendraw_core::shared::Shared;
+use tokendraw_core::speculation::drafter::{self as core, Growth};
+use tokendraw_core::speculation::pool;
 
 use crate::arrays::rows::Table;
 use crate::convert::{self, count, count_or};
 use crate::errors::{MANY_TOKENS, run, run_long};
-use crate::locks::{exclusive, shared};
+use crate::locks::exclusive;
 use crate::speculation::draft::Draft;
 use crate::speculation::pool::CandidatePool;
 
@@ -18,7 +20,7 @@ use crate::speculation::pool::CandidatePool;
 /// Threads can share one. Past `max_bytes` the oldest text goes. One request's speed can hint at
 /// another's text, so keep a drafter for each tenant.
 #[pyclass(frozen, module = "tokendraw")]
-pub struct Drafter(Mutex<core::Drafter>);
+pub struct Drafter(pub Shared<core::Drafter>);
 
 #[pymethods]
 impl Drafter {
@@ -27,7 +29,7 @@ impl Drafter {
     fn new(vocab_size: &Bound<PyAny>, max_bytes: Option<&Bound<PyAny>>) -> PyResult<Self> {
         let (vocab_size, max_bytes) =
             (count("vocab_size", vocab_size)?, count_or("max_bytes", max_bytes, 1 << 28)?);
-        Ok(Self(run(|| core::Drafter::new(vocab_size, max_bytes))?.into()))
+        Ok(Self(Shared::new(run(|| core::Drafter::new(vocab_size, max_bytes))?)))
     }
 
     /// Begins a request. A `pool` is one more source for its drafts.
@@ -37,45 +39,46 @@ impl Drafter {
         prompt: &Bound<PyAny>,
         pool: Option<Py<CandidatePool>>,
     ) -> PyResult<DraftRequest> {
-        let (ids, empty) = (convert::ids("prompt", prompt)?, shared(&this.get().0).start());
+        let (ids, empty) =
+            (convert::ids("prompt", prompt)?, core::Request::new(&this.get().0.lock()));
         let request = run_long(this.py(), ids.len() > MANY_TOKENS / 4, || empty.with_prompt(&ids))?;
         Ok(DraftRequest { drafter: this.unbind(), pool, inner: Some(request).into() })
     }
 
     /// Writes the drafter, and so the responses that it holds, to a file. An old file stays whole if that fails.
     fn save(&self, py: Python, path: PathBuf) -> PyResult<()> {
-        let bytes = run(|| Ok(shared(&self.0).to_bytes()))?;
+        let bytes = run(|| Ok(self.0.lock().to_bytes()))?;
         run_long(py, true, || tokendraw_core::write_atomically(&path, &bytes))
     }
 
     /// Reads a saved drafter. A damaged file is a ValueError.
     #[staticmethod]
     fn load(py: Python, path: PathBuf) -> PyResult<Self> {
-        Ok(Self(run_long(py, true, || core::Drafter::load(&path))?.into()))
+        Ok(Self(Shared::new(run_long(py, true, || core::Drafter::load(&path))?)))
     }
 
     /// Token ids are below this.
     #[getter]
     fn vocab_size(&self) -> usize {
-        shared(&self.0).vocab_size()
+        self.0.lock().vocab_size()
     }
 
     /// The most memory that it will take, not counting requests under way.
     #[getter]
     fn max_bytes(&self) -> usize {
-        shared(&self.0).max_bytes()
+        self.0.lock().max_bytes()
     }
 
     /// The memory that it takes now.
     #[getter]
     fn nbytes(&self) -> usize {
-        shared(&self.0).bytes()
+        self.0.lock().bytes()
     }
 
     /// How many tokens of earlier responses it holds.
     #[getter]
     fn token_count(&self) -> usize {
-        shared(&self.0).tokens()
+        self.0.lock().tokens()
     }
 
     fn __repr__(&self) -> String {
@@ -97,15 +100,15 @@ impl DraftRequest {
         work: impl FnOnce(
             &mut core::Request,
             &mut core::Drafter,
-            Option<&core::CandidatePool>,
+            Option<&pool::CandidatePool>,
         ) -> Result<T>,
     ) -> PyResult<T> {
         let mut held = exclusive("request", &self.inner)?;
         let request = held
             .as_mut()
             .ok_or_else(|| PyValueError::new_err("this request is finished: start another"))?;
-        let pool = self.pool.as_ref().map(|pool| shared(&pool.get().0));
-        run(|| work(request, &mut shared(&self.drafter.get().0), pool.as_deref()))
+        let pool = self.pool.as_ref().map(|pool| pool.get().0.lock());
+        run(|| work(request, &mut self.drafter.get().0.lock(), pool.as_deref()))
     }
 }
 
@@ -115,9 +118,8 @@ impl DraftRequest {
     #[pyo3(signature = (max_nodes, tree=false))]
     fn propose(&self, max_nodes: &Bound<PyAny>, tree: bool) -> PyResult<Draft> {
         let max_nodes = count("max_nodes", max_nodes)?;
-        let Guess { tree, probs, sources } =
-            self.with(|request, drafter, pool| request.propose(drafter, pool, max_nodes, tree))?;
-        Ok(Draft { tree, probs: Some(probs), sources })
+        self.with(|request, drafter, pool| Growth::propose(request, drafter, pool, max_nodes, tree))
+            .map(Draft)
     }
 
     /// Recycles the rows that verified `draft`, as `Sampler.verify` takes them. Call it before `accept`.
@@ -140,6 +142,6 @@ impl DraftRequest {
         let Some(request) = exclusive("request", &self.inner)?.take().filter(|_| remember) else {
             return Ok(());
         };
-        run(|| shared(&self.drafter.get().0).finish(&request))
+        run(|| request.finish(&mut self.drafter.get().0.lock()))
     }
 }

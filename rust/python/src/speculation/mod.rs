@@ -2,6 +2,5 @@
 
 pub mod draft;
 pub mod drafter;
-pub mod ouroboros;
 pub mod pool;
-pub mod sizing;
+pub mod speculator;

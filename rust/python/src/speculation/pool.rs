@@ -1,17 +1,16 @@
 use std::path::PathBuf;
-use std::sync::Mutex;
 
 use pyo3::prelude::*;
-use tokendraw_core::speculation as core;
+use tokendraw_core::shared::Shared;
+use tokendraw_core::speculation::pool as core;
 
 use crate::convert::{self, count, count_or, ids};
 use crate::errors::run;
-use crate::locks::shared;
 use crate::speculation::draft::Draft;
 
 /// For each token, a sliding window of the phrases that may follow it. Threads can share one.
 #[pyclass(frozen, module = "tokendraw")]
-pub struct CandidatePool(pub Mutex<core::CandidatePool>);
+pub struct CandidatePool(pub Shared<core::CandidatePool>);
 
 #[pymethods]
 impl CandidatePool {
@@ -25,25 +24,25 @@ impl CandidatePool {
         let (vocab_size, window) =
             (count("vocab_size", vocab_size)?, count_or("window", window, 20)?);
         let phrase_length = count_or("phrase_length", phrase_length, 6)?;
-        Ok(Self(run(|| core::CandidatePool::new(vocab_size, window, phrase_length))?.into()))
+        Ok(Self(Shared::new(run(|| core::CandidatePool::new(vocab_size, window, phrase_length))?)))
     }
 
     /// Makes `phrase` the newest under `key`. A full window drops its oldest.
     fn insert(&self, key: &Bound<PyAny>, phrase: &Bound<PyAny>) -> PyResult<()> {
         let (key, phrase) = (convert::id("key", key)?, ids("phrase", phrase)?);
-        run(|| shared(&self.0).insert(key, &phrase))
+        run(|| self.0.lock().insert(key, &phrase))
     }
 
     /// The phrases under `key`, the newest first.
     fn candidates(&self, key: &Bound<PyAny>) -> PyResult<Vec<Vec<u32>>> {
         let key = convert::id("key", key)?;
-        run(|| Ok(shared(&self.0).candidates(key)?.map(Into::into).collect()))
+        run(|| Ok(self.0.lock().candidates(key)?.map(Into::into).collect()))
     }
 
     /// Inserts every token of a text with the phrase that follows it.
     fn observe(&self, tokens: &Bound<PyAny>) -> PyResult<()> {
         let tokens = ids("tokens", tokens)?;
-        run(|| shared(&self.0).observe(&tokens))
+        run(|| self.0.lock().observe(&tokens))
     }
 
     /// Saves the stretches of a rejected draft with which the target agreed.
@@ -52,7 +51,7 @@ impl CandidatePool {
     fn harvest(&self, draft_tokens: &Bound<PyAny>, target_tokens: &Bound<PyAny>) -> PyResult<()> {
         let (draft, target) =
             (ids("draft_tokens", draft_tokens)?, ids("target_tokens", target_tokens)?);
-        run(|| shared(&self.0).harvest(&draft, &target))
+        run(|| self.0.lock().harvest(&draft, &target))
     }
 
     /// A draft that continues `history`, of which only the last `phrase_length` tokens are read.
@@ -64,37 +63,37 @@ impl CandidatePool {
         tree: bool,
     ) -> PyResult<Draft> {
         let (history, max_nodes) = (ids("history", history)?, count("max_nodes", max_nodes)?);
-        run(|| shared(&self.0).propose(&history, max_nodes, tree)).map(Into::into)
+        run(|| self.0.lock().propose(&history, max_nodes, tree)).map(|tree| Draft(tree.into()))
     }
 
     /// Writes the pool to a file. If that fails, an old file stays whole.
     fn save(&self, py: Python, path: PathBuf) -> PyResult<()> {
-        let bytes = run(|| Ok(shared(&self.0).to_bytes()))?;
+        let bytes = run(|| Ok(self.0.lock().to_bytes()))?;
         py.detach(|| run(|| tokendraw_core::write_atomically(&path, &bytes)))
     }
 
     /// Reads a saved pool. A damaged file is a ValueError.
     #[staticmethod]
     fn load(py: Python, path: PathBuf) -> PyResult<Self> {
-        Ok(Self(py.detach(|| run(|| core::CandidatePool::load(&path)))?.into()))
+        Ok(Self(Shared::new(py.detach(|| run(|| core::CandidatePool::load(&path)))?)))
     }
 
     /// Token ids are below this.
     #[getter]
     fn vocab_size(&self) -> usize {
-        shared(&self.0).vocab_size()
+        self.0.lock().vocab_size()
     }
 
     /// The most phrases under one key.
     #[getter]
     fn window(&self) -> usize {
-        shared(&self.0).window()
+        self.0.lock().window()
     }
 
     /// The tokens in a phrase.
     #[getter]
     fn phrase_length(&self) -> usize {
-        shared(&self.0).phrase_length()
+        self.0.lock().phrase_length()
     }
 
     /// The most phrases in all: vocab_size * window.
@@ -106,23 +105,23 @@ impl CandidatePool {
     /// How many keys have a phrase.
     #[getter]
     fn windows_used(&self) -> usize {
-        shared(&self.0).occupancy().windows_used
+        self.0.lock().occupancy().windows_used
     }
 
     /// How many keys have a full window.
     #[getter]
     fn windows_full(&self) -> usize {
-        shared(&self.0).occupancy().windows_full
+        self.0.lock().occupancy().windows_full
     }
 
     /// How many phrases there are.
     #[getter]
     fn phrase_count(&self) -> usize {
-        shared(&self.0).occupancy().phrases
+        self.0.lock().occupancy().phrases
     }
 
     fn __repr__(&self) -> String {
-        let core::Occupancy { windows_used, windows_full, phrases } = shared(&self.0).occupancy();
+        let core::Occupancy { windows_used, windows_full, phrases } = self.0.lock().occupancy();
         format!(
             "<CandidatePool of {phrases} phrases in {windows_used} windows, {windows_full} of them full>"
         )

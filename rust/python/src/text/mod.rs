@@ -1,3 +1,4 @@
 //! Between token ids and text.
 
+pub mod detokenizer;
 pub mod vocabulary;

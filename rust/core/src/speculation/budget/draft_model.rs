@@ -1,20 +1,45 @@
-//! Whether a draft model pays, and for how many tokens.
+//! Whether a draft model saves time, and for how many tokens.
 
-use crate::speculation::{CostModel, WIDTHS};
+use super::costs::CostModel;
+use crate::speculation::tuning::{self, ASSUMED_ACCEPTANCE, PATIENCE, WIDEST_DRAFT, WIDTHS};
 
 const BANDS: usize = 8;
 
+/// A share of hits, in which older trials count for less.
+#[derive(Clone, Copy, Debug)]
+struct Average {
+    hits: f64,
+    trials: f64,
+}
+
+impl Average {
+    fn assumed(share: f64, trials: f64) -> Self {
+        Self { hits: share * trials, trials }
+    }
+
+    fn add(&mut self, hit: bool, memory: f64) {
+        *self =
+            Self { hits: self.hits * memory + f64::from(hit), trials: self.trials * memory + 1.0 };
+    }
+
+    fn share(self) -> f64 {
+        self.hits / self.trials
+    }
+}
+
 /// What has been learnt about one draft model.
 #[derive(Clone, Debug)]
-pub struct Payoff {
-    /// Accepted and judged tokens, in each band of the draft model's own probability.
-    bands: [[f64; 2]; BANDS],
+pub struct DraftModelStats {
+    /// How often a token is accepted, in each band of the draft model's own probability.
+    bands: [Average; BANDS],
     /// The same for the pool's tokens, by their overlap with the text.
-    phrases: [[f64; 2]; BANDS],
+    phrases: [Average; BANDS],
     /// The draft model's over all bands, with a shorter memory.
-    overall: [f64; 2],
-    /// The seconds, tokens and passes of its latest passes, fading.
-    work: [f64; 3],
+    overall: Average,
+    /// Its latest passes, fading.
+    seconds: f64,
+    tokens: f64,
+    passes: f64,
     /// Steps since it last ran, and how many may go by before it is tried again.
     idle: u32,
     patience: u32,
@@ -22,27 +47,25 @@ pub struct Payoff {
     accepted: usize,
     /// Drafts in a row of which nothing was accepted.
     misses: u32,
-    /// Whether any token of this request was rejected.
-    has_erred: bool,
 }
 
-impl Default for Payoff {
-    /// Starts from a few made-up trials in which a token is accepted somewhat more often than its
-    /// probability says, as holds for models of one family.
+impl Default for DraftModelStats {
     fn default() -> Self {
-        let bands = std::array::from_fn(|band| {
-            [4.0 * (0.3 + 0.65 * (band as f64 + 0.5) / BANDS as f64), 4.0]
-        });
+        let ((base, slope, trials), (phrases, phrase_trials)) =
+            (tuning::BAND_PRIOR, tuning::PHRASE_PRIOR);
         Self {
-            bands,
-            phrases: [0.08, 0.2, 0.4, 0.55, 0.7, 0.8, 0.88, 0.9].map(|chance| [6.0 * chance, 6.0]),
-            overall: [Self::HOPE, 1.0],
-            work: [0.0; 3],
+            bands: std::array::from_fn(|band| {
+                Average::assumed(base + slope * (band as f64 + 0.5) / BANDS as f64, trials)
+            }),
+            phrases: phrases.map(|chance| Average::assumed(chance, phrase_trials)),
+            overall: Average::assumed(ASSUMED_ACCEPTANCE, tuning::FIRST_TRIAL_WEIGHT),
+            seconds: 0.0,
+            tokens: 0.0,
+            passes: 0.0,
             idle: 0,
-            patience: Self::LEAST_PATIENCE,
+            patience: PATIENCE.0,
             accepted: 0,
             misses: 0,
-            has_erred: false,
         }
     }
 }
@@ -51,127 +74,119 @@ fn band(probability: f64) -> usize {
     ((probability * BANDS as f64) as usize).min(BANDS - 1)
 }
 
-fn fade([hits, trials]: [f64; 2], kept: f64, hit: bool) -> [f64; 2] {
-    [hits * kept + f64::from(hit), trials * kept + 1.0]
-}
-
-impl Payoff {
-    const LEAST_PATIENCE: u32 = 4;
-    /// The share of accepted tokens that a trial starts by assuming.
-    const HOPE: f64 = 0.85;
-    const MOST_PATIENCE: u32 = 256;
-    /// In seconds. A step of the target that takes longer is one that its caller waits for.
-    const SLOW_STEP: f64 = 0.02;
-
-    /// Notes one forward pass of the draft model.
+impl DraftModelStats {
+    /// Notes one forward pass of the draft model, and the tokens that it gave.
     pub fn record_pass(&mut self, seconds: f64, tokens: usize) {
-        let new = [seconds.max(0.0), tokens as f64, 1.0];
-        self.work = std::array::from_fn(|place| self.work[place] * 0.95 + new[place]);
+        self.seconds = self.seconds * tuning::TIME_MEMORY + seconds.max(0.0);
+        self.tokens = self.tokens * tuning::TIME_MEMORY + tokens as f64;
+        self.passes = self.passes * tuning::TIME_MEMORY + 1.0;
     }
 
-    /// Notes that the first `accepted` tokens of a draft with these own probabilities were right.
-    pub fn record_draft(&mut self, own: &[f64], accepted: usize) {
+    /// Notes that the first `accepted` tokens of a chain with these own probabilities were right.
+    pub fn record_chain(&mut self, own: &[f64], accepted: usize) {
         for (place, &probability) in own.iter().enumerate().take(accepted.saturating_add(1)) {
-            let band = &mut self.bands[band(probability)];
-            *band = fade(*band, 0.98, place < accepted);
-            self.overall = fade(self.overall, 0.95, place < accepted);
+            self.bands[band(probability)].add(place < accepted, tuning::BAND_MEMORY);
+            self.overall.add(place < accepted, tuning::OVERALL_MEMORY);
         }
         if !own.is_empty() {
             self.misses = if accepted == 0 { self.misses.saturating_add(1) } else { 0 };
         }
-        self.has_erred |= accepted < own.len();
         self.accepted += accepted.min(own.len());
-        if self.accepted >= 16 {
-            self.patience = Self::LEAST_PATIENCE;
+        if self.accepted >= tuning::CONVINCING_TOKENS {
+            self.patience = PATIENCE.0;
         }
     }
 
-    fn average(&self) -> f64 {
-        self.overall[0] / self.overall[1]
-    }
-
-    /// The chance that each token of a draft is accepted.
-    pub(crate) fn reach<'a>(&'a self, own: &'a [f64]) -> impl Iterator<Item = f64> + 'a {
-        own.iter().scan(1.0, |reach, &probability| {
-            let [accepted, judged] = self.bands[band(probability)];
-            *reach *= accepted / judged;
-            Some(*reach)
+    /// The chance that each token of a chain is accepted.
+    pub(crate) fn chances<'a>(&'a self, own: &'a [f64]) -> impl Iterator<Item = f64> + 'a {
+        own.iter().scan(1.0, |chance, &probability| {
+            *chance *= self.bands[band(probability)].share();
+            Some(*chance)
         })
     }
 
-    /// The draft model's time for a token, once there are enough passes to trust.
+    /// The draft model's time for a token, once there are two passes to go by.
     fn token_seconds(&self) -> Option<f64> {
-        (self.work[2] > 1.5 && self.work[1] > 0.0).then(|| self.work[0] / self.work[1])
+        (self.passes > 1.0 && self.tokens > 0.0).then(|| self.seconds / self.tokens)
     }
 
-    /// The tokens a second from drafts of the best fixed length.
-    fn rate(&self, target: &CostModel) -> Option<f64> {
-        let (average, token_seconds) = (self.average(), self.token_seconds()?);
-        let rate = |width: usize| {
-            let tokens: f64 = (0..=width).map(|depth| average.powi(depth as i32)).sum();
-            Some(tokens / (width as f64 * token_seconds + target.seconds(width)?))
+    /// The tokens a second from chains of the best fixed length.
+    fn rate(&self, target: &CostModel, texts: usize) -> Option<f64> {
+        let (acceptance, token_seconds) = (self.overall.share(), self.token_seconds()?);
+        let rate = |&length: &usize| {
+            let tokens: f64 = (0..=length).map(|depth| acceptance.powi(depth as i32)).sum();
+            let nodes = texts * length;
+            Some(
+                texts as f64 * tokens
+                    / (nodes as f64 * token_seconds + target.seconds(texts, nodes)?),
+            )
         };
-        WIDTHS[1..].iter().filter_map(|&width| rate(width)).reduce(f64::max)
+        WIDTHS[1..]
+            .iter()
+            .take_while(|&&length| length <= WIDEST_DRAFT)
+            .filter_map(rate)
+            .reduce(f64::max)
     }
 
-    /// Whether to draft this step: if that beats plain decoding and `rival_rate`, if a token's
-    /// chance reaches `bar`, or ever more seldom to see whether things have changed.
-    pub fn should_run(&mut self, target: &CostModel, rival_rate: f64, bar: f64) -> bool {
-        if target.lacks_plain_step() && self.average() < bar {
+    /// Whether to draft this step: if that beats plain decoding and `rival_rate`, or ever more seldom to
+    /// see whether things have changed.
+    pub fn should_run(&mut self, target: &CostModel, texts: usize, rival_rate: f64) -> bool {
+        if target.lacks_plain_step(texts) {
             return false;
         }
-        let plain = target.seconds(0).map_or(0.0, f64::recip);
-        let pays = self.rate(target).is_none_or(|rate| rate > rival_rate.max(plain));
-        if self.misses < 4 && (pays || self.average() >= bar) {
+        let plain = target.seconds(texts, 0).map_or(0.0, |seconds| texts as f64 / seconds);
+        let pays = self.rate(target, texts).is_none_or(|rate| rate > rival_rate.max(plain));
+        if pays && self.misses < tuning::MOST_MISSES * texts as u32 {
             return true;
         }
         self.idle += 1;
         let is_due = self.idle > self.patience;
         if is_due {
-            // The lighter the hope, the sooner a miss ends the trial.
-            self.hope_again(2.0, (self.patience * 4).min(Self::MOST_PATIENCE));
+            self.begin_trial(
+                tuning::LATER_TRIAL_WEIGHT,
+                (self.patience * PATIENCE.1).min(PATIENCE.2),
+            );
         }
         is_due
     }
 
     /// A new text may suit the draft model, whatever the last one did.
-    pub fn start_request(&mut self) {
-        (self.misses, self.has_erred) = (0, false);
-        self.hope_again(5.0, Self::LEAST_PATIENCE);
+    pub fn start_afresh(&mut self) {
+        self.misses = 0;
+        self.begin_trial(tuning::FIRST_TRIAL_WEIGHT, PATIENCE.0);
     }
 
-    fn hope_again(&mut self, trials: f64, patience: u32) {
-        self.overall = [Self::HOPE * trials, trials];
+    fn begin_trial(&mut self, weight: f64, patience: u32) {
+        self.overall = Average::assumed(ASSUMED_ACCEPTANCE, weight);
         (self.idle, self.accepted, self.patience) = (0, 0, patience);
     }
 
-    /// Whether to draw one more token after those with these own probabilities. The answer never
-    /// depends on that token, which would bias the rules for sampled drafts.
-    pub fn should_extend(&self, target: &CostModel, own: &[f64], bar: f64) -> bool {
-        let (len, gain) = (own.len(), self.reach(own).last().unwrap_or(1.0) * self.average());
-        let break_even = || {
+    /// The chance at which one more token pays for its time, when the step has `nodes` so far.
+    pub fn break_even(&self, target: &CostModel, texts: usize, nodes: usize) -> f64 {
+        let measured = || {
             // Measured times are bumpy, so one more node costs the slope over the next several.
+            let more = nodes + 2 * texts;
             let node_seconds =
-                (target.seconds(2 * len + 2)? - target.seconds(len)?).max(0.0) / (len + 2) as f64;
-            Some(
-                (self.token_seconds()? + node_seconds)
-                    * self.rate(target)?.max(target.seconds(0)?.recip()),
-            )
+                (target.seconds(texts, nodes + more)? - target.seconds(texts, nodes)?).max(0.0)
+                    / more as f64;
+            let rate = self.rate(target, texts)?.max(texts as f64 / target.seconds(texts, 0)?);
+            Some((self.token_seconds()? + node_seconds) * rate)
         };
-        let break_even = break_even().unwrap_or(0.3);
-        // The caller's `bar` keeps the steps few, but not once wasted nodes cost time that is felt.
-        let wastes_time = self.has_erred && target.seconds(0) > Some(Self::SLOW_STEP);
-        gain >= if wastes_time { break_even } else { break_even.min(bar) }
+        measured().unwrap_or(tuning::UNTIMED_BREAK_EVEN)
+    }
+
+    /// The chance of one more token after those with these own probabilities. It must not depend on that
+    /// token, which would bias the rules for sampled drafts.
+    pub fn next_chance(&self, own: &[f64]) -> f64 {
+        self.chances(own).last().unwrap_or(1.0) * self.overall.share()
     }
 
     /// The chance of a pool's token, given its parent, by how many tokens lead to it.
     pub(crate) fn phrase_chance(&self, overlap: usize) -> f64 {
-        let [accepted, judged] = self.phrases[overlap.min(BANDS - 1)];
-        accepted / judged
+        self.phrases[overlap.min(BANDS - 1)].share()
     }
 
     pub(crate) fn record_phrase(&mut self, overlap: usize, accepted: bool) {
-        let band = &mut self.phrases[overlap.min(BANDS - 1)];
-        *band = fade(*band, 0.98, accepted);
+        self.phrases[overlap.min(BANDS - 1)].add(accepted, tuning::BAND_MEMORY);
     }
 }

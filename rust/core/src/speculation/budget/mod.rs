@@ -1,4 +1,10 @@
-//! Sizing drafts by time.
+//! Sizing drafts by time. Times are inputs here, and are never read.
 
-pub mod costs;
-pub mod draft_model;
+mod costs;
+mod curve;
+mod draft_model;
+mod share;
+
+pub use costs::CostModel;
+pub use draft_model::DraftModelStats;
+pub use share::{Budget, Sizing};

@@ -3,29 +3,13 @@
 //! A fixed back-off rule gives a first estimate, so a new drafter is useful at once. A softmax
 //! regression then corrects it. That starts at zero and learns from every accepted token.
 
+use super::ngrams::ORDERS;
+use super::recycled::DEPTH;
+use super::successors::Successors;
 use crate::error::{Result, ensure};
-use crate::speculation::drafter::ngrams::ORDERS;
-use crate::speculation::drafter::recycled::DEPTH;
-use crate::speculation::drafter::successors::Successors;
+use crate::speculation::draft::Source;
+use crate::speculation::tuning::{self, EMPTY_CONTEXT_DOUBT, RECYCLED_DOUBT};
 use crate::storage::{Reader, Writer};
-
-/// Where a guess came from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Source {
-    /// This request's prompt and output.
-    Request,
-    /// Earlier responses.
-    Memory,
-    /// The target's own likeliest tokens.
-    Recycled,
-    Pool,
-}
-
-impl Source {
-    pub fn name(self) -> &'static str {
-        ["request", "memory", "recycled", "pool"][self as usize]
-    }
-}
 
 /// What each source knows at one place, by its length of context, the shortest first.
 pub type Evidence<'a> = [[Option<&'a Successors>; LEVELS]; SOURCES];
@@ -65,8 +49,8 @@ const BACK_OFF: [(Source, usize); 2 * LEVELS + DEPTH + 1] = {
 // whether it came last. A token: by the longest context in which each source holds it. Any token
 // that none holds: by how much each kind of evidence has seen, and how varied that was.
 const HELD: usize = 4 * 6 * 2;
-const REACH_START: usize = KINDS * HELD;
-const OTHER_START: usize = REACH_START + (LEVELS + 1) * (LEVELS + 1) * (DEPTH + 1);
+const LONGEST_START: usize = KINDS * HELD;
+const OTHER_START: usize = LONGEST_START + (LEVELS + 1) * (LEVELS + 1) * (DEPTH + 1);
 const OTHER: usize = 6 * 4;
 const WEIGHTS: usize = OTHER_START + KINDS * OTHER;
 
@@ -81,7 +65,8 @@ pub struct Candidate {
     /// The source that gave it the most, and how much.
     pub source: Source,
     most: f32,
-    reach: [u8; SOURCES],
+    /// For each source, the longest context in which it holds the token.
+    longest: [u8; SOURCES],
 }
 
 /// The candidates at one place. Its buffers are reused from one place to the next.
@@ -96,7 +81,7 @@ pub struct Forecast {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Mixer {
+pub struct Calibrator {
     /// Each weight with the sum of its squared gradients.
     weights: Vec<[f32; 2]>,
     /// How much more often than expected the text has lately gone its own way, as a logit. It moves
@@ -104,7 +89,7 @@ pub struct Mixer {
     novelty: f32,
 }
 
-impl Mixer {
+impl Calibrator {
     pub const BYTES: usize = WEIGHTS * size_of::<[f32; 2]>();
     const LIMIT: f32 = 4.0;
     /// Caps the sum of squared gradients, so that learning slows but never stops.
@@ -117,9 +102,9 @@ impl Mixer {
     pub fn forecast(&self, evidence: &Evidence, out: &mut Forecast) {
         let unexplained = out.back_off(evidence);
         for (place, candidate) in out.candidates.iter().enumerate() {
-            let [request, memory, recycled, _] = candidate.reach.map(usize::from);
-            let reach = (request * (LEVELS + 1) + memory) * (DEPTH + 1) + recycled;
-            out.features.push((Some(place as u8), (REACH_START + reach) as u16));
+            let [request, memory, recycled, _] = candidate.longest.map(usize::from);
+            let longest = (request * (LEVELS + 1) + memory) * (DEPTH + 1) + recycled;
+            out.features.push((Some(place as u8), (LONGEST_START + longest) as u16));
         }
         out.logits.clear();
         out.logits.resize(out.candidates.len() + 1, 0.0);
@@ -142,14 +127,15 @@ impl Mixer {
     pub fn learn(&mut self, forecast: &Forecast, token: u32) {
         let right =
             forecast.tokens.iter().position(|&other| other == token).map(|place| place as u8);
-        self.novelty = 0.97 * self.novelty + 0.25 * (f32::from(right.is_none()) - forecast.other);
+        self.novelty = tuning::NOVELTY_MEMORY * self.novelty
+            + tuning::NOVELTY_RATE * (f32::from(right.is_none()) - forecast.other);
         for &(place, feature) in &forecast.features {
             let chance = place
                 .map_or(forecast.other, |place| forecast.candidates[usize::from(place)].chance);
             let gradient = f32::from(place == right) - chance;
             let [weight, squares] = &mut self.weights[usize::from(feature)];
             *squares = (*squares + gradient * gradient).min(Self::SETTLED);
-            *weight = (*weight + 0.12 * gradient / (*squares + 1.0).sqrt())
+            *weight = (*weight + tuning::LEARNING_RATE * gradient / (*squares + 1.0).sqrt())
                 .clamp(-Self::LIMIT, Self::LIMIT);
         }
     }
@@ -199,10 +185,10 @@ impl Forecast {
                 (source as usize * LEVELS + level, successors.total, successors.iter().count());
             // Room is left for a new token: the more, the shorter the context and the more varied.
             let doubt = match (source, level) {
-                (Source::Recycled, _) => total as f32 * [4.0, 2.5, 1.5][level],
-                (_, 0) => 40.0,
-                (Source::Request, 2..) => 1.5 + distinct as f32,
-                _ => 3.0 + distinct as f32,
+                (Source::Recycled, _) => total as f32 * RECYCLED_DOUBT[level],
+                (_, 0) => EMPTY_CONTEXT_DOUBT,
+                (Source::Request, 2..) => tuning::REQUEST_DOUBT + distinct as f32,
+                _ => tuning::OTHER_DOUBT + distinct as f32,
             };
             let unit = left / (total as f32 + doubt);
             for (rank, (token, count)) in successors.iter().enumerate() {
@@ -210,8 +196,8 @@ impl Forecast {
                 left -= gain;
                 let candidate = &mut self.candidates[place];
                 candidate.chance += gain;
-                candidate.reach[source as usize] =
-                    candidate.reach[source as usize].max(level as u8 + 1);
+                candidate.longest[source as usize] =
+                    candidate.longest[source as usize].max(level as u8 + 1);
                 if gain > candidate.most {
                     (candidate.most, candidate.source) = (gain, source);
                 }
@@ -235,7 +221,7 @@ impl Forecast {
                 chance: 0.0,
                 source,
                 most: 0.0,
-                reach: [0; SOURCES],
+                longest: [0; SOURCES],
             });
             self.tokens.len() - 1
         })

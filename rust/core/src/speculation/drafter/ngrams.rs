@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 
-use crate::speculation::drafter::successors::Successors;
+use super::successors::Successors;
 
 /// The lengths of context that are counted.
 pub const ORDERS: [usize; 8] = [0, 1, 2, 3, 4, 6, 10, 20];

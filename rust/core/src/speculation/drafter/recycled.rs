@@ -2,9 +2,11 @@
 
 use foldhash::HashMap;
 
+use super::ngrams::{capacity_within, map_bytes};
+use super::successors::Successors;
+use crate::Row;
 use crate::error::{Result, ensure};
-use crate::speculation::drafter::ngrams::{capacity_within, map_bytes};
-use crate::speculation::drafter::successors::Successors;
+use crate::sampling::top_tokens;
 use crate::storage::{Reader, Writer};
 
 /// Rows are filed under their last 1, 2 and 3 tokens.
@@ -19,6 +21,19 @@ fn keys(text: &[u32]) -> impl Iterator<Item = Key> {
         key[place] = token;
         Some(*key)
     })
+}
+
+/// A row's likeliest tokens, each with its share of the mass.
+pub struct Shares(Vec<(u32, f32)>);
+
+impl Shares {
+    pub fn of(row: Row, vocab_size: usize) -> Result<Self> {
+        // Twice as many as are kept stand in for the whole row's mass.
+        let top = top_tokens(row, vocab_size, 2 * Successors::SLOTS)?;
+        let total: f64 = top.iter().map(|entry| entry.1.exp()).sum();
+        let share = |&(token, gap): &(u32, f64)| (token, (gap.exp() / total) as f32);
+        Ok(Self(top.iter().take(Successors::SLOTS).map(share).collect()))
+    }
 }
 
 /// Two generations, of which the older is forgotten when the newer is full.
@@ -62,7 +77,7 @@ impl Recycled {
     }
 
     /// Blends the target's `shares` after `text` into what was known, by `weight`.
-    pub fn record(&mut self, shared: &Self, text: &[u32], shares: &[(u32, f32)], weight: f32) {
+    pub fn record(&mut self, shared: &Self, text: &[u32], Shares(shares): &Shares, weight: f32) {
         for key in keys(text) {
             let old = self.get(&key).or_else(|| shared.get(&key));
             let weight = if old.is_some() { weight } else { 1.0 };

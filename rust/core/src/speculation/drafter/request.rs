@@ -1,28 +1,16 @@
 //! One request's side of the drafter. It changes nothing shared until it is finished.
 
-use std::collections::BinaryHeap;
-
+use super::calibrator::{Calibrator, Evidence, Forecast};
+use super::ngrams::{Contexts, Ngrams};
+use super::recycled::{DEPTH, Recycled, Shares};
+use super::store::Drafter;
+use super::successors::Successors;
 use crate::Row;
 use crate::error::{Result, ensure};
-use crate::limits::{MAX_DRAFT, MAX_HISTORY, check_ids};
-use crate::sampling::top_tokens;
-use crate::speculation::drafter::calibrator::{Evidence, Forecast, Mixer, Source};
-use crate::speculation::drafter::ngrams::{Contexts, LONGEST, Ngrams};
-use crate::speculation::drafter::recycled::{DEPTH, Recycled};
-use crate::speculation::drafter::successors::Successors;
+use crate::limits::{MAX_HISTORY, check_ids};
+use crate::speculation::pool::CandidatePool;
 use crate::speculation::tree::{ROOT, Tree};
-use crate::speculation::{CandidatePool, Drafter};
-
-/// A draft with what is known about each node. Any first n nodes are the best draft of that size.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Guess {
-    pub tree: Tree,
-    /// The chance that the node is accepted, which never rises from one node to the next.
-    pub probs: Vec<f64>,
-    pub sources: Vec<Source>,
-}
-
-type Shares = Vec<(u32, f32)>;
+use crate::speculation::tuning::RECYCLING_WEIGHT;
 
 /// What a drafter knows of one request.
 pub struct Request {
@@ -31,35 +19,33 @@ pub struct Request {
     prompt_len: usize,
     ngrams: Ngrams,
     recycled: Recycled,
-    mixer: Mixer,
-    first_mixer: Mixer,
+    calibrator: Calibrator,
+    first_calibrator: Calibrator,
     forecast: Forecast,
     /// Rows that were observed and wait for `accept`, each as its context and its likeliest tokens.
     /// If they counted as evidence for the very tokens that they gave, they would seem never to miss.
     observed: Vec<(Vec<u32>, Shares)>,
 }
 
-impl Drafter {
+impl Request {
     /// A request that has yet to take in its prompt, which needs no access to the drafter.
-    pub fn start(&self) -> Request {
+    pub fn new(shared: &Drafter) -> Self {
         // A request's own tables cover its last 50,000 tokens or more.
         let (ngrams, recycled) = (Ngrams::new(64 << 20), Recycled::new(8 << 20));
-        let (mixer, first_mixer) = (self.mixer.clone(), self.mixer.clone());
-        Request {
-            vocab_size: self.vocab_size(),
+        let (calibrator, first_calibrator) = (shared.calibrator.clone(), shared.calibrator.clone());
+        Self {
+            vocab_size: shared.vocab_size(),
             text: Vec::new(),
             prompt_len: 0,
             ngrams,
             recycled,
-            mixer,
-            first_mixer,
+            calibrator,
+            first_calibrator,
             forecast: Forecast::default(),
             observed: Vec::new(),
         }
     }
-}
 
-impl Request {
     pub fn with_prompt(mut self, prompt: &[u32]) -> Result<Self> {
         self.check("prompt", prompt)?;
         prompt.iter().for_each(|&token| self.push(token));
@@ -67,13 +53,17 @@ impl Request {
         Ok(self)
     }
 
-    pub(crate) fn response(&self) -> &[u32] {
-        &self.text[self.prompt_len..]
+    /// How many tokens it has taken in.
+    pub fn position(&self) -> usize {
+        self.text.len()
     }
 
-    pub(crate) fn hand_over(&self, recycled: &mut Recycled, mixer: &mut Mixer) {
-        recycled.absorb(&self.recycled);
-        mixer.merge(&self.first_mixer, &self.mixer);
+    /// Hands the drafter its response, its rows and what it learnt, but not its prompt.
+    pub fn finish(&self, shared: &mut Drafter) -> Result<()> {
+        shared.remember_response(&self.text[self.prompt_len..])?;
+        shared.recycled.absorb(&self.recycled);
+        shared.calibrator.merge(&self.first_calibrator, &self.calibrator);
+        Ok(())
     }
 
     fn check(&self, name: &str, tokens: &[u32]) -> Result<()> {
@@ -94,7 +84,7 @@ impl Request {
     }
 
     /// The last `length` tokens of the text as it would be at `node`.
-    fn context(&self, tree: &Tree, mut node: i32, length: usize, out: &mut Vec<u32>) {
+    pub(super) fn context(&self, tree: &Tree, mut node: i32, length: usize, out: &mut Vec<u32>) {
         out.clear();
         while node != ROOT && out.len() < length {
             out.push(tree.tokens()[node as usize]);
@@ -104,7 +94,7 @@ impl Request {
         out.reverse();
     }
 
-    fn predict(
+    pub(super) fn predict(
         &self,
         shared: &Drafter,
         pool: Option<&CandidatePool>,
@@ -130,50 +120,8 @@ impl Request {
             .zip(self.recycled.find(&shared.recycled, text))
             .for_each(|(slot, found)| *slot = Some(found));
         from_pool[0] = pooled.as_ref();
-        self.mixer.forecast(&evidence, out);
+        self.calibrator.forecast(&evidence, out);
     }
-
-    /// Grows a draft best first, by the chance that a node is accepted.
-    pub fn propose(
-        &mut self,
-        shared: &Drafter,
-        pool: Option<&CandidatePool>,
-        max_nodes: usize,
-        tree: bool,
-    ) -> Result<Guess> {
-        ensure!(max_nodes <= MAX_DRAFT, "max_nodes must be at most {MAX_DRAFT}, got {max_nodes}");
-        self.recycle(shared);
-        let (mut guess, mut forecast) = (Guess::default(), std::mem::take(&mut self.forecast));
-        // The heap holds each offer's chance, as bits, above its place in `offers`, inverted.
-        let (mut frontier, mut offers, mut context) = (BinaryHeap::new(), Vec::new(), Vec::new());
-        let (mut node, mut reach) = (ROOT, 1.0);
-        while guess.tree.len() < max_nodes {
-            self.context(&guess.tree, node, LONGEST, &mut context);
-            self.predict(shared, pool, &context, &mut forecast);
-            if !tree {
-                frontier.clear();
-            }
-            for candidate in &forecast.candidates {
-                let chance: f32 = reach * candidate.chance;
-                if chance >= Self::WORTHLESS {
-                    frontier.push(
-                        u64::from(chance.to_bits()) << 32 | u64::from(!(offers.len() as u32)),
-                    );
-                    offers.push((node, candidate.token, candidate.source));
-                }
-            }
-            let Some(best) = frontier.pop() else { break };
-            let (parent, token, source) = offers[!(best as u32) as usize];
-            (node, reach) = (guess.tree.push(parent, token), f32::from_bits((best >> 32) as u32));
-            guess.probs.push(reach.into());
-            guess.sources.push(source);
-        }
-        self.forecast = forecast;
-        Ok(guess)
-    }
-
-    /// A node with less chance than this is never worth a place in a forward pass.
-    const WORTHLESS: f32 = 3e-4;
 
     /// Recycles the rows of a step, rejected nodes included. Call it before `accept`.
     pub fn observe(&mut self, shared: &Drafter, draft: &Tree, rows: &[Row]) -> Result<()> {
@@ -184,29 +132,26 @@ impl Request {
             rows.len()
         );
         check_ids("draft", draft.tokens(), self.vocab_size)?;
-        let tops = rows
-            .iter()
-            .map(|&row| top_tokens(row, self.vocab_size, 2 * Successors::SLOTS))
-            .collect::<Result<Vec<_>>>()?;
+        let read = |(index, &row)| Ok((index, Shares::of(row, self.vocab_size)?));
+        let shares = rows.iter().enumerate().map(read).collect::<Result<_>>()?;
+        self.observe_shares(shared, draft, shares);
+        Ok(())
+    }
+
+    /// The same for some of the rows, in their order, each with its index.
+    pub fn observe_shares(&mut self, shared: &Drafter, draft: &Tree, rows: Vec<(usize, Shares)>) {
         self.recycle(shared);
         // Later nodes are less likely text, so they go first and the likelier ones overwrite them.
-        for (row, top) in tops.iter().enumerate().rev() {
-            let total: f64 = top.iter().map(|entry| entry.1.exp()).sum();
-            let shares: Vec<_> = top
-                .iter()
-                .take(Successors::SLOTS)
-                .map(|&(token, gap)| (token, (gap.exp() / total) as f32))
-                .collect();
+        for (row, shares) in rows.into_iter().rev() {
             let mut context = Vec::new();
             self.context(draft, row as i32 - 1, DEPTH, &mut context);
             self.observed.push((context, shares));
         }
-        Ok(())
     }
 
-    fn recycle(&mut self, shared: &Drafter) {
+    pub(super) fn recycle(&mut self, shared: &Drafter) {
         for (context, shares) in self.observed.drain(..) {
-            self.recycled.record(&shared.recycled, &context, &shares, 0.5);
+            self.recycled.record(&shared.recycled, &context, &shares, RECYCLING_WEIGHT);
         }
     }
 
@@ -221,7 +166,7 @@ impl Request {
         let mut forecast = std::mem::take(&mut self.forecast);
         for &token in tokens {
             self.predict(shared, pool, &self.text, &mut forecast);
-            self.mixer.learn(&forecast, token);
+            self.calibrator.learn(&forecast, token);
             self.push(token);
         }
         self.forecast = forecast;

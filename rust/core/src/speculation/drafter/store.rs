@@ -1,19 +1,12 @@
 //! What requests share: earlier responses, recycled rows and the calibration.
 
-pub mod calibrator;
-pub mod ngrams;
-pub mod recycled;
-pub mod request;
-pub mod successors;
-
 use std::path::Path;
 
+use super::calibrator::Calibrator;
+use super::ngrams::{Contexts, Ngrams};
+use super::recycled::Recycled;
 use crate::error::{Result, ensure};
 use crate::limits::{MAX_VOCABULARY, check_ids, check_size};
-use crate::speculation::Request;
-use crate::speculation::drafter::calibrator::Mixer;
-use crate::speculation::drafter::ngrams::{Contexts, Ngrams};
-use crate::speculation::drafter::recycled::Recycled;
 use crate::storage::{Kind, Reader, Writer};
 
 const SAVED: Kind = Kind { name: "drafter", tag: *b"tdrawDFT", version: 1 };
@@ -31,7 +24,7 @@ pub struct Drafter {
     texts: [Vec<u32>; 2],
     pub(crate) ngrams: Ngrams,
     pub(crate) recycled: Recycled,
-    pub(crate) mixer: Mixer,
+    pub(crate) calibrator: Calibrator,
 }
 
 impl Drafter {
@@ -53,13 +46,13 @@ impl Drafter {
             texts: Default::default(),
             ngrams,
             recycled,
-            mixer: Mixer::new(),
+            calibrator: Calibrator::new(),
         })
     }
 
     /// The counts may take 13 of these, the recycled rows 2, and the texts 1.
     fn sixteenth(max_bytes: usize) -> usize {
-        (max_bytes - Mixer::BYTES) / 16
+        (max_bytes - Calibrator::BYTES) / 16
     }
 
     /// Two texts and a copy during growth fit their share.
@@ -78,7 +71,7 @@ impl Drafter {
     /// The memory in use now.
     pub fn bytes(&self) -> usize {
         let texts: usize = self.texts.iter().map(Vec::capacity).sum();
-        texts * size_of::<u32>() + self.ngrams.bytes() + self.recycled.bytes() + Mixer::BYTES
+        texts * size_of::<u32>() + self.ngrams.bytes() + self.recycled.bytes() + Calibrator::BYTES
     }
 
     /// How many tokens of earlier responses it holds.
@@ -86,13 +79,12 @@ impl Drafter {
         self.texts.iter().flatten().filter(|&&token| token != BOUNDARY).count()
     }
 
-    /// Remembers a finished request: its response, but not its prompt.
-    pub fn finish(&mut self, request: &Request) -> Result<()> {
-        check_ids("the request", request.response(), self.vocab_size)?;
-        if !request.response().is_empty() {
-            self.remember(&[request.response(), &[BOUNDARY]].concat());
+    /// Remembers a finished response.
+    pub fn remember_response(&mut self, response: &[u32]) -> Result<()> {
+        check_ids("the request", response, self.vocab_size)?;
+        if !response.is_empty() {
+            self.remember(&[response, &[BOUNDARY]].concat());
         }
-        request.hand_over(&mut self.recycled, &mut self.mixer);
         Ok(())
     }
 
@@ -125,7 +117,7 @@ impl Drafter {
         // The generations need no mark: on loading, the older fills up at the same token again.
         writer.list(&[&self.texts[1][..], &self.texts[0]].concat());
         self.recycled.write(&mut writer);
-        self.mixer.write(&mut writer);
+        self.calibrator.write(&mut writer);
         writer.finish()
     }
 
@@ -136,7 +128,7 @@ impl Drafter {
             text.split(|&token| token == BOUNDARY)
                 .try_for_each(|response| check_ids("its text", response, drafter.vocab_size))?;
             drafter.recycled.read(reader, drafter.vocab_size)?;
-            drafter.mixer = Mixer::read(reader)?;
+            drafter.calibrator = Calibrator::read(reader)?;
             drafter.remember(&text);
             Ok(drafter)
         })

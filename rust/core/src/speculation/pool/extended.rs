@@ -1,16 +1,20 @@
 //! The parts of Ouroboros (Zhao et al. 2024) that move phrases between a draft and the pool.
 
+use super::store::CandidatePool;
 use crate::error::{Result, ensure};
 use crate::limits::check_ids;
+use crate::shared::Shared;
+use crate::speculation::budget::DraftModelStats;
+use crate::speculation::draft::{Draft, Source};
 use crate::speculation::tree::{ROOT, Tree};
-use crate::speculation::{Best, CandidatePool, Payoff, WIDTHS};
+use crate::speculation::tuning::{TRUNK_SHARE, WIDEST_DRAFT};
 
 /// A draft model's chain, which may be empty, with the pool's phrases hanging off its end.
 #[derive(Clone, Debug)]
-pub struct Lengthened {
-    pub tree: Tree,
+pub struct ExtendedDraft {
+    tree: Tree,
     /// The chance that each node is accepted.
-    pub probs: Vec<f64>,
+    probs: Vec<f64>,
     chain_len: usize,
     /// For each of the pool's nodes past the chain, how many tokens before it were seen to lead to
     /// it. A node that is not its parent's first child counts 0.
@@ -20,10 +24,7 @@ pub struct Lengthened {
     branches: Vec<(Vec<u32>, Vec<i32>)>,
 }
 
-impl Lengthened {
-    /// The first branch follows the pool for as long as it keeps this much of the chain's chance.
-    const TRUNK_SHARE: f64 = 0.15;
-
+impl ExtendedDraft {
     /// Hangs up to `branches` branches off `chain`, which follows `text`. `own` holds the draft
     /// model's probability for each token of the chain.
     ///
@@ -31,7 +32,7 @@ impl Lengthened {
     /// newest under the last token.
     pub fn new(
         pool: &CandidatePool,
-        payoff: &Payoff,
+        stats: &DraftModelStats,
         text: &[u32],
         chain: &[u32],
         own: &[f64],
@@ -41,11 +42,11 @@ impl Lengthened {
         check_ids("text", &text, pool.vocab_size())?;
         ensure!(
             own.len() == chain.len() && !text.is_empty(),
-            "lengthening needs a text, and a probability for each token of the chain"
+            "an extended draft needs a text, and a probability for each token of the chain"
         );
         let mut this = Self {
             tree: Tree::chain(chain.into())?,
-            probs: payoff.reach(own).collect(),
+            probs: stats.chances(own).collect(),
             chain_len: chain.len(),
             overlaps: Vec::new(),
             key: text[text.len() - 1],
@@ -54,12 +55,12 @@ impl Lengthened {
         let (end, mut share) = (chain.len() as i32 - 1, 1.0);
         let mut node = end;
         while branches > 0
-            && share >= Self::TRUNK_SHARE
-            && this.overlaps.len() < WIDTHS[WIDTHS.len() - 1]
+            && share >= TRUNK_SHARE
+            && this.overlaps.len() < WIDEST_DRAFT
             && let Some((token, overlap)) = pool.continuation(&text)
         {
-            node = this.add(payoff, node, token, overlap);
-            share *= payoff.phrase_chance(overlap);
+            node = this.add(stats, node, token, overlap);
+            share *= stats.phrase_chance(overlap);
             text.push(token);
         }
         let leads = |phrase: &&[u32]| Some(&phrase[0]) == this.tree.tokens().get(chain.len());
@@ -75,8 +76,8 @@ impl Lengthened {
                 let is_first = !this.tree.parents()[chain.len()..].contains(&parent);
                 nodes.push(match this.tree.child(parent, token) {
                     Some(node) => node,
-                    None if is_first => this.add(payoff, parent, token, place + 1),
-                    None if branches > 1 => this.add(payoff, parent, token, 0),
+                    None if is_first => this.add(stats, parent, token, place + 1),
+                    None if branches > 1 => this.add(stats, parent, token, 0),
                     // A single branch must stay a chain.
                     None => break,
                 });
@@ -123,55 +124,116 @@ impl Lengthened {
         Ok(self)
     }
 
-    fn add(&mut self, payoff: &Payoff, parent: i32, token: u32, overlap: usize) -> i32 {
-        let reach = usize::try_from(parent).map_or(1.0, |parent| self.probs[parent]);
-        self.probs.push(reach * payoff.phrase_chance(overlap));
+    pub fn draft(&self) -> Draft {
+        // The draft model's own nodes hang off the text or off its chain, before the end.
+        let source = |&parent: &i32| {
+            if parent < self.chain_len as i32 - 1 { Source::Model } else { Source::Pool }
+        };
+        Draft::rated(
+            self.tree.clone(),
+            self.probs.clone(),
+            self.tree.parents().iter().map(source).collect(),
+        )
+    }
+
+    fn add(&mut self, stats: &DraftModelStats, parent: i32, token: u32, overlap: usize) -> i32 {
+        let above = usize::try_from(parent).map_or(1.0, |parent| self.probs[parent]);
+        self.probs.push(above * stats.phrase_chance(overlap));
         self.overlaps.push(Some(overlap));
         self.tree.push(parent, token)
     }
 
     /// Learns from the tokens that really came, also about nodes that were never fed.
-    pub fn judge(&self, payoff: &mut Payoff, tokens: &[u32]) {
+    pub fn judge(&self, stats: &mut DraftModelStats, tokens: &[u32]) {
         let mut node = ROOT;
         for &token in tokens {
             let pooled = self.tree.parents().iter().zip(self.tree.tokens()).skip(self.chain_len);
             for ((_, &guess), &overlap) in
                 pooled.zip(&self.overlaps).filter(|((parent, _), _)| **parent == node)
             {
-                overlap.inspect(|&overlap| payoff.record_phrase(overlap, guess == token));
+                overlap.inspect(|&overlap| stats.record_phrase(overlap, guess == token));
             }
             let Some(child) = self.tree.child(node, token) else { return };
             node = child;
         }
     }
 
-    /// After a rejection, saves the stretches past it with which the target agreed.
+    /// After a rejection, saves the stretches past it with which the target agreed. `best` gives the
+    /// target's best token after a node.
     pub fn harvest(
         &self,
-        pool: &mut CandidatePool,
+        pool: &Shared<CandidatePool>,
         accepted: usize,
-        best: impl Best,
+        best: impl Fn(i32) -> Result<u32>,
     ) -> Result<()> {
-        if accepted + pool.phrase_length() > self.chain_len {
+        if accepted + pool.lock().phrase_length() > self.chain_len {
             return Ok(());
         }
         let target =
             (accepted as i32..self.chain_len as i32).map(best).collect::<Result<Vec<_>>>()?;
-        pool.harvest(&self.tree.tokens()[accepted..self.chain_len], &target)
+        pool.lock().harvest(&self.tree.tokens()[accepted..self.chain_len], &target)
     }
 
     /// Replaces each phrase that lay within the first `fed` nodes by the target's own predictions
     /// along it.
-    pub fn refine(&self, pool: &mut CandidatePool, fed: usize, mut best: impl Best) -> Result<()> {
+    pub fn refine(
+        &self,
+        pool: &Shared<CandidatePool>,
+        fed: usize,
+        best: impl Fn(i32) -> Result<u32>,
+    ) -> Result<()> {
         for (phrase, nodes) in self.branches.iter().rev() {
             let before = std::iter::once(self.chain_len as i32 - 1)
                 .chain(nodes.iter().copied())
                 .take(phrase.len());
             if before.clone().filter(|&node| node < fed as i32).count() == phrase.len() {
-                let predicted = before.map(&mut best).collect::<Result<Vec<_>>>()?;
-                pool.replace(self.key, phrase, &predicted)?;
+                let predicted = before.map(&best).collect::<Result<Vec<_>>>()?;
+                pool.lock().replace(self.key, phrase, &predicted)?;
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn phrases(pool: &Shared<CandidatePool>, key: u32) -> Vec<Vec<u32>> {
+        pool.lock().phrases(key).map(Into::into).collect()
+    }
+
+    #[test]
+    fn branches_harvest_and_refinement() {
+        let pool = Shared::new(CandidatePool::new(20, 20, 2).unwrap());
+        [[1, 1], [8, 9], [8, 2]].iter().for_each(|phrase| pool.lock().insert(7, phrase).unwrap());
+        let extended = ExtendedDraft::new(
+            &pool.lock(),
+            &Default::default(),
+            &[0],
+            &[3, 5, 6, 7],
+            &[0.9; 4],
+            2,
+        );
+        let extended = extended.unwrap().with_runners_up(&[]).unwrap();
+        assert_eq!(extended.tree.tokens(), [3, 5, 6, 7, 8, 2, 9]);
+        assert_eq!(extended.tree.parents(), [-1, 0, 1, 2, 3, 4, 4]);
+        let best = |node: i32| Ok(extended.tree.tokens()[node as usize] + 1);
+        extended.harvest(&pool, 1, best).unwrap();
+        assert_eq!(
+            [3, 5, 6].map(|key| phrases(&pool, key)),
+            [vec![], vec![vec![6, 7]], vec![vec![7, 8]]]
+        );
+        extended.refine(&pool, 7, best).unwrap();
+        assert_eq!(phrases(&pool, 7), [[8, 9], [1, 1]]);
+    }
+
+    #[test]
+    fn runners_up_go_beside_the_chain_the_likeliest_first() {
+        let pool = CandidatePool::new(20, 20, 6).unwrap();
+        let extended =
+            ExtendedDraft::new(&pool, &Default::default(), &[0], &[3, 5], &[0.5; 2], 3).unwrap();
+        let tree = extended.with_runners_up(&[(0, 9, 0.01), (1, 8, 0.9)]).unwrap().tree;
+        assert_eq!((tree.tokens(), tree.parents()), (&[3, 5, 8, 9][..], &[-1, 0, 0, -1][..]));
     }
 }

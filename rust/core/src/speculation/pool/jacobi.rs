@@ -2,10 +2,11 @@
 
 use std::collections::VecDeque;
 
+use super::store::CandidatePool;
 use crate::error::{Result, ensure};
 use crate::limits::{MAX_DRAFT, check_ids};
+use crate::shared::Shared;
 use crate::speculation::tree::{ROOT, Tree};
-use crate::speculation::{Best, CandidatePool};
 
 /// The guesses of Lookahead decoding, which ride along with the draft model's passes and settle
 /// into phrases for the pool.
@@ -51,12 +52,39 @@ impl JacobiWindow {
     }
 
     /// Adds a row of predictions, inserts each column under its first token, and drops the oldest row.
-    pub fn advance(&mut self, pool: &mut CandidatePool, mut best: impl Best) -> Result<()> {
+    /// `best` gives the model's best token after a node.
+    pub fn advance(
+        &mut self,
+        pool: &Shared<CandidatePool>,
+        best: impl Fn(i32) -> Result<u32>,
+    ) -> Result<()> {
         for (column, end) in self.columns.iter_mut().zip(self.ends.drain(..)) {
             column.push_back(best(end)?);
             let key = column.pop_front().unwrap_or_default();
-            pool.insert(key, column.make_contiguous())?;
+            pool.lock().insert(key, column.make_contiguous())?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_window_settles_into_the_models_phrases() {
+        let (pool, mut window) =
+            (Shared::new(CandidatePool::new(20, 20, 3).unwrap()), JacobiWindow::default());
+        let draft = Tree::chain(vec![9]).unwrap();
+        let mut tree = window.attach(&pool.lock(), &draft, &[1, 3, 5, 7, 9, 11], 2).unwrap();
+        assert_eq!(tree.tokens(), [9, 1, 3, 5, 7, 9, 11]);
+        assert_eq!(tree.parents(), [-1, -1, 1, 2, 1, 4, 5]);
+        for _ in 0..3 {
+            window.advance(&pool, |node| Ok(tree.tokens()[node as usize] + 1)).unwrap();
+            tree = window.attach(&pool.lock(), &draft, &[1], 2).unwrap();
+        }
+        for (key, phrase) in [(1, [3, 5, 6]), (5, [6, 7, 8]), (11, [12, 13, 14])] {
+            assert!(pool.lock().phrases(key).eq([phrase]));
+        }
     }
 }

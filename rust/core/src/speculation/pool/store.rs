@@ -1,8 +1,5 @@
 //! The token map of Lookahead decoding and Ouroboros (Zhao et al. 2024).
 
-pub mod extended;
-pub mod jacobi;
-
 use std::path::Path;
 
 use foldhash::HashMap;

@@ -1,0 +1,102 @@
+"""All the work between two forward passes, for a host that runs its own model."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+from .. import _native
+from .._native import Drafter, Output, Request, Step
+from .._sampling.settings import Settings
+from .._speculation.modes import store
+from .._text.prompts import Prompt
+from .._text.tokenizer import Tokenizer
+from .request import RequestMaker, RequestOptions, check_option_names
+
+
+@dataclass(frozen=True)
+class HostModel:
+    """What `Constraint.start` gets in place of a backend."""
+
+    vocab_size: int
+    tokenizer: Tokenizer | None
+    eos_tokens: Sequence[int]
+
+
+class Batch:
+    """Many requests, stepped together: `propose`, run your model, `verify`.
+
+    Without a `tokenizer`, prompts must be ids and texts are empty. Drafts come from each request's
+    own text, and with a `drafter` from earlier responses too. It serves one thread at a time.
+    """
+
+    def __init__(
+        self,
+        vocab_size: int,
+        tokenizer: Tokenizer | None = None,
+        eos_tokens: Sequence[int] = (),
+        drafter: Drafter | None = None,
+    ) -> None:
+        if not isinstance(drafter, Drafter | None):
+            raise TypeError(f"drafter must be a Drafter, got {type(drafter).__name__}")
+        if tokenizer is not None and not hasattr(tokenizer, "decode"):
+            raise TypeError(f"tokenizer must have decode, got {type(tokenizer).__name__}")
+        # The settings check these two as they will be used.
+        checked = Settings(
+            vocab_size=_native.checked_count("vocab_size", vocab_size), eos_tokens=eos_tokens
+        )
+        self._model = HostModel(int(vocab_size), tokenizer, checked.eos_tokens or ())
+        speculator = _native.Speculator(
+            drafter=store(Drafter, drafter, vocab_size), remembers=drafter is not None
+        )
+        self._native = _native.Batch(vocab_size, speculator)
+
+    def __len__(self) -> int:
+        return len(self._native)
+
+    def add(
+        self,
+        prompt: Prompt,
+        settings: Settings | None = None,
+        seed: int | None = None,
+        max_tokens: int = 256,
+        **options: Unpack[RequestOptions],
+    ) -> Request:
+        """Adds a request, whose prompt is text, ids or chat messages. It joins the next step.
+
+        The options are `stop`, `constraint`, `logprobs` and `logprob_mode`, as in `generate`.
+        """
+        check_option_names(dict(options), RequestOptions)
+        maker = RequestMaker(self._model, **options)
+        return self._native.add(maker.make(prompt, settings, seed, max_tokens))
+
+    def cancel(self, request: Request) -> None:
+        """Takes a request out, unless it has finished. It gets no more outputs."""
+        self._native.cancel(request)
+
+    def propose(
+        self,
+        max_nodes: int = 0,
+        tree: bool = False,
+        requests: Iterable[Request] | None = None,
+        *,
+        costs: Sequence[float] | None = None,
+    ) -> Step:
+        """What to feed next, for `requests` or for all. It changes no text.
+
+        Up to `max_nodes` draft nodes go to the likeliest guesses of all of them, as chains unless
+        `tree`. With `costs`, the time of this step for each number of nodes from 0 to `max_nodes`,
+        it takes only as many as pay. So it does once `verify` has been told `seconds`.
+        """
+        return self._native.propose(max_nodes, tree, requests, costs)
+
+    def verify(
+        self, step: Step, logits: Any, threads: int = 1, *, seconds: float | None = None
+    ) -> list[Output]:
+        """Draws the step's tokens, and returns an output for each of its requests, in order.
+
+        `logits` has, for each request in turn, the row of its last fed token and one for each node.
+        A finished request leaves the batch. A bad row or a callback's error ends its own request,
+        and is on its output. A wrong shape raises, and changes nothing. `seconds` is how long the
+        forward pass took.
+        """
+        return self._native.verify(step, logits, threads, seconds)

@@ -1,0 +1,131 @@
+"""Chat messages as ids. Only the template writes special tokens: a message's text stays text."""
+
+import re
+import secrets
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from .. import _native
+from .tables import TokenTables
+
+Message = Mapping[str, Any]
+_MOST_NESTING = 64
+
+
+def encode_chat(tokenizer: Any, tables: TokenTables, messages: Sequence[Any]) -> list[int]:
+    """The ids that ask a chat model for its next turn."""
+    if not hasattr(tokenizer, "apply_chat_template"):
+        raise ValueError("the tokenizer has no chat template, so prompt cannot be messages")
+    checked = [_checked(place, message) for place, message in enumerate(messages)]
+    texts: list[str] = []
+    _map_texts(checked, texts.append)
+    whole, specials = "\n".join(texts), tables.specials(tokenizer)
+    whole.encode()  # Names a lone surrogate, which a tokenizer would not.
+    is_spelt = any(spelling in whole for spelling in specials.values())
+    # A tokenizer that never parses special tokens has nothing to be guarded against.
+    if not is_spelt or specials.keys().isdisjoint(_encode(tokenizer, whole)):
+        ids = _render(tokenizer, checked, tokenize=True)
+        ids = _encode(tokenizer, ids) if isinstance(ids, str) else ids
+        return _native.checked_ids("prompt", ids["input_ids"] if isinstance(ids, Mapping) else ids)
+
+    disguise = _Disguise([spelling for spelling in specials.values() if spelling in whole])
+    text = _render(tokenizer, _map_texts(checked, disguise.apply), tokenize=False)
+    ids = []
+    for gap, gap_ids, special in _gaps(text, _encode(tokenizer, text), specials):
+        if (true_gap := disguise.remove(gap)) != gap:
+            gap_ids = _in_context(tables.plain_encoder(tokenizer), gap, gap_ids)(true_gap)
+            if forged := [
+                specials[i] for i in gap_ids if i in specials and specials[i] in true_gap
+            ]:
+                raise ValueError(f"the tokenizer cannot encode {forged[0]!r} in a message as text")
+        ids += gap_ids + special
+    return ids
+
+
+def _checked(place: int, message: Any) -> dict[str, Any]:
+    """A message whose content is one text, as every template takes."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise TypeError(f'message {place} must be a mapping with a "role", got {message!r:.80}')
+    content = message.get("content")
+    if isinstance(content, list | tuple):
+        parts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
+        if not all(isinstance(part, str) for part in parts):
+            raise ValueError(f"message {place} has content that is not text")
+        return {**message, "content": "".join(map(str, parts))}
+    if not isinstance(content, str | None):
+        raise TypeError(f"the content of message {place} must be text, got {content!r:.80}")
+    return {**message, "content": content or ""}
+
+
+def _map_texts(value: Any, change: Callable[[str], Any], depth: int = 0) -> Any:
+    """Any string may reach the template's output: a role, a tool's name or its arguments too."""
+    if depth > _MOST_NESTING:
+        raise ValueError(f"messages may be nested {_MOST_NESTING} deep, got more")
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        pairs = (_map_texts(pair, change, depth) for pair in value.items())
+        return dict(pairs)
+    if isinstance(value, list | tuple):
+        return [_map_texts(item, change, depth + 1) for item in value]
+    return value
+
+
+def _encode(tokenizer: Any, text: str) -> list[int]:
+    return list(tokenizer.encode(text, add_special_tokens=False))
+
+
+def _render(tokenizer: Any, messages: Any, tokenize: bool) -> Any:
+    try:
+        return tokenizer.apply_chat_template(
+            messages, tokenize=tokenize, add_generation_prompt=True
+        )
+    except ImportError:
+        raise
+    except Exception as error:
+        # A template is a program, and refuses what it dislikes with errors of its own.
+        raise ValueError(f"the chat template cannot take these messages: {error}") from error
+
+
+class _Disguise:
+    """Replaces the first character of each of some spellings by a word that no text can guess."""
+
+    def __init__(self, spellings: list[str]) -> None:
+        self._word = "x" + secrets.token_hex(8)
+        self._starts = re.compile(f"(?={'|'.join(map(re.escape, spellings))}).", re.DOTALL)
+
+    def apply(self, text: str) -> str:
+        return self._starts.sub(lambda start: f"{self._word}{ord(start[0]):06x}", text)
+
+    def remove(self, text: str) -> str:
+        return re.sub(f"{self._word}(.{{6}})", lambda code: chr(int(code[1], 16)), text, flags=re.I)
+
+
+def _gaps(
+    text: str, ids: list[int], specials: dict[int, str]
+) -> Iterator[tuple[str, list[int], list[int]]]:
+    """Each stretch between special tokens: its text, its ids, and the token after it, if any."""
+    start, first = 0, 0
+    # The unknown token is special too, but stands for text that does not spell it.
+    spelt = {token for token in specials.keys() & set(ids) if specials[token] in text}
+    for place, token in enumerate(ids):
+        if token in spelt and (end := text.find(specials[token], start)) >= 0:
+            yield text[start:end], ids[first:place], [token]
+            start, first = end + len(specials[token]), place + 1
+    yield text[start:], ids[first:], []
+
+
+def _in_context(
+    encode: Callable[[str], list[int]], gap: str, gap_ids: list[int]
+) -> Callable[[str], list[int]]:
+    """`encode` as it acts at this place. SentencePiece may put a space before a text and none after
+    a special token, and a special token may swallow the spaces beside it."""
+
+    def without_space(text: str) -> list[int]:
+        return encode("\n" + text)[len(encode("\n")) :]
+
+    for trim in (str, str.lstrip, str.rstrip, str.strip):
+        for way in (encode, without_space):
+            if way(trim(gap)) == gap_ids:
+                return lambda text: way(trim(text))
+    return encode

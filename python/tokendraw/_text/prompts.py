@@ -1,0 +1,60 @@
+"""A prompt in any of its forms, as ids."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .. import _native
+from .chat import Message, encode_chat
+from .tables import TokenTables
+from .tokenizer import Tokenizer
+
+# Text, ids, chat messages, or what a tokenizer or its `apply_chat_template` returns.
+Prompt = str | Sequence[int] | Sequence[Message] | Mapping[str, Any]
+
+
+def is_chat(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def prompt_ids(tokenizer: Tokenizer | None, tables: TokenTables, prompt: Any) -> list[int]:
+    """It is empty only if the prompt is, and the model has no start token."""
+    start = getattr(tokenizer, "bos_token_id", None)
+    if isinstance(prompt, str) or is_chat(prompt):
+        if tokenizer is None:
+            raise ValueError("the model has no tokenizer, so prompt must be token ids")
+        if not isinstance(prompt, str):
+            return encode_chat(tokenizer, tables, prompt)
+        prompt.encode()  # Names a lone surrogate, which a tokenizer would not.
+        ids = _native.checked_ids("prompt", tokenizer.encode(prompt))
+        # A template's text has the start token already, and the tokenizer has added another.
+        if ids[:2] == [start] * 2 and list(tokenizer.encode(""))[:1] == [start]:
+            del ids[0]
+    else:
+        ids = _encoded_ids(prompt) if isinstance(prompt, Mapping) else _one_row("prompt", prompt)
+    return ids or ([] if start is None else [start])
+
+
+def _one_row(name: str, ids: Any) -> list[int]:
+    is_batch_of_one = isinstance(ids, list) and len(ids) == 1 and isinstance(ids[0], list)
+    ids = ids[0] if is_batch_of_one else ids
+    return _native.checked_ids(name, ids.cpu() if hasattr(ids, "cpu") else ids)
+
+
+def _encoded_ids(encoded: Mapping[str, Any]) -> list[int]:
+    if "input_ids" not in encoded:
+        raise TypeError(
+            "prompt must be text, ids, a list of messages or a mapping with input_ids, "
+            f"got a mapping with {list(encoded)!r:.80}"
+        )
+    ids = _one_row("input_ids", encoded["input_ids"])
+    # Images, segments and the like would be dropped in silence.
+    for name, value in encoded.items():
+        is_idle = name.endswith("token_type_ids") and not any(_one_row(name, value))
+        if name not in ("input_ids", "attention_mask") and not is_idle:
+            raise ValueError(f"prompt holds {name}, and only its input_ids can be fed")
+    if "attention_mask" not in encoded:
+        return ids
+    mask = _one_row("attention_mask", encoded["attention_mask"])
+    if len(mask) != len(ids):
+        raise ValueError(f"attention_mask must have {len(ids)} entries, got {len(mask)}")
+    return [token for token, is_text in zip(ids, mask, strict=True) if is_text]

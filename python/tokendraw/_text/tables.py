@@ -1,0 +1,44 @@
+"""What is derived from a tokenizer at some cost, and so made once for a model."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .._native import Detokenizer
+from . import detokenizer, plain
+from .tokenizer import Tokenizer
+from .vocabulary import Vocabulary
+
+
+class TokenTables:
+    """Each is made on first use. The tokenizer is passed in, since it may be the model itself,
+    which these must not keep alive."""
+
+    def __init__(self) -> None:
+        self._vocabulary: Vocabulary | None = None
+        self._table: Detokenizer | None = None
+        self._has_tried_table = False
+        self._specials: dict[int, str] | None = None
+        self._encode_plain: Callable[[str], list[int]] | None = None
+        # The grammar library's own tokenizer, and the end tokens that it was made for.
+        self.for_grammar: tuple[list[int], Any] | None = None
+
+    def vocabulary(self, tokenizer: Tokenizer) -> Vocabulary:
+        if self._vocabulary is None:
+            self._vocabulary = Vocabulary.from_tokenizer(tokenizer)
+        return self._vocabulary
+
+    def detokenizer(self, tokenizer: Tokenizer) -> Detokenizer:
+        if not self._has_tried_table and detokenizer.may_have_table(tokenizer):
+            self._table = detokenizer.by_table(tokenizer, self.vocabulary(tokenizer))
+        self._has_tried_table = True
+        return self._table or detokenizer.by_decode(tokenizer)
+
+    def specials(self, tokenizer: Tokenizer) -> dict[int, str]:
+        if self._specials is None:
+            self._specials = plain.special_tokens(tokenizer)
+        return self._specials
+
+    def plain_encoder(self, tokenizer: Tokenizer) -> Callable[[str], list[int]]:
+        if self._encode_plain is None:
+            self._encode_plain = plain.plain_encoder(tokenizer)
+        return self._encode_plain

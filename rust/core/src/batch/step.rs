@@ -1,0 +1,85 @@
+//! What a batch asks of one forward pass, and what it makes of the logits.
+
+use crate::Error;
+use crate::sampling::Logprobs;
+use crate::speculation::Draft;
+use crate::speculation::speculator::Recycling;
+
+/// A request that is to take part in a step.
+#[derive(Clone, Copy, Debug)]
+pub struct Ask {
+    pub id: u64,
+    /// The most draft nodes that it may get, unless it has a fixed width, and the most in any case.
+    pub widest: usize,
+    pub room: usize,
+    pub may_branch: bool,
+    /// An earlier one of the step with the very same text, whose first row it reads. It has no draft.
+    pub twin_of: Option<usize>,
+}
+
+impl Ask {
+    pub fn new(id: u64, max_nodes: usize, may_branch: bool) -> Self {
+        Self { id, widest: max_nodes, room: max_nodes, may_branch, twin_of: None }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub id: u64,
+    /// The host cuts its cache to `keep` tokens, and feeds the text from there up to `position`.
+    pub keep: usize,
+    pub position: usize,
+    pub draft: Draft,
+    /// Where its rows start: that of the last token fed, and one for each node.
+    pub first_row: usize,
+    pub(super) recycling: Recycling,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Step {
+    pub entries: Vec<Entry>,
+    pub rows: usize,
+}
+
+impl Step {
+    pub fn nodes(&self) -> usize {
+        self.entries.iter().map(|entry| entry.draft.tree.len()).sum()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FinishReason {
+    Stop,
+    Length,
+    Error,
+}
+
+impl FinishReason {
+    pub fn name(self) -> &'static str {
+        ["stop", "length", "error"][self as usize]
+    }
+}
+
+/// What one step gave one request.
+#[derive(Debug, Default)]
+pub struct Output {
+    pub id: u64,
+    /// Its place among the step's entries.
+    pub entry: usize,
+    /// The draft nodes that were accepted. They hold the first of `tokens`.
+    pub path: Vec<usize>,
+    pub tokens: Vec<u32>,
+    pub logprobs: Vec<Logprobs>,
+    /// What may now be shown, of which the first `drafted_bytes` came with the tokens of `path`.
+    pub text: String,
+    pub drafted_bytes: usize,
+    pub finish_reason: Option<FinishReason>,
+    pub stop_string: Option<String>,
+    pub error: Option<Error>,
+}
+
+impl Output {
+    pub(super) fn failed(error: Error) -> Self {
+        Self { finish_reason: Some(FinishReason::Error), error: Some(error), ..Self::default() }
+    }
+}

@@ -1,0 +1,154 @@
+//! What a backend's KV cache holds, and for whom. All the engines on that backend share this record.
+
+use std::sync::{Arc, Weak};
+
+/// One engine's use of a cache. A prefix is reused only within a tenant, whose texts go when it does.
+pub struct Tenant {
+    pub max_sequences: usize,
+    pub reuses_prefix: bool,
+}
+
+/// One of the backend's sequences.
+#[derive(Default)]
+pub struct Slot {
+    pub tokens: Vec<u32>,
+    tenant: Weak<Tenant>,
+    /// The request that is still using it.
+    pub owner: Option<u64>,
+    last_used: u64,
+    /// How long it may get in the step under way. While this is not 0, nothing takes its place.
+    pub reserved: usize,
+    /// Set across each call that changes it. If the call fails, what it holds is unknown.
+    pub is_changing: bool,
+}
+
+impl Slot {
+    pub fn is_of(&self, tenant: &Arc<Tenant>) -> bool {
+        std::ptr::eq(self.tenant.as_ptr(), Arc::as_ptr(tenant))
+    }
+
+    fn is_vacant(&self) -> bool {
+        self.tokens.is_empty() && self.owner.is_none()
+    }
+
+    /// Whether it takes room in the cache, and can be of use to no one.
+    pub fn is_waste(&self) -> bool {
+        let is_wanted = self
+            .tenant
+            .upgrade()
+            .is_some_and(|tenant| self.owner.is_some() || tenant.reuses_prefix);
+        self.is_changing || !(is_wanted || self.is_vacant())
+    }
+
+    /// Texts that no request is using make way first, and then the least recently used.
+    fn claim_to_stay(&self) -> (bool, u64) {
+        (self.owner.is_some(), self.last_used)
+    }
+}
+
+pub fn shared_length(a: &[u32], b: &[u32]) -> usize {
+    const STRIDE: usize = 64;
+    let equal =
+        a.chunks_exact(STRIDE).zip(b.chunks_exact(STRIDE)).take_while(|(a, b)| a == b).count()
+            * STRIDE;
+    equal + a[equal..].iter().zip(&b[equal..]).take_while(|(a, b)| a == b).count()
+}
+
+/// A new one knows nothing, and has the backend start afresh.
+#[derive(Default)]
+pub struct KvCache {
+    pub(super) slots: Vec<Slot>,
+    pub(super) is_known: bool,
+    uses: u64,
+}
+
+impl KvCache {
+    pub(super) fn find(&self, tenant: &Arc<Tenant>, owner: u64) -> Option<usize> {
+        self.slots.iter().position(|slot| slot.owner == Some(owner) && slot.is_of(tenant))
+    }
+
+    /// The tenant's slot that holds the most of the start of `text`, and how much. Of equals, it is one
+    /// that is free, and then the shortest.
+    pub(super) fn best_prefix(
+        &self,
+        tenant: &Arc<Tenant>,
+        text: &[u32],
+        sequences: usize,
+    ) -> Option<(usize, usize)> {
+        let own = self
+            .slots
+            .iter()
+            .enumerate()
+            .take(sequences)
+            .filter(|(_, slot)| tenant.reuses_prefix && slot.is_of(tenant));
+        let found = own.map(|(index, slot)| {
+            (shared_length(&slot.tokens, text), slot.owner.is_none(), !slot.tokens.len(), index)
+        });
+        found.max().filter(|best| best.0 > 0).map(|(shared, .., index)| (index, shared))
+    }
+
+    /// A slot for one more of the tenant's texts.
+    pub(super) fn make_way(&mut self, tenant: &Arc<Tenant>, sequences: usize) -> Option<usize> {
+        let is_full =
+            self.slots.iter().filter(|slot| slot.is_of(tenant) && !slot.is_vacant()).count()
+                >= tenant.max_sequences;
+        if !is_full && let Some(index) = self.slots.iter().take(sequences).position(Slot::is_vacant)
+        {
+            return Some(index);
+        }
+        if !is_full && self.slots.len() < sequences {
+            self.slots.push(Slot::default());
+            return Some(self.slots.len() - 1);
+        }
+        // Another tenant's request may be one that nobody reads, so there is no waiting for it.
+        let may_go = |slot: &Slot| {
+            slot.reserved == 0
+                && if slot.is_of(tenant) {
+                    slot.owner.is_none() && !slot.is_vacant()
+                } else {
+                    !is_full
+                }
+        };
+        let candidates =
+            self.slots.iter().enumerate().take(sequences).filter(|(_, slot)| may_go(slot));
+        candidates.min_by_key(|(_, slot)| slot.claim_to_stay()).map(|(index, _)| index)
+    }
+
+    /// The next slot to empty, if `more` tokens would not fit. It is never `spared`.
+    pub(super) fn to_evict(
+        &self,
+        more: usize,
+        cache_tokens: usize,
+        spared: Option<usize>,
+    ) -> Option<usize> {
+        if self.slots.iter().map(|slot| slot.tokens.len()).sum::<usize>() + more <= cache_tokens {
+            return None;
+        }
+        let may_go = |&(index, slot): &(usize, &Slot)| {
+            slot.reserved == 0 && !slot.tokens.is_empty() && Some(index) != spared
+        };
+        self.slots
+            .iter()
+            .enumerate()
+            .filter(may_go)
+            .min_by_key(|(_, slot)| slot.claim_to_stay())
+            .map(|(index, _)| index)
+    }
+
+    pub(super) fn reserved(&self) -> usize {
+        self.slots.iter().map(|slot| slot.reserved).sum()
+    }
+
+    pub(super) fn assign(
+        &mut self,
+        index: usize,
+        tenant: &Arc<Tenant>,
+        owner: u64,
+        reserved: usize,
+    ) {
+        self.uses += 1;
+        let slot = &mut self.slots[index];
+        (slot.tenant, slot.owner, slot.last_used, slot.reserved) =
+            (Arc::downgrade(tenant), Some(owner), self.uses, reserved);
+    }
+}

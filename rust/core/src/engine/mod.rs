@@ -1,0 +1,16 @@
+//! A batch and a backend: continuous batching, chunked prefill and prefix reuse.
+
+mod backend;
+mod cache;
+mod model;
+mod pass;
+mod schedule;
+mod score;
+mod ticket;
+
+pub use backend::{Abilities, Backend, Feed};
+pub use cache::KvCache;
+pub use model::{Clock, Runtime};
+pub use pass::{Config, Engine};
+pub use score::Scoring;
+pub use ticket::{Chunk, Progress, Stats, Ticket};

@@ -1,0 +1,319 @@
+//! One tenant's use of a backend for one step. Every call keeps the cache's record in step with it.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use super::backend::{Abilities, Backend, Feed};
+use super::cache::{KvCache, Slot, Tenant, shared_length};
+use crate::error::{Result, ensure};
+use crate::speculation::Logits;
+use crate::speculation::speculator::{DraftModel, Seat};
+use crate::speculation::tree::{ROOT, Tree};
+
+/// The time in seconds.
+pub type Clock<'a> = &'a dyn Fn() -> Result<f64>;
+
+/// A backend that is ours alone for now. A draft model may share its cache with the target.
+#[derive(Clone, Copy)]
+pub struct Runtime<'a> {
+    pub backend: &'a dyn Backend,
+    pub abilities: Abilities,
+    pub cache: &'a RefCell<KvCache>,
+}
+
+/// One text's part of a pass: some of its tokens, and then a tree.
+pub struct Part<'a> {
+    pub slot: usize,
+    pub tokens: &'a [u32],
+    pub tree: &'a Tree,
+    /// Counting the tokens and then the tree's nodes.
+    pub wanted: Vec<usize>,
+}
+
+impl<'a> Part<'a> {
+    /// With a row for the last token, and one for each node.
+    pub fn to_verify(slot: usize, tokens: &'a [u32], tree: &'a Tree) -> Self {
+        Self { slot, tokens, tree, wanted: (tokens.len() - 1..tokens.len() + tree.len()).collect() }
+    }
+}
+
+pub struct Model<'a> {
+    runtime: Runtime<'a>,
+    tenant: &'a Arc<Tenant>,
+    clock: Clock<'a>,
+    /// The time in the backend's calls so far.
+    pub seconds: f64,
+    /// The feeds of the pass under way, each with how many of its tokens come before its tree.
+    fed: Vec<(Feed, usize)>,
+}
+
+impl<'a> Model<'a> {
+    pub fn new(runtime: Runtime<'a>, tenant: &'a Arc<Tenant>, clock: Clock<'a>) -> Self {
+        Self { runtime, tenant, clock, seconds: 0.0, fed: Vec::new() }
+    }
+
+    pub fn abilities(&self) -> Abilities {
+        self.runtime.abilities
+    }
+
+    fn timed<T>(&mut self, call: impl FnOnce(&dyn Backend) -> Result<T>) -> Result<T> {
+        let start = (self.clock)()?;
+        let result = call(self.runtime.backend)?;
+        self.seconds += (self.clock)()? - start;
+        Ok(result)
+    }
+
+    /// Makes a call after which the slot should hold `tokens(old)`, or the start of those.
+    fn change(
+        &mut self,
+        index: usize,
+        tokens: impl FnOnce(&mut Vec<u32>),
+        call: impl FnOnce(&dyn Backend, usize) -> Result<usize>,
+    ) -> Result<()> {
+        let length = self.with_slot(index, |slot| {
+            slot.is_changing = true;
+            tokens(&mut slot.tokens);
+            slot.tokens.len()
+        });
+        let reached = self.timed(|backend| call(backend, length))?;
+        ensure!(
+            reached <= length,
+            "the backend was to hold {length} tokens in sequence {index}, and says that it holds {reached}"
+        );
+        self.with_slot(index, |slot| {
+            slot.tokens.truncate(reached);
+            slot.is_changing = false;
+        });
+        Ok(())
+    }
+
+    fn with_slot<T>(&self, index: usize, work: impl FnOnce(&mut Slot) -> T) -> T {
+        work(&mut self.runtime.cache.borrow_mut().slots[index])
+    }
+
+    fn cut(&mut self, index: usize, length: usize) -> Result<()> {
+        self.change(
+            index,
+            |tokens| tokens.truncate(length),
+            |backend, length| backend.truncate(index, length),
+        )
+    }
+
+    fn empty(&mut self, index: usize) -> Result<()> {
+        self.with_slot(index, |slot| *slot = Slot::default());
+        self.cut(index, 0)
+    }
+
+    fn evict(&mut self, more: usize, spared: Option<usize>) -> Result<()> {
+        let (cache, most) = (self.runtime.cache, self.abilities().cache_tokens);
+        while let Some(index) = { cache.borrow().to_evict(more, most, spared) } {
+            self.empty(index)?;
+        }
+        Ok(())
+    }
+
+    /// Starts a step: empties what a failed call left behind, and what nobody can use.
+    pub fn sweep(&mut self) -> Result<()> {
+        let cache = self.runtime.cache;
+        if !cache.borrow().is_known {
+            for sequence in 0..self.abilities().sequences {
+                self.timed(|backend| backend.truncate(sequence, 0))?;
+            }
+            cache.borrow_mut().is_known = true;
+        }
+        cache.borrow_mut().slots.iter_mut().for_each(|slot| slot.reserved = 0);
+        while let Some(index) = { cache.borrow().slots.iter().position(Slot::is_waste) } {
+            self.empty(index)?;
+        }
+        Ok(())
+    }
+
+    /// Ends the tenant's reservations, and frees the slots of its requests that do not go on.
+    pub fn release(&self, goes_on: impl Fn(u64) -> bool) {
+        for slot in
+            self.runtime.cache.borrow_mut().slots.iter_mut().filter(|slot| slot.is_of(self.tenant))
+        {
+            (slot.owner, slot.reserved) = (slot.owner.filter(|&owner| goes_on(owner)), 0);
+        }
+    }
+
+    /// How many tokens the cache has room for, beside those that are reserved.
+    pub fn spare_tokens(&self) -> usize {
+        self.abilities().cache_tokens - self.runtime.cache.borrow().reserved()
+    }
+
+    pub fn holds(&self, owner: u64) -> bool {
+        self.runtime.cache.borrow().find(self.tenant, owner).is_some()
+    }
+
+    /// How much of the start of `text` could be had without feeding it.
+    pub fn cached_length(&self, text: &[u32]) -> usize {
+        let best =
+            self.runtime.cache.borrow().best_prefix(self.tenant, text, self.abilities().sequences);
+        best.map_or(0, |(_, shared)| shared)
+    }
+
+    /// Gives `owner` a slot with as much of the start of `text` as the cache has, and room for `reserved`
+    /// tokens in all. Returns the slot and its length, or `None` if there is no room.
+    ///
+    /// If it has a slot already, the first `unchanged` tokens of that are known to be the text's.
+    pub fn place(
+        &mut self,
+        owner: u64,
+        text: &[u32],
+        unchanged: usize,
+        reserved: usize,
+    ) -> Result<Option<(usize, usize)>> {
+        let cache = self.runtime.cache;
+        let own = cache.borrow().find(self.tenant, owner);
+        let others =
+            cache.borrow().reserved() - own.map_or(0, |index| cache.borrow().slots[index].reserved);
+        if others + reserved > self.abilities().cache_tokens {
+            return Ok(None);
+        }
+        let (index, shared) = match own {
+            Some(index) => self.with_slot(index, |slot| {
+                let known = unchanged.min(slot.tokens.len()).min(text.len());
+                (index, known + shared_length(&slot.tokens[known..], &text[known..]))
+            }),
+            None => match self.find_slot(text, others)? {
+                Some(found) => found,
+                None => return Ok(None),
+            },
+        };
+        cache.borrow_mut().assign(index, self.tenant, owner, reserved);
+        if shared < self.with_slot(index, |slot| slot.tokens.len()) {
+            self.cut(index, shared)?;
+        }
+        Ok(Some((index, self.with_slot(index, |slot| slot.tokens.len()))))
+    }
+
+    /// A slot for a new text, and how much of what it then holds is that text's.
+    fn find_slot(&mut self, text: &[u32], reserved: usize) -> Result<Option<(usize, usize)>> {
+        let (cache, Abilities { sequences, cache_tokens, .. }) =
+            (self.runtime.cache, self.abilities());
+        let best = cache.borrow().best_prefix(self.tenant, text, sequences);
+        if let Some((source, shared)) = best {
+            let (length, is_free) =
+                self.with_slot(source, |slot| (slot.tokens.len(), slot.owner.is_none()));
+            // A text that goes on where another ended takes its place, as does one with no room for a copy.
+            if is_free && (shared == length || reserved + length + shared > cache_tokens) {
+                return Ok(best);
+            }
+        }
+        let Some(index) = cache.borrow_mut().make_way(self.tenant, sequences) else {
+            return Ok(None);
+        };
+        if best.is_some_and(|(source, _)| source == index) {
+            return Ok(best);
+        }
+        // The caller may have used the backend directly, so even a vacant slot is emptied.
+        self.empty(index)?;
+        let Some((source, shared)) = best else { return Ok(Some((index, 0))) };
+        self.evict(shared, Some(source))?;
+        if cache.borrow().to_evict(shared, cache_tokens, None).is_some() {
+            return Ok(Some((index, 0)));
+        }
+        self.change(
+            index,
+            |tokens| tokens.extend(&text[..shared]),
+            |backend, length| backend.copy_prefix(source, index, length),
+        )?;
+        Ok(Some((index, shared)))
+    }
+
+    /// Runs one pass. `keep` must follow.
+    pub fn forward(&mut self, parts: Vec<Part>) -> Result<Box<dyn Logits>> {
+        let last_id = self.abilities().vocab_size as u32 - 1;
+        let (mut feeds, mut leads) =
+            (Vec::with_capacity(parts.len()), Vec::with_capacity(parts.len()));
+        for Part { slot, tokens, tree, wanted } in parts {
+            let lead = tokens.len() as i32;
+            let parents =
+                (ROOT..lead - 1).chain(tree.parents().iter().map(|parent| parent + lead)).collect();
+            feeds.push(Feed {
+                sequence: slot,
+                tokens: [tokens, tree.tokens()].concat(),
+                parents,
+                wanted,
+            });
+            leads.push(tokens.len());
+        }
+        self.evict(feeds.iter().map(|feed| feed.tokens.len()).sum(), None)?;
+        feeds.iter().for_each(|feed| self.with_slot(feed.sequence, |slot| slot.is_changing = true));
+        // Ids that only the target has are beyond a draft model, and any other will do.
+        let clamp = |feed: &Feed| Feed {
+            tokens: feed.tokens.iter().map(|&token| token.min(last_id)).collect(),
+            ..feed.clone()
+        };
+        let is_beyond = feeds.iter().any(|feed| feed.tokens.iter().any(|&token| token > last_id));
+        let clamped = is_beyond.then(|| feeds.iter().map(clamp).collect::<Vec<_>>());
+        let logits = self.timed(|backend| backend.forward(clamped.as_ref().unwrap_or(&feeds)))?;
+        let wanted: usize = feeds.iter().map(|feed| feed.wanted.len()).sum();
+        ensure!(
+            logits.count() == wanted,
+            "the backend must give a row for each of the {wanted} wanted nodes, got {}",
+            logits.count()
+        );
+        self.fed = feeds.into_iter().zip(leads).collect();
+        Ok(logits)
+    }
+
+    /// Keeps each part's tokens, and a path of its tree.
+    pub fn keep(&mut self, paths: &[&[usize]]) -> Result<()> {
+        for ((feed, lead), path) in std::mem::take(&mut self.fed).into_iter().zip(paths) {
+            let nodes: Vec<_> = (0..lead).chain(path.iter().map(|node| node + lead)).collect();
+            let kept = nodes.iter().map(|&node| feed.tokens[node]);
+            self.change(
+                feed.sequence,
+                |tokens| tokens.extend(kept),
+                |backend, length| backend.keep(feed.sequence, &nodes, length),
+            )?;
+        }
+        Ok(())
+    }
+}
+
+impl DraftModel for Model<'_> {
+    fn vocab_size(&self) -> usize {
+        self.abilities().vocab_size
+    }
+
+    fn can_branch(&self) -> bool {
+        self.abilities().can_branch
+    }
+
+    fn seconds(&self) -> f64 {
+        self.seconds
+    }
+
+    fn seat(
+        &mut self,
+        id: u64,
+        text: &[u32],
+        unchanged: usize,
+        nodes: usize,
+    ) -> Result<Option<Seat>> {
+        let Some(room) = self.abilities().context_length.checked_sub(text.len()) else {
+            return Ok(None);
+        };
+        let room = room.min(nodes);
+        let placed = self.place(id, &text[..text.len() - 1], unchanged, text.len() + room)?;
+        Ok(placed.map(|(_, held)| Seat { missing: text.len() - held, room }))
+    }
+
+    fn forward(&mut self, texts: &[(u64, &[u32], &Tree)]) -> Result<Box<dyn Logits>> {
+        let cache = self.runtime.cache.borrow();
+        let parts = texts.iter().filter_map(|&(id, text, tree)| {
+            let slot = cache.find(self.tenant, id)?;
+            Some(Part::to_verify(slot, &text[cache.slots[slot].tokens.len()..], tree))
+        });
+        let parts = parts.collect();
+        drop(cache);
+        Model::forward(self, parts)
+    }
+
+    fn keep(&mut self, paths: &[&[usize]]) -> Result<()> {
+        Model::keep(self, paths)
+    }
+}

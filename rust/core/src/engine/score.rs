@@ -1,0 +1,62 @@
+//! Scoring on a backend that engines share. Others may use it between the passes.
+
+use std::sync::Arc;
+
+use super::backend::Abilities;
+use super::cache::Tenant;
+use super::model::{Model, Part, Runtime};
+use crate::Result;
+use crate::error::Error;
+use crate::scoring::{Limits, Scorer};
+use crate::shared::Detach;
+
+pub struct Scoring {
+    scorer: Scorer,
+    tenant: Arc<Tenant>,
+}
+
+impl Scoring {
+    /// `budget` is the most tokens in a pass.
+    pub fn new(
+        pairs: &[(Vec<u32>, Vec<u32>)],
+        abilities: Abilities,
+        budget: usize,
+    ) -> Result<Self> {
+        let Abilities { vocab_size, can_branch, can_roll_back, .. } = abilities;
+        let limits = Limits {
+            vocab_size,
+            context_length: abilities.context_length,
+            budget,
+            can_branch,
+            can_roll_back,
+        };
+        let tenant = Arc::new(Tenant { max_sequences: 1, reuses_prefix: false });
+        Ok(Self { scorer: Scorer::new(pairs, limits)?, tenant })
+    }
+
+    pub fn scorer(&self) -> &Scorer {
+        &self.scorer
+    }
+
+    /// Runs the next pass, and returns whether there was one. After an error it cannot go on.
+    pub fn step(&mut self, runtime: Runtime, detach: Detach) -> Result<bool> {
+        let mut model = Model::new(runtime, &self.tenant, &|| Ok(0.0));
+        let pass = self.scorer.next_pass();
+        model.release(|_| pass.is_some());
+        model.sweep()?;
+        let Some(pass) = pass else { return Ok(false) };
+        let text = self.scorer.cached_text(&pass);
+        let placed = model.place(0, text, usize::MAX, text.len() + pass.tree.len())?;
+        let (slot, held) = placed
+            .ok_or_else(|| Error::Invalid("the pairs do not fit the backend's cache".into()))?;
+        let wanted = pass.wanted.iter().map(|node| node + text.len() - held).collect();
+        let logits =
+            model.forward(vec![Part { slot, tokens: &text[held..], tree: &pass.tree, wanted }])?;
+        let rows = (0..logits.count()).map(|row| logits.row(row)).collect::<Result<Vec<_>>>()?;
+        detach.run(rows.len() > 1, || self.scorer.absorb(&rows))?;
+        drop(rows);
+        drop(logits);
+        model.keep(&[&pass.keep])?;
+        Ok(true)
+    }
+}

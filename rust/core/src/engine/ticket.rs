@@ -1,0 +1,101 @@
+//! What a request's reader gets, on whichever thread it is.
+
+use std::collections::VecDeque;
+
+use crate::Error;
+use crate::batch::{FinishReason, Output};
+use crate::sampling::Logprobs;
+use crate::shared::Shared;
+use crate::speculation::{Draft, Source};
+
+/// Some new tokens, all from a draft or none, and the text that can now be shown.
+#[derive(Debug, Default)]
+pub struct Chunk {
+    pub tokens: Vec<u32>,
+    pub text: String,
+    pub is_drafted: bool,
+    pub logprobs: Vec<Logprobs>,
+    pub finish_reason: Option<FinishReason>,
+}
+
+/// The work behind one text. A pass counts in full for each request that took part in it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Stats {
+    pub steps: usize,
+    pub tokens: usize,
+    /// The tokens of the prompt that were not fed for this request.
+    pub cached_tokens: usize,
+    /// By source.
+    pub drafted: [usize; Source::NAMES.len()],
+    pub accepted: [usize; Source::NAMES.len()],
+    pub seconds: f64,
+    pub backend_seconds: f64,
+    pub draft_model_seconds: f64,
+}
+
+#[derive(Default)]
+pub struct Progress {
+    pub chunks: VecDeque<Chunk>,
+    pub stats: Stats,
+    /// It follows the chunks.
+    pub error: Option<Error>,
+    /// Set once no more will come: by the engine at the text's end, or by the reader to give it up.
+    pub is_over: bool,
+}
+
+impl Progress {
+    pub fn has_news(&self) -> bool {
+        self.is_over || !self.chunks.is_empty()
+    }
+
+    pub(super) fn fail(&mut self, error: Error) {
+        (self.error, self.is_over) = (Some(error), true);
+    }
+
+    pub(super) fn deliver(&mut self, output: Output, draft: &Draft) {
+        let Output {
+            path,
+            mut tokens,
+            mut logprobs,
+            mut text,
+            drafted_bytes,
+            finish_reason,
+            error,
+            ..
+        } = output;
+        if let Some(error) = error {
+            return self.fail(error);
+        }
+        self.stats.tokens += tokens.len();
+        draft.sources.iter().for_each(|&source| self.stats.drafted[source as usize] += 1);
+        path.iter().for_each(|&node| self.stats.accepted[draft.sources[node] as usize] += 1);
+        let drafted = path.len();
+        if 0 < drafted && drafted < tokens.len() {
+            self.chunks.push_back(Chunk {
+                tokens: tokens.drain(..drafted).collect(),
+                text: text.drain(..drafted_bytes).collect(),
+                is_drafted: true,
+                logprobs: logprobs.drain(..drafted.min(logprobs.len())).collect(),
+                finish_reason: None,
+            });
+            self.chunks.push_back(Chunk {
+                tokens,
+                text,
+                is_drafted: false,
+                logprobs,
+                finish_reason,
+            });
+        } else {
+            self.chunks.push_back(Chunk {
+                tokens,
+                text,
+                is_drafted: drafted > 0,
+                logprobs,
+                finish_reason,
+            });
+        }
+        self.is_over |= finish_reason.is_some();
+    }
+}
+
+pub type Ticket = Shared<Progress>;

@@ -1,0 +1,52 @@
+//! What this crate needs from a host whose threads take turns under a lock of its own, as Python's do.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+/// State that requests and threads share.
+///
+/// It is locked only briefly, and never across a callback or within [`Detach`]. So a thread never waits
+/// for it while its holder waits for the host's lock, and no fork can copy it while it is held.
+#[derive(Default)]
+pub struct Shared<T>(Arc<Mutex<T>>);
+
+impl<T> Shared<T> {
+    pub fn new(state: T) -> Self {
+        Self(Arc::new(Mutex::new(state)))
+    }
+
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl<T> Clone for Shared<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+/// Runs long work with the host's lock released.
+#[derive(Clone, Copy)]
+pub struct Detach(pub fn(&mut (dyn FnMut() + Send)));
+
+impl Default for Detach {
+    fn default() -> Self {
+        Self(|work| work())
+    }
+}
+
+impl Detach {
+    /// Taking the lock back can cost milliseconds, so short work keeps it.
+    pub(crate) fn run<T: Send>(self, is_long: bool, work: impl FnOnce() -> T + Send) -> T {
+        if !is_long {
+            return work();
+        }
+        let (mut work, mut result) = (Some(work), None);
+        self.0(&mut || result = work.take().map(|work| work()));
+        result.expect("the host ran the work")
+    }
+}

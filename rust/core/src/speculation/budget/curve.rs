@@ -1,0 +1,117 @@
+//! The time of a step by its rows, for one number of texts.
+
+use crate::speculation::tuning::{self, WIDTHS};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Point {
+    pub rows: f64,
+    pub seconds: f64,
+}
+
+#[derive(Clone, Copy)]
+pub struct Estimate {
+    pub expected: f64,
+    /// The least that it might plausibly be.
+    pub least: f64,
+}
+
+/// The steps whose widths are up to one of `WIDTHS`, and above the one before.
+#[derive(Clone, Default)]
+struct Timings {
+    recent: Vec<Point>,
+    /// Their lower median, since noise and a first call at a new shape only ever add time.
+    typical: Option<Point>,
+    last_step: u64,
+}
+
+#[derive(Clone, Default)]
+pub struct Curve {
+    timings: [Timings; WIDTHS.len()],
+    steps: u64,
+}
+
+pub fn width_index(width: usize) -> usize {
+    WIDTHS.partition_point(|&other| other < width).min(WIDTHS.len() - 1)
+}
+
+impl Curve {
+    /// The time of this very step, if it was measured lately and often enough to show drift.
+    pub fn usual(&self, width: usize, rows: f64) -> Option<f64> {
+        let timings = &self.timings[width_index(width)];
+        let is_fresh = timings.recent.len() >= tuning::DRIFT_SAMPLES
+            && timings.last_step + tuning::DRIFT_STEPS > self.steps + 1;
+        timings.typical.filter(|point| is_fresh && point.rows == rows).map(|point| point.seconds)
+    }
+
+    pub fn record(&mut self, width: usize, point: Point) {
+        self.steps += 1;
+        let timings = &mut self.timings[width_index(width)];
+        // After a long gap, old times must not outvote the new one.
+        let is_stale = timings.last_step + tuning::STALE_STEPS < self.steps;
+        let kept = if is_stale { 1 } else { tuning::TIMES_KEPT - 1 };
+        timings.recent.drain(..timings.recent.len().saturating_sub(kept));
+        timings.recent.push(point);
+        let mut sorted = timings.recent.clone();
+        sorted.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+        (timings.typical, timings.last_step) = (Some(sorted[(sorted.len() - 1) / 2]), self.steps);
+    }
+
+    /// Whether several steps were measured, and none without a draft to compare them with.
+    pub fn lacks_plain_step(&self) -> bool {
+        self.steps >= tuning::STEPS_BEFORE_PLAIN && self.timings[0].recent.is_empty()
+    }
+
+    /// A function from a width and its rows to their time. A `prefill` stands for very wide steps.
+    pub fn estimator(&self, prefill: Option<Point>) -> impl Fn(usize, f64) -> Estimate {
+        let mut known: Vec<_> = self.timings.iter().filter_map(|timings| timings.typical).collect();
+        let widest = known.last().map_or(0.0, |point| point.rows);
+        known.extend(prefill.filter(|prefill| prefill.rows >= 2.0 * widest));
+        move |width, rows| {
+            let Timings { recent, typical, last_step } = &self.timings[width_index(width)];
+            let Some(typical) = typical else { return interpolate(&known, rows) };
+            let doubt = tuning::FIRST_DOUBT / recent.len().pow(2) as f64
+                + (self.steps - last_step) as f64 / tuning::DOUBT_STEPS;
+            let Estimate { expected, least } = if typical.rows == rows {
+                Estimate { expected: typical.seconds, least: typical.seconds }
+            } else {
+                interpolate(&known, rows)
+            };
+            Estimate {
+                expected,
+                least: least.min(expected * (1.0 - doubt.min(tuning::MOST_DOUBT))),
+            }
+        }
+    }
+}
+
+/// The time for a number of rows that has not been measured.
+///
+/// One row often has a kernel of its own, so the step from there says little about wider ones.
+fn interpolate(known: &[Point], rows: f64) -> Estimate {
+    let Some(place) = known.iter().rposition(|point| point.rows < rows) else {
+        return Estimate { expected: known[0].seconds, least: known[0].seconds / 2.0 };
+    };
+    let below = known[place];
+    let power =
+        |low: Point, high: Point| (high.seconds / low.seconds).ln() / (high.rows / low.rows).ln();
+    let rising = |power: f64| below.seconds * (rows / below.rows).powf(power);
+    let (least_power, most_power) = tuning::POWER_BOUNDS;
+    let beyond =
+        |first, most| rising((power(first, below) + tuning::POWER_MARGIN).clamp(least_power, most));
+    let expected =
+        match (known.get(place + 1), known[..place].iter().find(|point| point.rows > 1.0)) {
+            (Some(&above), _) if below.rows == 1.0 => rising(power(below, above)),
+            (Some(above), _) => {
+                below.seconds
+                    + (above.seconds - below.seconds) * (rows - below.rows)
+                        / (above.rows - below.rows)
+            }
+            (None, Some(&first)) => beyond(first, most_power),
+            (None, None) if place > 0 => beyond(known[0], tuning::MOST_POWER_FROM_ONE_ROW),
+            (None, None) => rising(tuning::UNKNOWN_POWER),
+        };
+    Estimate {
+        expected,
+        least: expected.min(below.seconds * (expected / below.seconds).powf(tuning::OPTIMISM)),
+    }
+}

@@ -1,0 +1,120 @@
+//! One budget of draft nodes for all the texts of a step, spent on the likeliest nodes first.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use super::costs::{CostModel, fastest};
+use crate::shared::Shared;
+use crate::speculation::tuning::{PREVIEW_NODES, PREVIEW_TOKENS};
+
+#[derive(Clone, Copy)]
+pub enum Sizing<'a> {
+    /// Spend the whole budget.
+    Whole,
+    /// The host's own cost of a step, for each number of nodes from 0 to the budget.
+    Given(&'a [f64]),
+    Measured {
+        costs: &'a Shared<CostModel>,
+        may_probe: bool,
+    },
+}
+
+#[derive(Clone, Copy)]
+pub struct Budget<'a> {
+    pub max_nodes: usize,
+    pub sizing: Sizing<'a>,
+    /// How many texts the pass has, those that take no draft included.
+    pub texts: usize,
+}
+
+/// The nodes of all texts in the order in which they are worth a row.
+struct Ranking<F> {
+    chance: F,
+    /// For each node so far: its chance, and its text.
+    probs: Vec<f64>,
+    owners: Vec<usize>,
+    /// Each text's next node, by its chance as bits. Equal chances take turns.
+    next: BinaryHeap<(u64, Reverse<usize>, Reverse<usize>)>,
+}
+
+impl<F: FnMut(usize, usize) -> Option<f64>> Ranking<F> {
+    fn offer(&mut self, text: usize, node: usize) {
+        self.next.extend(
+            (self.chance)(text, node)
+                .map(|chance| (chance.to_bits(), Reverse(node), Reverse(text))),
+        );
+    }
+
+    fn extend_to(&mut self, count: usize) {
+        while self.probs.len() < count
+            && let Some((chance, Reverse(node), Reverse(text))) = self.next.pop()
+        {
+            self.probs.push(f64::from_bits(chance));
+            self.owners.push(text);
+            self.offer(text, node + 1);
+        }
+    }
+}
+
+impl Budget<'_> {
+    /// How many nodes each text gets, and the tokens a second that they promise, or 0 if that is unknown.
+    ///
+    /// `chance(text, node)` is `None` past the end of that text's draft. The first `fixed[text]` nodes
+    /// go in whatever they cost.
+    pub fn share(
+        self,
+        fixed: &[usize],
+        chance: impl FnMut(usize, usize) -> Option<f64>,
+    ) -> (Vec<usize>, f64) {
+        let mut ranking =
+            Ranking { chance, probs: Vec::new(), owners: Vec::new(), next: BinaryHeap::new() };
+        for (text, &count) in fixed.iter().enumerate() {
+            for chance in (0..count).map_while(|node| (ranking.chance)(text, node)) {
+                ranking.probs.push(chance);
+                ranking.owners.push(text);
+            }
+            ranking.offer(text, count);
+        }
+        let least = ranking.probs.len();
+        let (width, rate) =
+            if ranking.next.is_empty() { (least, 0.0) } else { self.choose(&mut ranking) };
+        let mut counts = vec![0; fixed.len()];
+        ranking.owners[..width.max(least)].iter().for_each(|&text| counts[text] += 1);
+        (counts, rate)
+    }
+
+    fn choose(
+        self,
+        ranking: &mut Ranking<impl FnMut(usize, usize) -> Option<f64>>,
+    ) -> (usize, f64) {
+        if let Sizing::Measured { costs, may_probe } = self.sizing
+            && !costs.lock().is_drafting()
+        {
+            ranking.extend_to(self.max_nodes.min(PREVIEW_NODES * self.texts));
+            let choice = costs.lock().choose(self.texts, &ranking.probs, may_probe);
+            if choice.0 == 0
+                && ranking.probs.iter().sum::<f64>() < PREVIEW_TOKENS * self.texts as f64
+            {
+                return choice;
+            }
+        }
+        ranking.extend_to(self.max_nodes);
+        match self.sizing {
+            Sizing::Whole => (ranking.probs.len(), 0.0),
+            Sizing::Measured { costs, may_probe } => {
+                costs.lock().choose(self.texts, &ranking.probs, may_probe)
+            }
+            Sizing::Given(costs) => {
+                let tokens = [self.texts as f64]
+                    .into_iter()
+                    .chain(ranking.probs.iter().copied())
+                    .scan(0.0, |sum, more| {
+                        *sum += more;
+                        Some(*sum)
+                    });
+                let rates = tokens.zip(costs).map(|(tokens, cost)| tokens / cost);
+                fastest(rates.enumerate(), |option| option.1).unwrap_or_default()
+            }
+        }
+    }
+}

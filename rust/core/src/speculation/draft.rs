@@ -1,0 +1,68 @@
+//! A draft: a tree of guesses, and what is known about each.
+
+use super::tree::Tree;
+use crate::sampling::Distribution;
+
+/// Where a guess came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// This request's prompt and output.
+    Request,
+    /// Earlier responses.
+    Memory,
+    /// The target's own likeliest tokens.
+    Recycled,
+    Pool,
+    Model,
+    Grammar,
+}
+
+impl Source {
+    pub const NAMES: [&'static str; 6] =
+        ["request", "memory", "recycled", "pool", "model", "grammar"];
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize]
+    }
+}
+
+/// Any first n nodes are the best draft of that size. Each list has an entry for every node, or none.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Draft {
+    pub tree: Tree,
+    /// The chance that each node is accepted, if its maker knows.
+    pub probs: Option<Vec<f64>>,
+    pub sources: Vec<Source>,
+    /// What each node was drawn from, for the rules that need it.
+    pub distributions: Vec<Distribution>,
+}
+
+impl From<Tree> for Draft {
+    fn from(tree: Tree) -> Self {
+        Self { tree, ..Self::default() }
+    }
+}
+
+impl Draft {
+    pub fn rated(tree: Tree, probs: Vec<f64>, sources: Vec<Source>) -> Self {
+        Self { tree, probs: Some(probs), sources, distributions: Vec::new() }
+    }
+
+    pub(crate) fn of_one_source(tree: Tree, probs: Option<Vec<f64>>, source: Source) -> Self {
+        Self { sources: vec![source; tree.len()], tree, probs, distributions: Vec::new() }
+    }
+
+    /// The chance of a node that is there. One that its maker did not rate counts as 0.
+    pub(crate) fn chance(&self, node: usize) -> Option<f64> {
+        (node < self.tree.len()).then(|| self.probs.as_ref().map_or(0.0, |probs| probs[node]))
+    }
+
+    /// The first `count` nodes, or all if there are fewer.
+    pub fn first(mut self, count: usize) -> Self {
+        self.tree.truncate(count);
+        self.probs.iter_mut().for_each(|probs| probs.truncate(count));
+        self.sources.truncate(count);
+        self.distributions.truncate(count);
+        self
+    }
+}

@@ -1,0 +1,10 @@
+/// Which parts of Ouroboros are on. `docs/speculation.md` describes each.
+#[derive(Clone, Copy, Debug)]
+pub struct Parts {
+    pub phrases: bool,
+    pub jacobi: bool,
+    pub branches: usize,
+    pub harvest: bool,
+    pub refine: bool,
+    pub runners_up: usize,
+}

@@ -1,0 +1,65 @@
+//! One text's side of speculation.
+
+use crate::sampling::Sampler;
+use crate::speculation::drafter;
+use crate::speculation::pool::{ExtendedDraft, JacobiWindow};
+use crate::speculation::verify::Rule;
+
+/// What a draft model drew for the step under way.
+#[derive(Default)]
+pub struct Chain {
+    pub tokens: Vec<u32>,
+    /// The draft model's own probability for each.
+    pub own: Vec<f64>,
+    /// Its other likely tokens: a place in the chain, a token, and its share of the doubt there.
+    pub runners_up: Vec<(usize, u32, f64)>,
+    pub extended: Option<ExtendedDraft>,
+}
+
+/// What is kept for a text from step to step.
+pub struct Drafting {
+    /// A fixed number of nodes, in place of sizing by time.
+    pub width: Option<usize>,
+    pub rule: Rule,
+    /// It is made when the text first drafts.
+    pub(super) request: Option<drafter::Request>,
+    /// How many of the text's tokens the pool has seen.
+    pub(super) pooled: usize,
+    /// How long the text was when the draft model last drafted for it.
+    pub(super) drafted_at: usize,
+    pub(super) window: JacobiWindow,
+    pub(super) chain: Option<Chain>,
+}
+
+impl Drafting {
+    pub fn new(width: Option<usize>, rule: Rule) -> Self {
+        Self {
+            width,
+            rule,
+            request: None,
+            pooled: 0,
+            drafted_at: 0,
+            window: JacobiWindow::default(),
+            chain: None,
+        }
+    }
+}
+
+/// A text in the step under way.
+pub struct Text<'a> {
+    pub id: u64,
+    pub sampler: &'a mut Sampler,
+    pub drafting: &'a mut Drafting,
+    /// The most nodes that it may get.
+    pub room: usize,
+    pub may_branch: bool,
+    /// Tokens that its grammar is sure of.
+    pub forced: Vec<u32>,
+}
+
+impl Text<'_> {
+    pub fn last_tokens(&self, count: usize) -> &[u32] {
+        let history = self.sampler.history();
+        &history[history.len().saturating_sub(count)..]
+    }
+}

@@ -1,0 +1,179 @@
+//! The native half of `tokendraw.Batch`.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyList;
+use tokendraw_core::batch::{self as core, Ask};
+use tokendraw_core::limits::{MAX_DRAFT, MAX_ROWS};
+use tokendraw_core::shared::Shared;
+use tokendraw_core::speculation::budget::{Budget, CostModel, Sizing};
+
+use super::logits::HostLogits;
+use super::request::NewRequest;
+use super::step::{BatchId, Output, Request, Step};
+use crate::convert::{self, Optional};
+use crate::errors::{require, run};
+use crate::locks::{DETACH, exclusive};
+use crate::speculation::draft::Draft;
+use crate::speculation::speculator::Speculator;
+
+struct State {
+    batch: core::Batch,
+    handles: HashMap<u64, Py<Request>>,
+    /// There once the host has reported a time.
+    costs: Option<Shared<CostModel>>,
+}
+
+#[pyclass(frozen, module = "tokendraw._native")]
+pub struct Batch {
+    id: BatchId,
+    state: Mutex<State>,
+}
+
+impl Batch {
+    fn request_id(&self, name: &str, value: &Bound<PyAny>) -> PyResult<u64> {
+        let request = convert::instance::<Request>(name, "a request, as add returns", value)?;
+        require!(
+            request.get().batch.is(&self.id),
+            "{name} must be of this batch, got one of another"
+        );
+        Ok(request.get().id)
+    }
+}
+
+fn read_costs(value: &Bound<PyAny>, max_nodes: usize) -> PyResult<Vec<f64>> {
+    let costs = convert::each("costs", "a sequence of numbers", value, MAX_DRAFT + 1, |cost| {
+        convert::real("each of costs", cost)
+    })?;
+    require!(
+        costs.len() > max_nodes,
+        "costs must have an entry for each number of nodes from 0 to {max_nodes}, got {}",
+        costs.len()
+    );
+    require!(costs.iter().all(|&cost| cost > 0.0), "each of costs must be above 0");
+    Ok(costs)
+}
+
+#[pymethods]
+impl Batch {
+    #[new]
+    fn new(vocab_size: usize, speculator: &Speculator) -> PyResult<Self> {
+        let batch = run(|| core::Batch::new(vocab_size, speculator.0.clone(), DETACH))?;
+        Ok(Self {
+            id: BatchId::default(),
+            state: State { batch, handles: HashMap::new(), costs: None }.into(),
+        })
+    }
+
+    fn __len__(&self) -> PyResult<usize> {
+        Ok(exclusive("batch", &self.state)?.handles.len())
+    }
+
+    fn add(&self, py: Python, request: &NewRequest) -> PyResult<Py<Request>> {
+        let (mut state, request) = (exclusive("batch", &self.state)?, request.take()?);
+        let (seed, id) = (request.seed(), state.batch.add(request));
+        let handle = Py::new(py, Request { batch: self.id.clone(), id, seed })?;
+        state.handles.insert(id, handle.clone_ref(py));
+        Ok(handle)
+    }
+
+    fn cancel(&self, request: &Bound<PyAny>) -> PyResult<()> {
+        let (id, mut state) =
+            (self.request_id("request", request)?, exclusive("batch", &self.state)?);
+        state.batch.cancel(id);
+        state.handles.remove(&id);
+        Ok(())
+    }
+
+    fn propose(
+        &self,
+        max_nodes: &Bound<PyAny>,
+        tree: bool,
+        requests: Optional,
+        costs: Optional,
+    ) -> PyResult<Step> {
+        let (py, max_nodes) = (max_nodes.py(), convert::count("max_nodes", max_nodes)?);
+        let given = costs.map(|costs| read_costs(costs, max_nodes)).transpose()?;
+        let id = |request: &Bound<PyAny>| self.request_id("each of requests", request);
+        let ids = requests
+            .map(|requests| {
+                convert::each("requests", "a sequence of requests", requests, MAX_ROWS, id)
+            })
+            .transpose()?;
+        let State { batch, handles, costs } = &mut *exclusive("batch", &self.state)?;
+        let ids = ids.unwrap_or_else(|| batch.ids().collect());
+        let sizing = match (&given, &*costs) {
+            (Some(given), _) => Sizing::Given(given),
+            (None, Some(costs)) => {
+                let feeds: Vec<_> =
+                    ids.iter().filter_map(|&id| batch.get(id)).map(core::Request::unfed).collect();
+                Sizing::Measured { costs, may_probe: CostModel::is_step(&feeds) }
+            }
+            (None, None) => Sizing::Whole,
+        };
+        let asks: Vec<_> = ids.iter().map(|&id| Ask::new(id, max_nodes, tree)).collect();
+        let step =
+            run(|| batch.propose(&asks, Budget { max_nodes, sizing, texts: asks.len() }, None))?;
+        let entries = || step.entries.iter();
+        let feed = |entry: &core::Entry| {
+            batch.get(entry.id).map_or(&[][..], |request| &request.tokens()[entry.keep..])
+        };
+        Ok(Step {
+            batch: self.id.clone(),
+            requests: PyList::new(py, entries().map(|entry| &handles[&entry.id]))?.unbind(),
+            keep: PyList::new(py, entries().map(|entry| entry.keep))?.unbind(),
+            feed: PyList::new(py, entries().map(feed))?.unbind(),
+            drafts: PyList::new(py, entries().map(|entry| Draft(entry.draft.clone())))?.unbind(),
+            rows: step.rows,
+            inner: Shared::new(Some(step)),
+        })
+    }
+
+    fn verify(
+        &self,
+        step: &Bound<PyAny>,
+        logits: &Bound<PyAny>,
+        threads: &Bound<PyAny>,
+        seconds: Optional,
+    ) -> PyResult<Vec<Output>> {
+        let (py, step) =
+            (step.py(), convert::instance::<Step>("step", "a step, as propose returns", step)?);
+        require!(step.get().batch.is(&self.id), "step must be of this batch, got one of another");
+        let threads = convert::count("threads", threads)?;
+        require!(threads > 0, "threads must be 1 or more, got 0");
+        let seconds = seconds.map(|seconds| convert::real("seconds", seconds)).transpose()?;
+        require!(
+            seconds.is_none_or(|seconds| seconds >= 0.0 && seconds.is_finite()),
+            "seconds must be a finite number, 0 or more"
+        );
+        let State { batch, handles, costs } = &mut *exclusive("batch", &self.state)?;
+        let logits = HostLogits::new(logits, batch.vocab_size())?;
+        let inner =
+            step.get().inner.lock().take().ok_or_else(|| {
+                PyValueError::new_err("this step has been verified: propose another")
+            })?;
+        let outputs = match run(|| batch.verify(&inner, &logits, threads)) {
+            Ok(outputs) => outputs,
+            Err(error) => {
+                *step.get().inner.lock() = Some(inner);
+                return Err(error);
+            }
+        };
+        if let Some(seconds) = seconds.filter(|_| !inner.entries.is_empty()) {
+            let feeds: Vec<_> =
+                inner.entries.iter().map(|entry| entry.position - entry.keep).collect();
+            costs.get_or_insert_default().lock().record_pass(&feeds, inner.nodes(), seconds);
+        }
+        let convert = |output: core::Output| {
+            let request = handles[&output.id].clone_ref(py);
+            if output.finish_reason.is_some() {
+                handles.remove(&output.id);
+            }
+            Output::new(py, request, output)
+        };
+        Ok(outputs.into_iter().map(convert).collect())
+    }
+}

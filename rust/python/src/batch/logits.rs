@@ -1,0 +1,57 @@
+//! The logits of a pass, as the core reads them.
+
+use std::sync::OnceLock;
+
+use pyo3::prelude::*;
+use pyo3::types::{PyList, PyTuple};
+use tokendraw_core::speculation::Logits;
+use tokendraw_core::{Result, Row};
+
+use crate::arrays::array::Array;
+use crate::arrays::rows::Table;
+use crate::errors::{call_back, from_callback, require};
+
+pub struct HostLogits {
+    table: Table,
+    rows: Vec<OnceLock<Array>>,
+}
+
+impl HostLogits {
+    /// Rows that already exist are checked now. Those of any other sequence are made when they are read.
+    pub fn new(value: &Bound<PyAny>, least_width: usize) -> PyResult<Self> {
+        let table = Table::new("logits", value)?;
+        let rows: Vec<_> = (0..table.len).map(|_| OnceLock::new()).collect();
+        if table.is_one_array()
+            || value.is_exact_instance_of::<PyList>()
+            || value.is_exact_instance_of::<PyTuple>()
+        {
+            for (index, row) in rows.iter().enumerate() {
+                let Some(array) = table.get(value.py(), index)? else { continue };
+                let width = array.logits()?.len();
+                require!(
+                    width >= least_width,
+                    "logits must hold at least vocab_size {least_width} values in each row, got {width}"
+                );
+                row.get_or_init(|| array);
+            }
+        }
+        Ok(Self { table, rows })
+    }
+}
+
+impl Logits for HostLogits {
+    fn count(&self) -> usize {
+        self.rows.len()
+    }
+
+    fn row(&self, index: usize) -> Result<Row<'_>> {
+        let array = match self.rows[index].get() {
+            Some(array) => array,
+            None => {
+                let array = call_back(|py| self.table.required(py, index))?;
+                self.rows[index].get_or_init(|| array)
+            }
+        };
+        array.logits().map_err(from_callback)
+    }
+}

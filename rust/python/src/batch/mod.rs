@@ -1,0 +1,6 @@
+//! Requests, and the batch that a host steps itself.
+
+pub mod host;
+pub mod logits;
+pub mod request;
+pub mod step;

@@ -1,0 +1,117 @@
+//! What a host sees of a batch: its requests, a step, and the step's outputs.
+
+use pyo3::exceptions::PyBaseException;
+use pyo3::prelude::*;
+use pyo3::types::PyList;
+use pyo3::{PyTraverseError, PyVisit};
+use tokendraw_core::batch as core;
+use tokendraw_core::shared::Shared;
+
+use crate::errors::to_python;
+use crate::sampling::reports::Logprobs;
+
+/// Stands for one batch, so that another's request or step is refused.
+pub type BatchId = Shared<()>;
+
+/// Names one request of a `Batch`. It can be a key of a dict.
+#[pyclass(frozen, weakref, module = "tokendraw")]
+pub struct Request {
+    pub batch: BatchId,
+    pub id: u64,
+    /// The seed in use, also when it came from the OS.
+    #[pyo3(get)]
+    pub seed: u64,
+}
+
+#[pymethods]
+impl Request {
+    fn __repr__(&self) -> String {
+        format!("<Request {} with seed {}>", self.id, self.seed)
+    }
+}
+
+/// What one forward pass must do. Each list has an entry for each of `requests`.
+#[pyclass(frozen, module = "tokendraw")]
+pub struct Step {
+    pub batch: BatchId,
+    /// `None` once it has been verified.
+    pub inner: Shared<Option<core::Step>>,
+    /// The requests, in the order of their rows.
+    #[pyo3(get)]
+    pub requests: Py<PyList>,
+    /// How many tokens of its cache each request keeps.
+    #[pyo3(get)]
+    pub keep: Py<PyList>,
+    /// The tokens to feed after those: the prompt at first, and then the last token.
+    #[pyo3(get)]
+    pub feed: Py<PyList>,
+    /// The `Draft` to feed after them, which may be empty.
+    #[pyo3(get)]
+    pub drafts: Py<PyList>,
+    /// How many rows of logits the step needs: one for each request, and one for each node.
+    #[pyo3(get)]
+    pub rows: usize,
+}
+
+#[pymethods]
+impl Step {
+    fn __repr__(&self, py: Python) -> String {
+        format!("<Step of {} requests and {} rows>", self.requests.bind(py).len(), self.rows)
+    }
+}
+
+/// What one step gave one request.
+#[pyclass(frozen, get_all, module = "tokendraw")]
+pub struct Output {
+    /// The request, as `Batch.add` returned it.
+    request: Py<Request>,
+    /// The draft nodes that were accepted, which the host's cache should keep.
+    path: Vec<usize>,
+    /// The new tokens. Those of `path` come first.
+    tokens: Vec<u32>,
+    /// The text that may now be shown. It can lag behind the tokens.
+    text: String,
+    /// A report for each token if they were asked for, and else empty.
+    logprobs: Vec<Logprobs>,
+    /// None while the request goes on, and then "stop", "length" or "error".
+    finish_reason: Option<&'static str>,
+    /// The stop string that ended the text, if one did.
+    stop_string: Option<String>,
+    /// The exception, if the reason is "error".
+    error: Option<Py<PyBaseException>>,
+}
+
+impl Output {
+    pub fn new(py: Python, request: Py<Request>, output: core::Output) -> Self {
+        let core::Output {
+            path, tokens, text, logprobs, finish_reason, stop_string, error, ..
+        } = output;
+        Self {
+            request,
+            path,
+            tokens,
+            text,
+            logprobs: logprobs.into_iter().map(Into::into).collect(),
+            finish_reason: finish_reason.map(core::FinishReason::name),
+            stop_string,
+            error: error.map(|error| to_python(error).into_value(py)),
+        }
+    }
+}
+
+#[pymethods]
+impl Output {
+    fn __repr__(&self) -> String {
+        let reason = self.finish_reason.map_or(String::new(), |reason| format!(", {reason}"));
+        format!(
+            "<Output of request {}: {:?} {:?}{reason}>",
+            self.request.get().id,
+            self.tokens,
+            self.text
+        )
+    }
+
+    fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
+        visit.call(&self.error)
+    }
+}

@@ -1,0 +1,120 @@
+//! A backend's lock. Whoever has the turn holds the record of its KV cache.
+
+use std::cell::RefCell;
+use std::thread::{self, Thread, ThreadId};
+use std::time::Duration;
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+use tokendraw_core::engine as core;
+use tokendraw_core::shared::Shared;
+
+/// How long a waiting thread goes without looking for Ctrl-C.
+const SIGNAL_CHECK: Duration = Duration::from_millis(50);
+
+#[derive(Default)]
+struct State {
+    cache: core::KvCache,
+    holder: Option<ThreadId>,
+    /// In the order of arrival, each with the user that it waits for.
+    waiting: Vec<(Thread, usize)>,
+    process: u32,
+}
+
+#[pyclass(frozen, module = "tokendraw._native")]
+#[derive(Default)]
+pub struct KvCache(Shared<State>);
+
+pub struct Turn<'a> {
+    state: &'a Shared<State>,
+    pub cache: RefCell<core::KvCache>,
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        let mut state = self.state.lock();
+        (state.cache, state.holder) = (self.cache.take(), None);
+        state.waiting.iter().for_each(|(thread, _)| thread.unpark());
+    }
+}
+
+/// A place in the queue.
+struct Waiting<'a>(&'a Shared<State>);
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        let mut state = self.0.lock();
+        state.waiting.retain(|(thread, _)| thread.id() != thread::current().id());
+        // Those behind may have been waiting only for this one.
+        if state.holder.is_none() {
+            state.waiting.iter().for_each(|(thread, _)| thread.unpark());
+        }
+    }
+}
+
+impl KvCache {
+    /// The turn, if it is free. With a `user`, it is not free while another user has waited longer.
+    pub fn try_turn(&self, user: Option<usize>) -> Option<Turn<'_>> {
+        let (mut state, me) = (self.0.lock(), thread::current().id());
+        // A forked child has none of its parent's other threads.
+        if std::mem::replace(&mut state.process, std::process::id()) != state.process {
+            (state.holder, state.waiting) = (None, Vec::new());
+        }
+        let mut ahead = state.waiting.iter().take_while(|(thread, _)| thread.id() != me);
+        if state.holder.is_some() || user.is_some_and(|user| ahead.any(|other| other.1 != user)) {
+            return None;
+        }
+        state.holder = Some(me);
+        Some(Turn { state: &self.0, cache: std::mem::take(&mut state.cache).into() })
+    }
+
+    /// Waits for the turn, or until `is_served`. Where `is_fair`, users go in the order of arrival.
+    pub fn turn(
+        &self,
+        py: Python,
+        user: usize,
+        is_fair: bool,
+        is_served: impl Fn() -> bool,
+    ) -> PyResult<Option<Turn<'_>>> {
+        let mut waiting = None;
+        while !is_served() {
+            if let Some(turn) = self.try_turn(is_fair.then_some(user)) {
+                return Ok(Some(turn));
+            }
+            if self.0.lock().holder == Some(thread::current().id()) {
+                return Err(PyRuntimeError::new_err(
+                    "the model is in the middle of a pass: a callback cannot use it",
+                ));
+            }
+            waiting.get_or_insert_with(|| {
+                self.0.lock().waiting.push((thread::current(), user));
+                Waiting(&self.0)
+            });
+            py.detach(|| thread::park_timeout(SIGNAL_CHECK));
+            py.check_signals()?;
+        }
+        Ok(None)
+    }
+}
+
+#[pymethods]
+impl KvCache {
+    #[new]
+    fn new() -> Self {
+        Self::default()
+    }
+
+    /// Takes the turn until `release`, to use the backend directly.
+    fn seize(&self, py: Python) -> PyResult<()> {
+        if let Some(turn) = self.turn(py, 0, true, || false)? {
+            turn.cache.take();
+            std::mem::forget(turn);
+        }
+        Ok(())
+    }
+
+    /// What the cache holds is now unknown, so requests feed their texts afresh.
+    fn release(&self) {
+        drop(Turn { state: &self.0, cache: RefCell::default() });
+    }
+}

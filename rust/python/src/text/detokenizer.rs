@@ -1,0 +1,110 @@
+//! Decoding and stop strings, for requests to share. These are private to the package.
+
+use std::sync::Arc;
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::PyString;
+use tokendraw_core::Result;
+use tokendraw_core::limits::MAX_STOP_BYTES;
+use tokendraw_core::text::{self as core, Decode, TextStream};
+
+use super::vocabulary::Vocabulary;
+use crate::convert;
+use crate::errors::{call_back, require, run, run_long, wrong_type};
+
+struct OwnDecode {
+    tokenizer: Py<PyAny>,
+    revisable: usize,
+}
+
+impl Decode for OwnDecode {
+    fn decode(&self, tokens: &[u32]) -> Result<String> {
+        call_back(|py| {
+            self.tokenizer.call_method1(py, intern!(py, "decode"), (tokens,))?.extract(py)
+        })
+    }
+
+    fn ends_with_replacement(&self, tokens: &[u32]) -> bool {
+        // A tokenizer that cannot encode one has no way to mean one.
+        let spelling = call_back(|py| {
+            let options =
+                pyo3::types::IntoPyDict::into_py_dict([("add_special_tokens", false)], py)?;
+            convert::ids(
+                "ids",
+                &self.tokenizer.bind(py).call_method("encode", ("\u{fffd}",), Some(&options))?,
+            )
+        });
+        // SentencePiece puts a space before the three bytes.
+        spelling.is_ok_and(|ids| {
+            !ids.is_empty() && tokens.ends_with(&ids[ids.len().saturating_sub(3)..])
+        })
+    }
+
+    fn revisable(&self) -> usize {
+        self.revisable
+    }
+}
+
+#[pyclass(frozen, module = "tokendraw._native")]
+pub struct Detokenizer(pub core::Detokenizer);
+
+#[pymethods]
+impl Detokenizer {
+    /// With `byte_tokens` it follows the rule of byte fallback, and else it joins all the bytes.
+    #[staticmethod]
+    fn by_table(vocabulary: &Vocabulary, byte_tokens: Option<Vec<u32>>) -> Self {
+        let vocabulary = vocabulary.inner.clone();
+        Self(match byte_tokens {
+            Some(tokens) => core::Detokenizer::byte_fallback(vocabulary, &tokens),
+            None => core::Detokenizer::Bytes(vocabulary),
+        })
+    }
+
+    #[staticmethod]
+    fn by_decode(tokenizer: Py<PyAny>, revisable: usize) -> Self {
+        Self(core::Detokenizer::Callback(Arc::new(OwnDecode { tokenizer, revisable })))
+    }
+
+    /// The text that a request with this prompt would show for these tokens.
+    fn text(&self, prompt: Vec<u32>, tokens: Vec<u32>) -> PyResult<String> {
+        run(|| {
+            let (mut stream, mut text) =
+                (TextStream::new(self.0.clone(), &prompt, Arc::default())?, String::new());
+            for token in tokens {
+                stream.push(token, &mut text, |_| Ok(true))?;
+            }
+            stream.finish(&mut text);
+            Ok(text)
+        })
+    }
+}
+
+#[pyclass(frozen, module = "tokendraw._native")]
+pub struct StopStrings(pub Arc<core::StopStrings>);
+
+#[pymethods]
+impl StopStrings {
+    #[new]
+    fn new(stops: &Bound<PyAny>) -> PyResult<Self> {
+        const EXPECTED: &str = "a string or a list of them";
+        let mut bytes = 0;
+        let texts = convert::each("stop", EXPECTED, stops, MAX_STOP_BYTES, |stop| {
+            let text = stop
+                .cast::<PyString>()
+                .map_err(|_| wrong_type("stop", EXPECTED, stop))?
+                .to_str()?;
+            bytes += text.len();
+            require!(
+                bytes <= MAX_STOP_BYTES,
+                "stop may hold {MAX_STOP_BYTES} bytes in all, got more"
+            );
+            Ok(text.to_owned())
+        })?;
+        Ok(Self(run_long(stops.py(), bytes > 1 << 14, || core::StopStrings::new(texts))?.into()))
+    }
+
+    fn __bool__(&self) -> bool {
+        !self.0.is_empty()
+    }
+}
