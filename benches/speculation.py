@@ -1,7 +1,6 @@
 """Whole generations, each method beside the others in one run.
 
 python benches/speculation.py peers --data FOLDER     beside transformers' own speculation
-python benches/speculation.py parts --data FOLDER     Ouroboros with each part turned off
 python benches/speculation.py plain --model NAME      "auto" and "pool" beside plain decoding
 python benches/speculation.py steps --data FOLDER     tokens a step with 64 nodes, by category
 """
@@ -11,41 +10,13 @@ import statistics
 import time
 from collections import defaultdict
 from pathlib import Path
-from unittest import mock
 
 import tokendraw as td
 import torch
-from corpus import MODEL, read_jsonl
+from corpus import MODEL
+from prompts import CODE_EDIT, STORY, by_category, chat
 
 GREEDY = td.Settings(temperature=0)
-STORY = "Write a story about a lighthouse keeper who finds a message in a bottle."
-CODE_EDIT = """\
-Rename the variable `total` to `result` in this function, and show the whole function.
-
-```python
-def weighted_mean(values, weights):
-    total = 0.0
-    weight_sum = 0.0
-    for value, weight in zip(values, weights):
-        total += value * weight
-        weight_sum += weight
-    if weight_sum == 0:
-        raise ValueError("the weights add up to zero")
-    return total / weight_sum
-```"""
-
-
-def chat(model, text):
-    messages = [{"role": "user", "content": text}]
-    text = model.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    return model.tokenizer.encode(text, add_special_tokens=False)
-
-
-def by_category(data):
-    prompts = defaultdict(list)
-    for entry in read_jsonl(data / "prompts" / "spec_bench.jsonl"):
-        prompts[entry["category"]].append(entry["turns"][0])
-    return prompts
 
 
 def six_prompts(data):
@@ -113,27 +84,6 @@ def peers(model, arguments):
     race(model, six_prompts(arguments.data), methods, arguments.repeats)
 
 
-def parts(model, arguments):
-    """Counts, at a fixed width, since what one part gives is smaller than the clock's noise."""
-    variants = {"all parts": td.Ouroboros()}
-    for part in ("phrases", "jacobi", "branches", "harvest", "refine", "warm_start", "runners_up"):
-        variants[f"no {part}"] = td.Ouroboros(**{part: 0})
-    weights, prompts = td.load(arguments.draft_model, arguments.dtype), six_prompts(arguments.data)
-    for name, speculate in (variants | {"draft model alone": "model"}).items():
-        draft = td.backends.from_transformers(weights.model, weights.tokenizer)
-        run = ours(model, arguments.tokens, speculate=speculate, draft_model=draft, width=18)
-        with mock.patch.object(draft, "forward", wraps=draft.forward) as passes:
-            results = [
-                run(chat(model, prompts[label])) for label in ("coding", "math", "code edit")
-            ]
-        tokens, steps = map(sum, zip(*results, strict=True))
-        print(
-            f"{name:18} {tokens / steps:.2f} tokens a step,",
-            f"{passes.call_count / tokens:.2f} draft passes a token",
-            flush=True,
-        )
-
-
 def plain(_, arguments):
     """The modes take turns step by step, each on a backend of its own, so noise hits all alike."""
     sampled = td.Settings(temperature=0.8, top_p=0.95, min_tokens=arguments.tokens)
@@ -177,7 +127,7 @@ def steps(model, arguments):
 
 
 if __name__ == "__main__":
-    runs = {run.__name__: run for run in (peers, parts, plain, steps)}
+    runs = {run.__name__: run for run in (peers, plain, steps)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
