@@ -42,11 +42,12 @@ def uncached(model):
     return lambda tokens: model(torch.tensor([tokens]), use_cache=False).logits[0, -1]
 
 
-def _write(path, architecture, tokenizer, describe, tensors):
+def _write(path, architecture, config, tokenizer, describe, tensors):
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
-    writer.add_context_length(2048)
-    writer.add_embedding_length(32)
+    writer.add_context_length(getattr(config, "max_position_embeddings", 2048))
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_block_count(config.num_hidden_layers)
     describe(writer)
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
     writer.add_tokenizer_model("gpt2")
@@ -74,33 +75,39 @@ def _write(path, architecture, tokenizer, describe, tensors):
 
 
 def _renamed(model, architecture):
-    names = gguf.get_tensor_name_map(architecture, 2)
+    names = gguf.get_tensor_name_map(architecture, model.config.num_hidden_layers)
     return {
         names.get_name(name, (".weight", ".bias")): tensor.numpy()
         for name, tensor in model.state_dict().items()
     }
 
 
-def write_llama_gguf(model, tokenizer, path):
-    def describe(writer):
-        writer.add_block_count(2)
-        writer.add_feed_forward_length(64)
-        writer.add_head_count(4)
-        writer.add_head_count_kv(2)
-        writer.add_layer_norm_rms_eps(model.config.rms_norm_eps)
+def write_llama_gguf(model, tokenizer, path, describe_more=None, more_tensors=None):
+    config = model.config
 
-    tensors = _renamed(model, gguf.MODEL_ARCH.LLAMA)
+    def describe(writer):
+        writer.add_feed_forward_length(config.intermediate_size)
+        writer.add_head_count(config.num_attention_heads)
+        writer.add_head_count_kv(config.num_key_value_heads)
+        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+        writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+        if describe_more:
+            describe_more(writer)
+
+    tensors = _renamed(model, gguf.MODEL_ARCH.LLAMA) | (more_tensors or {})
+    if config.tie_word_embeddings:
+        del tensors["output.weight"]
     for name, tensor in tensors.items():
         if "attn_q" in name or "attn_k" in name:
             # llama.cpp rotates neighbours within a head, and transformers its two halves.
-            tensors[name] = tensor.reshape(-1, 2, 4, 32).swapaxes(1, 2).reshape(tensor.shape)
-    return _write(path, "llama", tokenizer, describe, tensors)
+            halves = tensor.reshape(-1, 2, config.head_dim // 2, config.hidden_size)
+            tensors[name] = halves.swapaxes(1, 2).reshape(tensor.shape)
+    return _write(path, "llama", config, tokenizer, describe, tensors)
 
 
 def write_mamba_gguf(model, tokenizer, path):
     def describe(writer):
         config = model.config
-        writer.add_block_count(2)
         writer.add_feed_forward_length(0)
         writer.add_head_count(0)
         writer.add_ssm_conv_kernel(config.conv_kernel)
@@ -114,4 +121,4 @@ def write_mamba_gguf(model, tokenizer, path):
         name: -np.exp(tensor) if name.endswith("ssm_a") else tensor.squeeze()
         for name, tensor in tensors.items()
     }
-    return _write(path, "mamba", tokenizer, describe, tensors)
+    return _write(path, "mamba", model.config, tokenizer, describe, tensors)
