@@ -1,0 +1,101 @@
+"""A llama.cpp context: its unified KV cache, and the calls that fill it."""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ._gguf import GgufFile
+
+# The most tokens in one call of llama.cpp.
+BATCH = 512
+
+
+class Token(NamedTuple):
+    """`row` is the caller's number for this token's logits, or None if it wants none."""
+
+    id: int
+    position: int
+    sequences: Sequence[int]
+    row: int | None
+
+
+def _free(api: Any, context: Any, file: GgufFile) -> None:
+    """Takes the file too, so that the weights outlive the context."""
+    api.llama_free(context)
+
+
+class LlamaContext:
+    def __init__(self, file: GgufFile, cells: int, sequences: int, threads: int) -> None:
+        self._api = api = file.api
+        self._vocab_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(file.model))
+        params = api.llama_context_default_params()
+        params.n_ctx, params.n_batch, params.n_ubatch = cells, BATCH, BATCH
+        params.n_seq_max = sequences
+        params.kv_unified = params.swa_full = True
+        params.n_threads = params.n_threads_batch = threads
+        if file.metadata("general.file_type") == str(api.LLAMA_FTYPE_ALL_F32):
+            # Whoever chose float32 weights wants logits that do not move with a step's width.
+            params.type_k = params.type_v = api.GGML_TYPE_F32
+            params.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        self._context = api.llama_init_from_model(file.model, params)
+        if not self._context:
+            raise MemoryError(f"llama.cpp cannot make a KV cache of {cells} tokens")
+        weakref.finalize(self, _free, api, self._context, file).atexit = False
+        self._memory = api.llama_get_memory(self._context)
+        # The batch points into these arrays, so that each is filled in one assignment.
+        self._ids, self._positions, self._counts = np.zeros((3, BATCH), np.int32)
+        self._wanted = np.zeros(BATCH, np.int8)
+        self._sequences = np.zeros(BATCH * sequences, np.int32)
+        self._starts = np.zeros(BATCH, np.uintp)
+        self._batch, kinds = api.llama_batch(), dict(api.llama_batch._fields_)
+        arrays: dict[str, Any] = {
+            "token": self._ids,
+            "pos": self._positions,
+            "n_seq_id": self._counts,
+            "seq_id": self._starts,
+            "logits": self._wanted,
+        }
+        for name, array in arrays.items():
+            setattr(self._batch, name, ctypes.cast(array.ctypes.data, kinds[name]))
+
+    def decode(self, tokens: Sequence[Token]) -> np.ndarray[Any, Any]:
+        """Caches the tokens, and returns their wanted rows, which are valid until the next call."""
+        if len(tokens) <= BATCH:
+            return self._decode(tokens)
+        parts = (tokens[first : first + BATCH] for first in range(0, len(tokens), BATCH))
+        return np.concatenate([self._decode(part).copy() for part in parts])
+
+    def _decode(self, tokens: Sequence[Token]) -> np.ndarray[Any, Any]:
+        ids, positions, sequences, rows = zip(*tokens, strict=True)
+        self._batch.n_tokens = count = len(tokens)
+        self._ids[:count], self._positions[:count] = ids, positions
+        self._wanted[:count] = wanted = [row is not None for row in rows]
+        self._counts[:count] = counts = np.array([len(owners) for owners in sequences])
+        self._sequences[: counts.sum()] = [owner for owners in sequences for owner in owners]
+        self._starts[:count] = self._sequences.ctypes.data + 4 * (counts.cumsum() - counts)
+        if status := self._api.llama_decode(self._context, self._batch):
+            cause = ", since its KV cache is full" if status == 1 else ""
+            raise RuntimeError(
+                f"llama.cpp failed with status {status} on {count} nodes after "
+                f"{min(positions)} tokens{cause}"
+            )
+        if not any(wanted):
+            return np.empty((0, self._vocab_size), np.float32)
+        address = ctypes.addressof(self._api.llama_get_logits(self._context).contents)
+        memory = (ctypes.c_float * (sum(wanted) * self._vocab_size)).from_address(address)
+        memory.owner = self
+        return np.frombuffer(memoryview(memory).cast("B"), np.float32).reshape(-1, self._vocab_size)
+
+    def share(self, source: int, target: int, start: int = -1, end: int = -1) -> None:
+        """Adds the source's cells at these positions to the target. No keys are copied."""
+        self._api.llama_memory_seq_cp(self._memory, source, target, start, end)
+
+    def remove(self, sequence: int, start: int) -> None:
+        if not self._api.llama_memory_seq_rm(self._memory, sequence, start, -1):
+            raise RuntimeError("llama.cpp cannot roll this model back")
+
+    def clear(self) -> None:
+        self._api.llama_memory_clear(self._memory, True)
