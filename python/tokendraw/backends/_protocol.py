@@ -1,10 +1,9 @@
-"""The one interface between tokendraw and a model, and the checks that our backends share."""
+"""The interface between tokendraw and a model."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeGuard, runtime_checkable
 
-from .. import _native
 from .._text.tokenizer import Tokenizer
 
 Support = Literal["tree", "chain", "append"]
@@ -127,50 +126,3 @@ def check_backend_type(name: str, value: object) -> None:
 
 def is_chain(parents: Sequence[int]) -> bool:
     return list(parents) == list(range(-1, len(parents) - 1))
-
-
-def checked_depths(
-    backend: Backend,
-    cached: int,
-    tokens: Sequence[int],
-    parents: Sequence[int],
-    wanted: Sequence[int],
-) -> list[int]:
-    """Checks the arguments of `forward`, and returns how many ancestors each node has."""
-    ids = _native.checked_ids("tokens", tokens)
-    if not ids or len(parents) != len(ids):
-        raise ValueError(
-            f"forward needs tokens, and a parent for each: got {len(ids)} and {len(parents)}"
-        )
-    if max(ids) >= backend.vocab_size:
-        raise ValueError(f"tokens must be ids below {backend.vocab_size}, got {max(ids)}")
-    if not all(0 <= node < len(ids) for node in wanted):
-        raise ValueError(f"wanted must name nodes below {len(ids)}, got {list(wanted)}")
-    if backend.supports != "tree" and not is_chain(parents):
-        raise ValueError("this model takes chains only, and the nodes make a tree")
-    depths: list[int] = []
-    for node, parent in enumerate(parents):
-        if not -1 <= parent < node:
-            raise ValueError(f"parents[{node}] must be -1 or an earlier node, got {parent}")
-        depths.append(0 if parent < 0 else depths[parent] + 1)
-    length = cached + max(depths) + 1
-    if backend.context_length is not None and length > backend.context_length:
-        raise ValueError(
-            f"{length} tokens do not fit the model's context of {backend.context_length}"
-        )
-    return depths
-
-
-def check_path(backend: Backend, path: Sequence[int], parents: Sequence[int]) -> None:
-    for above, node in zip([-1, *path], path, strict=False):
-        if not 0 <= node < len(parents) or parents[node] != above:
-            raise ValueError(f"path must lead down the nodes of the last forward, got {list(path)}")
-    if backend.supports == "append" and len(path) != len(parents):
-        raise ValueError("this model cannot roll back: keep every node, or truncate to 0")
-
-
-def check_length(backend: Backend, length: int, cached: int) -> None:
-    if not 0 <= length <= cached:
-        raise ValueError(f"length must be from 0 to the {cached} cached tokens, got {length}")
-    if backend.supports == "append" and 0 < length < cached:
-        raise ValueError("this model cannot roll back: it can only truncate to 0")

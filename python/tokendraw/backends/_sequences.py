@@ -37,7 +37,7 @@ class CheckedBackend(BatchBackend):
 
     def __init__(self) -> None:
         self.max_sequences = MAX_SEQUENCES
-        self.cache_tokens = None
+        self.cache_tokens: int | None = None
         self._texts: defaultdict[int, Text] = defaultdict(Text)
 
     @abstractmethod

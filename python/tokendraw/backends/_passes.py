@@ -1,0 +1,102 @@
+"""The calls of a transformers model. Importing this needs torch and transformers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ._architecture import Architecture
+from ._kv_cache import Run
+from ._packed import CannotPack, PackedCache
+from ._protocol import is_chain
+
+
+class Passes:
+    """Each method returns the logits of the wanted nodes, on the model's device."""
+
+    def __init__(self, model: Any, architecture: Architecture) -> None:
+        self.model, self._architecture = model, architecture
+        self.packs = architecture.packs
+        self._verified = False
+
+    def attend(self, runs: Sequence[Run]) -> Any:
+        """One call for all the runs where the model allows it, and else one for each."""
+        # Alone, a first chain or one token needs no mask, and transformers' own path is as quick.
+        first = runs[0]
+        if self.packs and (len(runs) > 1 or (first.cache.length and len(first.tokens) > 1)):
+            try:
+                return self._packed(runs)
+            except CannotPack:
+                self.packs = False
+                for run in runs:
+                    run.cache.cut(run.cache.length)
+        return torch.cat([self._alone(run) for run in runs]) if runs[1:] else self._alone(first)
+
+    def _alone(self, run: Run) -> Any:
+        inputs = {}
+        if not is_chain(run.parents):
+            dtype, device = self.model.dtype, self.model.device
+            inputs = self._masks(lambda window: run.mask(window, 0, dtype, device)[None, None])
+        return self._call(run.cache, run.tokens, run.positions, run.wanted, inputs)[0]
+
+    def _packed(self, runs: Sequence[Run]) -> Any:
+        tokens: list[int] = []
+        positions: list[int] = []
+        wanted: list[int] = []
+        for run in runs:
+            wanted += [len(tokens) + node for node in run.wanted]
+            tokens += run.tokens
+            positions += run.positions
+        cache = PackedCache(runs, verify=not self._verified)
+        dtype, device = self.model.dtype, self.model.device
+        inputs = self._masks(lambda window: cache.mask(window, dtype, device))
+        if "cache_position" in self._architecture.arguments:
+            inputs["cache_position"] = self._tensor(positions)
+        logits, _ = self._call(cache, tokens, positions, wanted, inputs)
+        cache.finish()
+        self._verified = True
+        return logits
+
+    def recur(
+        self, state: Any, past: int, tokens: Sequence[int], wanted: Sequence[int]
+    ) -> tuple[Any, Any]:
+        """Runs a model on its own kind of cache, which is None at first, and returns that too."""
+        if past == 0:
+            return self._call(None, tokens, range(len(tokens)), wanted, {})
+        model = self._architecture
+        # In older releases Mamba needs a position, and counts it from past its convolution.
+        asks = model.cache_name == "cache_params" and "cache_position" in model.arguments
+        shift, rows, needed = getattr(model.config, "conv_kernel", 0), {}, set(wanted)
+        # Recurrent layers go on from their state only one token at a time.
+        for node, token in enumerate(tokens):
+            inputs = {"cache_position": self._tensor([past + node + shift])} if asks else {}
+            logits, state = self._call(state, [token], [past + node], [0], inputs)
+            if node in needed:
+                rows[node] = logits
+        return torch.cat([logits[:0], *(rows[node] for node in wanted)]), state
+
+    def _masks(self, make: Callable[[int | None], Any]) -> dict[str, Any]:
+        masks = {kind: make(window) for kind, window in self._architecture.windows.items()}
+        return {"attention_mask": masks if len(masks) > 1 else masks.popitem()[1]}
+
+    def _call(
+        self,
+        cache: Any,
+        tokens: Sequence[int],
+        positions: Sequence[int],
+        wanted: Sequence[int],
+        inputs: dict[str, Any],
+    ) -> tuple[Any, Any]:
+        arguments, name = self._architecture.arguments, self._architecture.cache_name
+        places, selects = self._tensor(wanted), "logits_to_keep" in arguments
+        if selects:
+            inputs["logits_to_keep"] = places
+        if "position_ids" in arguments:
+            inputs["position_ids"] = self._tensor(positions)[None]
+        inputs[name] = cache
+        output = self.model(input_ids=self._tensor(tokens)[None], use_cache=True, **inputs)
+        logits = output.logits[0]
+        return logits if selects else logits[places.to(logits.device)], getattr(output, name, None)
+
+    def _tensor(self, values: Sequence[int]) -> Any:
+        return torch.tensor(list(values), dtype=torch.long, device=self.model.device)
