@@ -76,7 +76,8 @@ def assert_fits(counts, expected):
 
 def run_python(code, *, data=None, **environment):
     """Runs code in a new process that can import the tests' modules, and returns what it prints."""
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | environment
+    paths = filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | environment
     done = subprocess.run(
         [sys.executable, "-c", code], input=data, capture_output=True, env=environment, timeout=300
     )
