@@ -175,3 +175,20 @@ if (child := os.fork()) == 0:
 print(os.waitpid(child, 0)[1], draw() == before)
 """
     assert run_python(code) == "0 True"
+
+
+@pytest.mark.parametrize(
+    ("fields", "arguments"),
+    [
+        ({}, {"masks": [None, np.ones(499, bool)]}),
+        ({}, {"ids": [None, [1, 2]]}),
+        ({}, {"ids": [None, range(500)], "logprobs": 1}),
+        ({"vocab_size": 501}, {}),
+    ],
+)
+def test_a_wrong_shape_is_never_skipped(fields, arguments):
+    samplers = [sampler(), sampler(**fields)]
+    for call in (td.sample_batch, lambda *given, **more: td.verify_batch(*given, [[], []], **more)):
+        with pytest.raises(ValueError, match=r"bad rows \[1\]"):
+            call(samplers, LOGITS[:2], on_error="skip", **arguments)
+        assert [each.position for each in samplers] == [0, 0]

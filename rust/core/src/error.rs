@@ -4,9 +4,13 @@ use std::path::PathBuf;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// A bad setting, id, shape or size.
+    /// A bad setting, id or size.
     #[error("{0}")]
     Invalid(String),
+    /// Parts of one row's input that do not fit each other. It is the host's mistake and not the
+    /// request's, so a batch never skips it.
+    #[error("{0}")]
+    Shape(String),
     /// NaN or +inf in a row, or no token left to draw.
     #[error("{0}")]
     Logits(String),
@@ -38,13 +42,17 @@ impl Error {
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Returns [`Error::Invalid`] with the formatted message unless the condition holds.
+/// Returns [`Error::Invalid`], or the variant named first, with the formatted message unless the
+/// condition holds.
 macro_rules! ensure {
-    ($condition:expr, $($message:tt)+) => {
+    ($variant:ident: $condition:expr, $($message:tt)+) => {
         match $condition {
             true => {}
-            false => return Err($crate::Error::Invalid(format!($($message)+))),
+            false => return Err($crate::Error::$variant(format!($($message)+))),
         }
+    };
+    ($condition:expr, $($message:tt)+) => {
+        $crate::error::ensure!(Invalid: $condition, $($message)+)
     };
 }
 pub(crate) use ensure;

@@ -176,7 +176,7 @@ impl Pipeline<'_> {
         match request.mode {
             LogprobMode::Raw => {
                 ensure!(
-                    input.ids.is_none() || request.logsumexp.is_some(),
+                    Shape: input.ids.is_none() || request.logsumexp.is_some(),
                     "raw logprobs over ids need the whole row's logsumexp: pass it, or choose the \
                      mode \"adjusted\" or \"final\""
                 );

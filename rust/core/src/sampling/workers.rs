@@ -1,5 +1,7 @@
 //! Running many samplers at once, all or nothing.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -14,14 +16,14 @@ use crate::{Error, Result};
 pub enum OnError {
     /// The call fails, and no sampler changes.
     Raise,
-    /// That row gives `None`, and the others go on.
+    /// That row gives `None`, and the others go on. A wrong shape still fails the call.
     Skip,
 }
 
 /// The calling thread and some helpers from one pool for the whole process.
 #[derive(Clone, Copy)]
 pub struct Workers {
-    pool: Option<&'static ThreadPool>,
+    pool: Option<&'static Pool>,
     helpers: usize,
 }
 
@@ -30,7 +32,31 @@ impl Workers {
     /// threads, the caller does the work alone.
     pub fn new(threads: usize) -> Self {
         let pool = (threads > 1).then(shared_pool).flatten();
-        Self { pool, helpers: pool.map_or(0, |pool| pool.current_num_threads().min(threads - 1)) }
+        Self {
+            pool,
+            helpers: pool.map_or(0, |pool| pool.threads.current_num_threads().min(threads - 1)),
+        }
+    }
+
+    /// Runs `job` on each item, in any order. Only helpers that are idle take part, so a small call
+    /// never waits for another thread's large one.
+    pub fn for_each<T: Send>(self, items: &mut [T], job: impl Fn(&mut T) + Sync) {
+        let wanted = self.helpers.min(items.len().saturating_sub(1));
+        let Some(pool) = self.pool.filter(|_| wanted > 0) else {
+            return items.iter_mut().for_each(job);
+        };
+        let queue = Mutex::new(items.iter_mut());
+        let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
+        let work = &|| std::iter::from_fn(next).for_each(&job);
+        pool.threads.in_place_scope(|scope| {
+            for claim in (0..wanted).map_while(|_| pool.claim()) {
+                scope.spawn(move |_| {
+                    let _held_until_done = claim;
+                    work();
+                });
+            }
+            work();
+        });
     }
 
     /// Runs `job` on each sampler with its item. A job that fails must leave its sampler as it was.
@@ -42,42 +68,27 @@ impl Workers {
         job: impl Fn(&mut Sampler, I) -> Result<T> + Sync,
     ) -> Result<Vec<Option<T>>> {
         crate::error::ensure!(
-            items.len() == samplers.len(),
+            Shape: items.len() == samplers.len(),
             "a batch needs one row for each of its {} samplers, got {}",
             samplers.len(),
             items.len()
         );
         let lengths: Vec<_> = samplers.iter().map(|sampler| sampler.history().len()).collect();
-        let mut results: Vec<Option<Result<T>>> = lengths.iter().map(|_| None).collect();
-        let queue = Mutex::new(samplers.iter_mut().zip(items).zip(&mut results));
-        let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
-        let work = || {
-            while let Some(((sampler, item), result)) = next() {
-                *result = Some(job(sampler, item));
-            }
-        };
-        match self.pool {
-            Some(pool) => pool.in_place_scope(|scope| {
-                (0..self.helpers.min(lengths.len().saturating_sub(1)))
-                    .for_each(|_| scope.spawn(|_| work()));
-                work();
-            }),
-            None => work(),
+        let mut rows: Vec<_> = samplers
+            .iter_mut()
+            .zip(items)
+            .map(|(sampler, item)| (sampler, Some(item), None))
+            .collect();
+        let outcome = catch_unwind(AssertUnwindSafe(move || {
+            self.for_each(&mut rows, |(sampler, item, result)| {
+                *result = item.take().map(|item| job(sampler, item));
+            });
+            settle(rows.into_iter().filter_map(|(.., result)| result).collect(), on_error)
+        }));
+        if !matches!(outcome, Ok(Ok(_))) {
+            samplers.iter_mut().zip(lengths).for_each(|(sampler, len)| sampler.restore(len));
         }
-        drop(queue);
-
-        // The host's own error, such as an interrupt, is never a row to skip.
-        let interrupted =
-            results.iter().position(|result| matches!(result, Some(Err(Error::Callback(_)))));
-        let interruption = interrupted.and_then(|row| results[row].take()?.err());
-        let (values, failure) = Error::partition(results.into_iter().flatten());
-        match interruption.or(failure.filter(|_| on_error == OnError::Raise)) {
-            Some(error) => {
-                samplers.iter_mut().zip(lengths).for_each(|(sampler, len)| sampler.restore(len));
-                Err(error)
-            }
-            None => Ok(values),
-        }
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
     }
 
     /// Draws and commits one token for each sampler, with log-probabilities where they are requested.
@@ -93,8 +104,43 @@ impl Workers {
     }
 }
 
-fn shared_pool() -> Option<&'static ThreadPool> {
-    static POOL: Mutex<Option<(u32, &'static ThreadPool)>> = Mutex::new(None);
+/// The values of a batch's rows, or the error that fails it.
+fn settle<T>(mut results: Vec<Result<T>>, on_error: OnError) -> Result<Vec<Option<T>>> {
+    // The host's own error, such as an interrupt, is never a row to skip.
+    if let Some(row) = results.iter().position(|result| matches!(result, Err(Error::Callback(_)))) {
+        return results.swap_remove(row).map(|_| Vec::new());
+    }
+    let (values, failure) = Error::partition(results.into_iter().map(|result| match result {
+        Err(error) if on_error == OnError::Skip && !matches!(error, Error::Shape(_)) => Ok(None),
+        result => result.map(Some),
+    }));
+    failure.map_or_else(|| Ok(values.into_iter().flatten().collect()), Err)
+}
+
+struct Pool {
+    threads: ThreadPool,
+    idle: AtomicUsize,
+}
+
+/// One of the pool's threads, for as long as this lives.
+struct Claim(&'static AtomicUsize);
+
+impl Pool {
+    fn claim(&'static self) -> Option<Claim> {
+        let take_one = |idle: usize| idle.checked_sub(1);
+        self.idle.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take_one).ok()?;
+        Some(Claim(&self.idle))
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.0.fetch_add(1, Ordering::Relaxed);
+    }
+}
+
+fn shared_pool() -> Option<&'static Pool> {
+    static POOL: Mutex<Option<(u32, &'static Pool)>> = Mutex::new(None);
     let mut known = POOL.lock().unwrap_or_else(PoisonError::into_inner);
     // A forked child has the pool but not its threads. Dropping it there could wait forever.
     let process = std::process::id();
@@ -104,7 +150,8 @@ fn shared_pool() -> Option<&'static ThreadPool> {
         let builder = ThreadPoolBuilder::new()
             .num_threads(helpers)
             .thread_name(|index| format!("tokendraw-{index}"));
-        *known = Some((process, Box::leak(Box::new(builder.build().ok()?))));
+        let pool = Pool { threads: builder.build().ok()?, idle: helpers.into() };
+        *known = Some((process, Box::leak(Box::new(pool))));
     }
     known.map(|(_, pool)| pool)
 }

@@ -40,11 +40,11 @@ pub fn pack_row<'a>(
     allowed: &mut Vec<u32>,
 ) -> Result<Row<'a>> {
     let (width, len) = (input.row.len(), vocab_size.unwrap_or(input.row.len()));
-    ensure!(len <= width, "logits must hold at least vocab_size {len} values, got {width}");
+    ensure!(Shape: len <= width, "logits must hold at least vocab_size {len} values, got {width}");
     if let Some(mask) = input.mask {
         if let Mask::Bools(bools) = mask {
             ensure!(
-                (len..=width).contains(&bools.len()),
+                Shape: (len..=width).contains(&bools.len()),
                 "a bool mask must have one entry for each of the {len} tokens, got {}",
                 bools.len()
             );
@@ -70,7 +70,7 @@ pub fn list_candidates(
 ) -> Result<()> {
     let row = input.row;
     ensure!(
-        ids.len() == row.len(),
+        Shape: ids.len() == row.len(),
         "ids must name each of the {} logits, got {} ids",
         row.len(),
         ids.len()

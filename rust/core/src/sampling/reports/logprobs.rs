@@ -72,7 +72,18 @@ impl Summary {
             None => ln(kernels::row_mass(view.level, &view.blocks, view.maxima, best)),
         };
         ensure!(log_mass.is_finite(), "logsumexp must be finite, got {log_mass}");
-        Ok(Self::new(survivors, count, log_mass))
+        // A host may have rounded it to bfloat16, which has eight bits.
+        let rounding = f64::from(best.abs().max(1.0)) / 128.0;
+        ensure!(
+            log_mass >= -rounding,
+            "logsumexp must be at least the best logit {best}, got {}",
+            logsumexp.unwrap_or_default()
+        );
+        Ok(Self::new(
+            survivors,
+            count,
+            if logsumexp.is_some() { log_mass.max(0.0) } else { log_mass },
+        ))
     }
 
     /// Of the survivors' softmax.

@@ -6,6 +6,8 @@ mod sampled;
 pub use inputs::{Rows, Rule, Verification};
 pub use sampled::rejection_sample;
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
 use crate::error::{Result, ensure};
 use crate::sampling::{LogprobRequest, Logprobs, Sampler};
 use crate::speculation::tree::ROOT;
@@ -27,11 +29,14 @@ pub fn verify<'a>(
     verification: impl Into<Verification<'a>>,
 ) -> Result<Verified> {
     let (verification, start) = (verification.into(), sampler.history().len());
-    let result = match verification.rule {
+    let outcome = catch_unwind(AssertUnwindSafe(|| match verification.rule {
         Rule::Match => follow(sampler, rows, verification, None),
         Rule::Rejection | Rule::Block => verify_sampled(sampler, rows, verification),
-    };
-    result.inspect_err(|_| sampler.restore(start))
+    }));
+    if !matches!(outcome, Ok(Ok(_))) {
+        sampler.restore(start);
+    }
+    outcome.unwrap_or_else(|panic| resume_unwind(panic))
 }
 
 fn verify_sampled(
