@@ -11,10 +11,10 @@ from typing_extensions import disjoint_base
 from ._sampling.settings import Settings
 
 __all__ = [
+    "MAX_BREAKERS",
     "MAX_HISTORY",
     "MAX_VOCABULARY",
     "CandidatePool",
-    "Plan",
     "CostModel",
     "Distribution",
     "Draft",
@@ -26,6 +26,7 @@ __all__ = [
     "LogitsError",
     "Logprobs",
     "Payoff",
+    "Plan",
     "Sampler",
     "Scorer",
     "StageReport",
@@ -52,6 +53,7 @@ _OnError: TypeAlias = Literal["raise", "skip"]
 _Counts: TypeAlias = int | Sequence[int | None]
 
 __version__: str
+MAX_BREAKERS: int
 MAX_HISTORY: int
 MAX_VOCABULARY: int
 

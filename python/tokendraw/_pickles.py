@@ -6,6 +6,7 @@ import sys
 from ._engine.results import Chunk, Generation, Stats
 from ._sampling import settings
 from ._speculation.ouroboros import Ouroboros
+from ._text.vocabulary import Vocabulary
 
 # Each of these held public names, which the package itself still has.
 _MOVED = (
@@ -19,6 +20,6 @@ def keep_released_names() -> None:
         sys.modules[f"tokendraw.{name}"] = sys.modules["tokendraw"]
     sys.modules["tokendraw._settings"] = settings
     # New pickles name no module that is free to move.
-    for kind in (settings.Settings, Chunk, Generation, Stats, Ouroboros):
+    for kind in (settings.Settings, Chunk, Generation, Stats, Ouroboros, Vocabulary):
         kind.__module__ = "tokendraw"
     settings._Bias.__module__ = "tokendraw._settings"

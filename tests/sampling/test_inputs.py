@@ -1,14 +1,14 @@
 """Logits, masks and ids as hosts hold them, and what is refused."""
 
 import array
-import tracemalloc
+import sys
 
 import ml_dtypes
 import numpy as np
 import pytest
 import tokendraw as td
 import torch
-from helpers import bitmask, hashed_row, inf, log_softmax, row, sampler
+from helpers import bitmask, hashed_row, inf, log_softmax, row, run_python, sampler
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -89,17 +89,36 @@ def test_tables_of_every_layout():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
-def test_a_row_is_neither_copied_nor_changed(dtype):
-    logits, subject = (
-        np.resize(VALUES, 100_000).astype(dtype),
-        sampler([5], repeat_penalty=2, logit_bias={1: 3}),
-    )
+def test_a_row_is_not_changed(dtype):
+    logits = np.resize(VALUES, 100_000).astype(dtype)
     before = logits.tobytes()
-    tracemalloc.start()
-    subject.sample(logits)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 10_000 and logits.tobytes() == before
+    sampler([5], repeat_penalty=2, logit_bias={1: 3}).sample(logits)
+    assert logits.tobytes() == before
+
+
+PEAKS = """
+import pathlib, ml_dtypes, numpy as np, tokendraw as td, torch
+
+def peak():
+    status = pathlib.Path("/proc/self/status").read_text()
+    return 1024 * int(status.split("VmHWM:")[1].split()[0])
+
+width, kinds = 2**24, (np.float32, np.float16, ml_dtypes.bfloat16)
+rows = [np.full(width, -9, kind) for kind in kinds]
+rows += [torch.from_numpy(rows[0]), torch.from_numpy(rows[2].view(np.int16)).view(torch.bfloat16)]
+for logits in (*rows, rows[0][::-1]):
+    logits[7] = 40
+    before = peak()
+    assert td.Sampler(td.Settings()).sample(logits) in (7, width - 8)
+    print((peak() - before) / width)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak of memory from /proc")
+def test_a_contiguous_row_is_not_copied():
+    """Only the process's own peak shows a copy made in Rust. A strided row proves that it does."""
+    *contiguous, strided = map(float, run_python(PEAKS).split())
+    assert len(contiguous) == 5 and max(contiguous) < 0.5 and strided > 3
 
 
 def test_float64_beyond_float32_stays_finite():
@@ -244,3 +263,76 @@ def test_a_distribution_sorts_and_draws():
     distribution = td.Distribution([7, 3, 5, 1], [0.25, 0.25, 0.5, 0])
     assert distribution.tokens.tolist() == [5, 3, 7, 1]
     assert [distribution.draw(u) for u in (0, 0.499, 0.5, 0.75, 1)] == [5, 5, 3, 7, 7]
+
+
+class Staged:
+    """Lazy rows that all come in one buffer, as from a GPU."""
+
+    def __init__(self, rows, step=1):
+        self.rows, self.buffer = rows, np.repeat(rows[0], abs(step))[::step]
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        self.buffer[:] = self.rows[index]
+        return self.buffer
+
+
+@pytest.mark.parametrize("step", [1, -2])
+def test_lazy_rows_may_reuse_one_buffer(step):
+    table = np.stack([hashed_row([index]) for index in range(4)])
+    masks = np.arange(24) % 4 != np.arange(4)[:, None]
+    drawn_from = [sampler().distribution(logits) for logits in table[:3]]
+    draft = table[:3].argmax(1)
+
+    def results(held):
+        return (
+            td.logprobs(held(table), [0, 1, 2, 3]).tolist(),
+            td.sample_batch([sampler() for _ in table], held(table), held(masks), logprobs=2)[1],
+            sampler().verify(held(table), draft, drawn_from, "block", logprobs=2),
+            td.verify_batch([sampler(temperature=0)], held(table), [draft], logprobs=2),
+        )
+
+    assert results(lambda rows: Staged(rows, step)) == results(lambda rows: rows)
+
+
+def test_a_tensors_storage_can_still_grow():
+    for dtype in (torch.float32, torch.bfloat16):
+        logits, mask, ids = torch.zeros(4, dtype=dtype), torch.ones(4).bool(), torch.arange(4)
+        sampler().sample(logits, mask, ids)
+        assert [len(tensor.resize_(4000)) for tensor in (logits, mask, ids)] == [4000] * 3
+
+
+def test_tensors_that_are_more_than_their_memory():
+    negated = torch.tensor([1j, -5j, 2j]).conj().imag
+    assert negated.is_neg() and sampler(temperature=0).sample(negated) == 1
+    freed = torch.zeros(9)
+    part = freed[3:]
+    freed.untyped_storage().resize_(0)
+    for tensor in (freed, part, torch.ones(3).to_sparse(), torch._efficientzerotensor(3)):
+        with pytest.raises(TypeError, match="logits must"):
+            sampler().sample(tensor)
+
+
+def test_a_masked_array_is_refused_if_it_hides_anything():
+    subject, hiding = sampler(temperature=0), np.ma.array([1.0, 9.0], mask=[False, True])
+    assert subject.sample(np.ma.array([1.0, 9.0], mask=False)) == 1
+    for call in (
+        lambda: subject.sample(hiding),
+        lambda: subject.sample(row(1, 9), hiding.astype(bool)),
+        lambda: subject.accept(hiding.astype(int)),
+        lambda: td.logprobs([hiding], [0]),
+        lambda: td.sample_batch([subject], hiding[None], on_error="skip"),
+    ):
+        with pytest.raises(ValueError, match="masked array"):
+            call()
+
+
+def test_a_logsumexp_is_never_below_the_best_logit():
+    def logprob(logsumexp):
+        return sampler().sample_with_logprobs(row(60, 0), ids=[4, 5], logsumexp=logsumexp).logprob
+
+    assert (logprob(61), logprob(59.9)) == (-1, 0)
+    with pytest.raises(ValueError, match="logsumexp must be at least the best logit 60, got 8"):
+        logprob(8)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 from .. import _native
@@ -30,7 +31,9 @@ class Vocabulary(_native.Vocabulary):
         pieces = _token_bytes(tokenizer)
         # SentencePiece puts a space before a text, but a breaker's tail follows with none.
         adds_space = b"".join(pieces[token] for token in encode("a")) == b" a"
-        return cls(pieces, None if adds_space else encode)
+        # Unlike a closure, this can be pickled.
+        kept = partial(tokenizer.encode, add_special_tokens=False)
+        return cls(pieces, None if adds_space else kept)
 
 
 def _token_bytes(tokenizer: Any) -> list[bytes]:

@@ -14,6 +14,8 @@ pub const MAX_ROWS: usize = 1 << 20;
 pub const MAX_POOL_SIDE: usize = 1 << 10;
 /// The most DRY breakers, and the most bytes or ids in one.
 pub const MAX_BREAKERS: usize = 1 << 10;
+/// The most bytes that text breakers may leave to tokenise, over every way in which a token starts one.
+pub const MAX_REMAINDERS: usize = 1 << 23;
 
 pub(crate) fn check_size(name: &str, size: usize, most: usize) -> Result<()> {
     ensure!((1..=most).contains(&size), "{name} must be from 1 to {most}, got {size}");

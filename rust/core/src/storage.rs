@@ -3,8 +3,8 @@
 //! All numbers are little-endian, and a list is its length followed by its items.
 
 use std::fs::File;
-use std::io::{Read, Write};
-use std::path::Path;
+use std::io::{self, ErrorKind, Read, Write};
+use std::path::{Path, PathBuf};
 
 use crate::{Error, Result};
 
@@ -81,6 +81,7 @@ impl Writer {
 
 pub struct Reader<'a> {
     kind: Kind,
+    version: u32,
     rest: &'a [u8],
 }
 
@@ -92,7 +93,7 @@ impl<'a> Reader<'a> {
         parse: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
         kind.check_tag(bytes)?;
-        let mut reader = Self { kind, rest: &bytes[kind.tag.len()..] };
+        let mut reader = Self { kind, version: 0, rest: &bytes[kind.tag.len()..] };
         let version = reader.u32()?;
         let (fields, checksum) =
             reader.rest.split_last_chunk().ok_or_else(|| kind.damaged("it is cut short"))?;
@@ -106,7 +107,7 @@ impl<'a> Reader<'a> {
                 kind.name, kind.version
             )));
         }
-        reader.rest = fields;
+        (reader.version, reader.rest) = (version, fields);
         let value = parse(&mut reader).map_err(|error| match error {
             Error::Invalid(why) => kind.damaged(why),
             other => other,
@@ -116,6 +117,11 @@ impl<'a> Reader<'a> {
         } else {
             Err(kind.damaged("it has bytes past its end"))
         }
+    }
+
+    /// The version of the format that is being read.
+    pub fn version(&self) -> u32 {
+        self.version
     }
 
     fn take<const SIZE: usize>(&mut self) -> Result<[u8; SIZE]> {
@@ -153,21 +159,37 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// Replaces the file at `path` whole, or leaves it as it was.
+/// Replaces the file at `path` whole, or leaves it as it was. It writes through symbolic links.
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
     let write = || {
-        // Write through a symbolic link, not over it.
-        let target = path.canonicalize().unwrap_or_else(|_| path.into());
+        let old = match path.metadata() {
+            Ok(old) if !old.is_file() && !old.is_dir() => {
+                return Err(io::Error::new(ErrorKind::InvalidInput, "not a regular file"));
+            }
+            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+            old => old.ok(),
+        };
+        let target = end_of_links(path);
         let folder =
             target.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-        let mut file = tempfile::Builder::new().make_in(folder, |name| File::create_new(name))?;
-        if let Ok(old) = target.metadata() {
-            file.as_file().set_permissions(old.permissions())?;
+        let temporary = tempfile::Builder::new().make_in(folder, |name| File::create_new(name))?;
+        // The plain file's errors keep their number, which the wrapper's would lose.
+        let mut file = temporary.as_file();
+        if let Some(old) = old {
+            file.set_permissions(old.permissions())?;
         }
         file.write_all(bytes)?;
-        file.as_file().sync_all()?;
-        file.persist(target)?;
+        file.sync_all()?;
+        temporary.persist(target)?;
         Ok(())
     };
     write().map_err(|source| Error::Io { path: path.into(), source })
+}
+
+/// Unlike `canonicalize`, it follows a link to a file that does not exist yet.
+fn end_of_links(path: &Path) -> PathBuf {
+    /// More than any system follows, so only a loop that was made just now gets this far.
+    const MOST_LINKS: usize = 256;
+    let next = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
+    std::iter::successors(Some(path.into()), next).take(MOST_LINKS).last().unwrap_or_default()
 }

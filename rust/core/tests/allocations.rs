@@ -1,13 +1,14 @@
-//! A steady `sample` allocates nothing.
+//! A steady `sample` allocates nothing, and the first makes no copy of its row.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use tokendraw_core::Mask;
 use tokendraw_core::sampling::noise::uniform;
 use tokendraw_core::sampling::{Input, Plan, Sampler, Settings};
+use tokendraw_core::{Format, Mask, Row};
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+thread_local!(static BYTES: Cell<usize> = const { Cell::new(0) });
 
 struct Counting;
 
@@ -15,6 +16,7 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        BYTES.set(BYTES.get() + layout.size());
         // SAFETY: the caller's promises hold for this call too.
         unsafe { System.alloc(layout) }
     }
@@ -71,5 +73,32 @@ fn a_steady_sample_allocates_nothing() {
             ALLOCATIONS.get() - before
         });
         assert!(counts[0] > 0 && counts[3] == 0, "{counts:?} for {:?}", sampler.settings());
+    }
+}
+
+#[test]
+fn a_contiguous_row_is_not_copied() {
+    const WIDTH: usize = 1 << 20;
+    let allocated = |format: Format, steps: usize, repeat_penalty: f64| {
+        // These bytes are a finite number in every format.
+        let mut bytes = vec![0x3c; WIDTH * format.size() * steps];
+        bytes[..format.size()].fill(0x50);
+        let row = Row::strided(&bytes, format, (format.size() * steps) as isize, WIDTH).unwrap();
+        let settings = Settings { repeat_penalty, ..Settings::default() };
+        let mut sampler = Sampler::new(Plan::new(settings).unwrap(), 1, &[5], None).unwrap();
+        // Scratch space belongs to a thread, so only a new one shows all that a draw takes.
+        let draw = || (sampler.sample(row).unwrap(), BYTES.get());
+        let (token, bytes) = std::thread::scope(|scope| scope.spawn(draw).join().unwrap());
+        assert_eq!(token, 0);
+        bytes
+    };
+    for format in [Format::F32, Format::F16, Format::BF16] {
+        assert!(allocated(format, 1, 1.0) < WIDTH / 2, "{format:?}");
+        // Changed logits go to a float32 overlay, which is as wide as the row.
+        assert!(allocated(format, 1, 2.0) < 4 * WIDTH + WIDTH / 2, "{format:?}");
+        assert!(
+            allocated(format, 2, 1.0) >= 4 * WIDTH,
+            "a strided row is copied, and it must show"
+        );
     }
 }

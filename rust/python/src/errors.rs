@@ -49,6 +49,8 @@ pub fn from_python(error: PyErr) -> Error {
 }
 
 fn to_python(error: Error) -> PyErr {
+    /// The same on every system that Python runs on.
+    const EINVAL: i32 = 22;
     let message = error.to_string();
     match error {
         Error::Logits(_) => LogitsError::new_err(message),
@@ -58,6 +60,9 @@ fn to_python(error: Error) -> PyErr {
         Error::Io { path, source } => match source.raw_os_error() {
             Some(code) if cfg!(unix) => {
                 PyOSError::new_err((code, source.kind().to_string(), path.into_os_string()))
+            }
+            None if source.kind() == std::io::ErrorKind::InvalidInput => {
+                PyOSError::new_err((EINVAL, source.to_string(), path.into_os_string()))
             }
             _ => std::io::Error::new(source.kind(), message).into(),
         },

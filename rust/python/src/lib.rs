@@ -50,6 +50,8 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
+    const MAX_BREAKERS: usize = super::limits::MAX_BREAKERS;
+    #[pymodule_export]
     const MAX_HISTORY: usize = super::limits::MAX_HISTORY;
     #[pymodule_export]
     const MAX_VOCABULARY: usize = super::limits::MAX_VOCABULARY;

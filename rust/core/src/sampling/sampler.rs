@@ -19,7 +19,7 @@ use crate::storage::{Kind, Reader, Writer};
 /// A token, with its report if one was requested.
 pub type Drawn = (u32, Option<Logprobs>);
 
-const SAVED: Kind = Kind { name: "sampler", tag: *b"tdrawSMP", version: 1 };
+const SAVED: Kind = Kind { name: "sampler", tag: *b"tdrawSMP", version: 2 };
 
 /// Draws the tokens of one sequence. A call that fails leaves it as it was.
 #[derive(Clone)]
@@ -32,7 +32,7 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// DRY with text breakers needs `breakers`, from [`Vocabulary::breakers`](crate::sampling::Vocabulary::breakers).
+    /// DRY with text breakers needs `breakers`, from [`BreakerTables`](crate::sampling::BreakerTables).
     pub fn new(
         plan: Arc<Plan>,
         seed: u64,
@@ -167,9 +167,7 @@ impl Sampler {
         writer.u64(self.seed);
         writer.list(prompt);
         writer.list(generated);
-        let breakers = self.history.breakers.sequences();
-        writer.size(breakers.len());
-        breakers.iter().for_each(|sequence| writer.list(sequence));
+        self.history.breakers.write(&mut writer);
         writer.size(self.states.len());
         for (len, state) in &self.states {
             writer.size(*len);
@@ -182,9 +180,7 @@ impl Sampler {
     pub fn from_bytes(plan: Arc<Plan>, bytes: &[u8]) -> Result<Self> {
         Reader::parse(SAVED, bytes, |reader| {
             let (seed, prompt, generated) = (reader.u64()?, reader.list()?, reader.list()?);
-            let breakers =
-                (0..reader.count()?).map(|_| reader.list()).collect::<Result<Vec<_>>>()?;
-            let mut sampler = Self::new(plan, seed, &prompt, Some(Breakers::new(breakers).into()))?;
+            let mut sampler = Self::new(plan, seed, &prompt, Some(Breakers::read(reader)?.into()))?;
             sampler.accept(&generated)?;
             for _ in 0..reader.count()? {
                 let (len, state) =

@@ -65,6 +65,16 @@ pub enum Breaker {
     Tokens(Vec<u32>),
 }
 
+impl Breaker {
+    pub(crate) fn bytes(&self) -> Option<&[u8]> {
+        if let Self::Text(text) = self { Some(text.as_bytes()) } else { None }
+    }
+
+    pub(crate) fn tokens(&self) -> Option<&[u32]> {
+        if let Self::Tokens(tokens) = self { Some(tokens) } else { None }
+    }
+}
+
 /// Which penalties see the prompt as well as the tokens after it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PromptScope {

@@ -4,40 +4,14 @@ use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PyString};
 use tokendraw_core::limits::MAX_VOCABULARY;
 use tokendraw_core::{Format, Row};
 
-use crate::arrays::dlpack;
+use crate::arrays::dlpack::{self, Export};
+pub use crate::arrays::element::Element;
 use crate::errors::{require, run, wrong_type};
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Element {
-    Float(Format),
-    Signed(usize),
-    Unsigned(usize),
-    Bool,
-}
-
-impl Element {
-    pub fn size(self) -> usize {
-        match self {
-            Self::Float(format) => format.size(),
-            Self::Signed(size) | Self::Unsigned(size) => size,
-            Self::Bool => 1,
-        }
-    }
-
-    pub fn name(self) -> String {
-        match self {
-            Self::Float(Format::BF16) => "bfloat16".into(),
-            Self::Float(format) => format!("float{}", 8 * format.size()),
-            Self::Signed(size) => format!("int{}", 8 * size),
-            Self::Unsigned(size) => format!("uint{}", 8 * size),
-            Self::Bool => "bool".into(),
-        }
-    }
-}
 
 /// Rows of equal width. A vector is one row.
 pub struct Array {
@@ -61,7 +35,7 @@ impl Array {
     ///
     /// While `owner` lives, every element that `shape` and `strides` address from `data` must be
     /// readable and lie in one allocation.
-    pub unsafe fn from_parts(
+    unsafe fn from_parts(
         name: &str,
         owner: Py<PyAny>,
         data: *const u8,
@@ -93,7 +67,7 @@ impl Array {
             return Self::from_torch(name, value);
         }
         if value.hasattr(intern!(py, "__dlpack__"))? {
-            return dlpack::view(name, value);
+            return Self::from_dlpack(name, dlpack::capsule_of(value)?);
         }
         let array = py.import("numpy")?.call_method1("asarray", (value,));
         match array.ok().and_then(|array| array.cast_into::<PyUntypedArray>().ok()) {
@@ -109,6 +83,14 @@ impl Array {
     }
 
     fn from_numpy(name: &str, array: &Bound<PyUntypedArray>) -> PyResult<Self> {
+        if !array.is_exact_instance_of::<PyUntypedArray>() {
+            let is_masked = array.py().import("numpy.ma")?.call_method1("is_masked", (array,))?;
+            require!(
+                !is_masked.is_truthy()?,
+                "{name} is a masked array with entries masked: give them values with .filled(), \
+                 such as -inf for logits"
+            );
+        }
         let dtype = array.dtype();
         if dtype.is_native_byteorder() == Some(false) {
             return Self::new(
@@ -144,7 +126,14 @@ impl Array {
         }
     }
 
-    /// Through NumPy, which is several times quicker than torch's DLPack export.
+    fn from_dlpack(name: &str, capsule: Bound<PyAny>) -> PyResult<Self> {
+        let Export { data, element, shape, strides } = dlpack::read(name, &capsule)?;
+        // SAFETY: the exporter promises that this memory is readable until the capsule frees it. The
+        // capsule is never marked as consumed, so it does that when the view drops it.
+        unsafe { Self::from_parts(name, capsule.unbind(), data, element, &shape, &strides) }
+    }
+
+    /// `Tensor.numpy` would stop the storage from ever growing, and `Tensor.__dlpack__` is slow.
     fn from_torch(name: &str, tensor: &Bound<PyAny>) -> PyResult<Self> {
         let py = tensor.py();
         if !tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
@@ -153,16 +142,22 @@ impl Array {
                 tensor.getattr("device")?
             )));
         }
-        let torch = py.import(intern!(py, "torch"))?;
-        let is_bf16 =
-            tensor.getattr(intern!(py, "dtype"))?.is(torch.getattr(intern!(py, "bfloat16"))?);
-        let mut plain = tensor.call_method0(intern!(py, "detach"))?;
-        if is_bf16 {
-            plain =
-                plain.call_method1(intern!(py, "view"), (torch.getattr(intern!(py, "int16"))?,))?;
+        static TO_DLPACK: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        // DLPack has no way to say that a view is yet to be negated.
+        let plain = tensor.call_method0(intern!(py, "resolve_neg"))?;
+        let offset: usize = plain
+            .call_method0(intern!(py, "storage_offset"))
+            .and_then(|offset| offset.extract())
+            .unwrap_or(0);
+        let capsule = TO_DLPACK.import(py, "torch.utils.dlpack", "to_dlpack")?.call1((plain,));
+        let refused =
+            |error| PyTypeError::new_err(format!("{name} must be a dense tensor: {error}"));
+        let array = Self::from_dlpack(name, capsule.map_err(refused)?)?;
+        // For a view of freed or fake storage, torch adds the offset to a null pointer.
+        if array.data.addr() == offset * array.element.size() && !array.shape.contains(&0) {
+            return Err(dlpack::no_storage(name));
         }
-        let array = Self::new(name, &plain.call_method0(intern!(py, "numpy"))?)?;
-        Ok(if is_bf16 { Self { element: Element::Float(Format::BF16), ..array } } else { array })
+        Ok(array)
     }
 
     pub fn rows(&self) -> usize {
@@ -177,6 +172,26 @@ impl Array {
         require!(row < self.rows(), "there is no row {row} among {}", self.rows());
         let data = self.data.wrapping_offset(row as isize * self.strides[0]);
         Ok(Self { owner: self.owner.clone_ref(py), data, shape: [1, self.width()], ..*self })
+    }
+
+    /// A copy of the first row, for one whose maker may fill its buffer again.
+    pub fn copied(&self, py: Python, name: &str) -> PyResult<Self> {
+        let (width, size) = (self.width(), self.element.size());
+        require!(
+            width <= MAX_VOCABULARY,
+            "a row of {name} may hold {MAX_VOCABULARY} values, got {width}"
+        );
+        let copy = match self.packed() {
+            Some(bytes) => PyBytes::new(py, bytes),
+            None => PyBytes::new(py, &self.elements().flatten().copied().collect::<Vec<_>>()),
+        };
+        Ok(Self {
+            data: copy.as_bytes().as_ptr(),
+            owner: copy.into_any().unbind(),
+            element: self.element,
+            shape: [1, width],
+            strides: [0, size as isize],
+        })
     }
 
     pub fn into_row(self, name: &str) -> PyResult<Self> {
@@ -224,13 +239,19 @@ impl Array {
         run(|| Row::strided(self.span(), format, self.strides[1], self.width()))
     }
 
-    /// The first row's elements. A bool is 0 or not.
-    pub fn numbers(&self) -> impl Iterator<Item = i128> {
+    /// The bytes of each of the first row's elements.
+    fn elements(&self) -> impl Iterator<Item = &[u8]> {
         let (bytes, size, stride) = (self.span(), self.element.size(), self.strides[1]);
         let first = if stride < 0 { bytes.len().saturating_sub(size) } else { 0 };
+        (0..self.width())
+            .map(move |index| &bytes[first.wrapping_add_signed(index as isize * stride)..][..size])
+    }
+
+    /// The first row's elements. A bool is 0 or not.
+    pub fn numbers(&self) -> impl Iterator<Item = i128> {
+        let size = self.element.size();
         let unused_bits = 128 - 8 * size;
-        (0..self.width()).map(move |index| {
-            let bytes = &bytes[first.wrapping_add_signed(index as isize * stride)..][..size];
+        self.elements().map(move |bytes| {
             let bits: i128 = match size {
                 1 => bytes[0].into(),
                 2 => bytemuck::pod_read_unaligned::<u16>(bytes).into(),

@@ -1,5 +1,6 @@
 //! The host's arrays, read in place.
 
 pub mod array;
-pub mod dlpack;
+mod dlpack;
+mod element;
 pub mod rows;

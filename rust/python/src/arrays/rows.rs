@@ -118,7 +118,10 @@ pub struct Table {
 
 enum Source {
     Whole(Array),
-    Sequence(Py<PyAny>),
+    /// A plain list or tuple, whose rows all exist at once.
+    Listed(Py<PyAny>),
+    /// Makes each row on demand, perhaps in the buffer that held the last. So each is copied.
+    Lazy(Py<PyAny>),
 }
 
 impl Table {
@@ -134,7 +137,10 @@ impl Table {
             let len = value
                 .len()
                 .map_err(|_| wrong_type(name, "an array or a sequence of rows", value))?;
-            (len, Source::Sequence(value.clone().unbind()))
+            let is_plain =
+                value.is_exact_instance_of::<PyList>() || value.is_exact_instance_of::<PyTuple>();
+            let rows = value.clone().unbind();
+            (len, if is_plain { Source::Listed(rows) } else { Source::Lazy(rows) })
         };
         require!(len <= MAX_ROWS, "{name} may hold {MAX_ROWS} rows, got {len}");
         Ok(Self { name, len, source })
@@ -154,12 +160,14 @@ impl Table {
 
     /// `None` where a sequence holds `None`.
     pub fn get(&self, py: Python, row: usize) -> PyResult<Option<Array>> {
+        let fetch = |rows: &Py<PyAny>| {
+            let item = rows.bind(py).get_item(row)?;
+            (!item.is_none()).then(|| one_row(self.name, &item)).transpose()
+        };
         match &self.source {
             Source::Whole(array) => array.row(py, row).map(Some),
-            Source::Sequence(rows) => {
-                let item = rows.bind(py).get_item(row)?;
-                (!item.is_none()).then(|| one_row(self.name, &item)).transpose()
-            }
+            Source::Listed(rows) => fetch(rows),
+            Source::Lazy(rows) => fetch(rows)?.map(|array| array.copied(py, self.name)).transpose(),
         }
     }
 

@@ -2,6 +2,7 @@
 
 use numpy::PyArray1;
 use pyo3::prelude::*;
+use pyo3::types::{PyTuple, PyType};
 use tokendraw_core::sampling::{self as core, LogprobRequest};
 
 use crate::arrays::rows::Table;
@@ -9,7 +10,7 @@ use crate::convert;
 use crate::errors::{run, run_long};
 
 /// A token with its log-probability, and the likeliest tokens with theirs.
-#[pyclass(frozen, eq, get_all, module = "tokendraw")]
+#[pyclass(frozen, eq, get_all, from_py_object, module = "tokendraw")]
 #[derive(Clone, Debug, PartialEq)]
 pub struct Logprobs {
     /// The token that was drawn.
@@ -32,6 +33,23 @@ impl From<core::Logprobs> for Logprobs {
 impl Logprobs {
     fn __repr__(&self) -> String {
         format!("{self:?}")
+    }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        let fields = (self.token, self.logprob, &self.top_tokens, &self.top_logprobs);
+        (py.get_type::<Self>().getattr("_restore")?, fields).into_pyobject(py)
+    }
+
+    /// Stored pickles name this method.
+    #[classmethod]
+    fn _restore(
+        _class: &Bound<PyType>,
+        token: u32,
+        logprob: f64,
+        top_tokens: Vec<u32>,
+        top_logprobs: Vec<f64>,
+    ) -> Self {
+        Self { token, logprob, top_tokens, top_logprobs }
     }
 }
 

@@ -1,6 +1,7 @@
 //! The arguments and the result of verifying one draft.
 
 use pyo3::prelude::*;
+use pyo3::types::{PyTuple, PyType};
 use tokendraw_core::Result;
 use tokendraw_core::limits::MAX_DRAFT;
 use tokendraw_core::sampling::{Input, LogprobRequest, Sampler};
@@ -35,6 +36,22 @@ impl From<core::Verified> for Verified {
 impl Verified {
     fn __repr__(&self) -> String {
         format!("Verified(tokens={:?}, path={:?})", self.tokens, self.path)
+    }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        let fields = (&self.tokens, &self.path, self.logprobs.clone());
+        (py.get_type::<Self>().getattr("_restore")?, fields).into_pyobject(py)
+    }
+
+    /// Stored pickles name this method.
+    #[classmethod]
+    fn _restore(
+        _class: &Bound<PyType>,
+        tokens: Vec<u32>,
+        path: Vec<usize>,
+        logprobs: Vec<Logprobs>,
+    ) -> Self {
+        Self { tokens, path, logprobs }
     }
 }
 

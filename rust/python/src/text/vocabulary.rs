@@ -19,18 +19,24 @@ pub struct Vocabulary {
 }
 
 impl Vocabulary {
+    /// The cache's lock is only taken under the GIL, so that no `os.fork` can copy it while held.
     pub fn breakers(&self, py: Python, breakers: &[Breaker]) -> PyResult<Arc<Breakers>> {
-        let encode = self.encode.as_ref().map(|encode| {
-            move |text: &str| {
-                encode
-                    .bind(py)
-                    .call1((text,))
-                    .and_then(|ids| convert::ids("the result of encode", &ids))
-                    .map_err(from_python)
-            }
-        });
-        run(|| self.breakers.get(breakers, encode.as_ref().map(|encode| encode as Encode)))
+        let build = |vocabulary: &core::Vocabulary| {
+            let encode = self.encode.as_ref().map(|encode| {
+                move |text: &str| {
+                    Python::attach(|py| encoded(encode.bind(py), text)).map_err(from_python)
+                }
+            });
+            Breakers::new(vocabulary, breakers, encode.as_ref().map(|encode| encode as Encode))
+        };
+        run(|| self.breakers.get_or_build(breakers, |vocabulary| py.detach(|| build(vocabulary))))
     }
+}
+
+/// The tokenizers library gives an object that holds the ids.
+fn encoded(encode: &Bound<PyAny>, text: &str) -> PyResult<Vec<u32>> {
+    let result = encode.call1((text,))?;
+    convert::ids("the result of encode", &result.getattr_opt("ids")?.unwrap_or(result))
 }
 
 #[pymethods]
@@ -78,6 +84,10 @@ impl Vocabulary {
 
     fn _first_difference(&self, other: &Self) -> Option<u32> {
         self.inner.first_difference(&other.inner)
+    }
+
+    fn __getnewargs__(&self) -> (Vec<&[u8]>, Option<&Py<PyAny>>) {
+        (self.inner.tokens().map(|(_, bytes)| bytes).collect(), self.encode.as_ref())
     }
 
     fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
