@@ -6,7 +6,7 @@ use tokendraw_core::speculation::Drafter;
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     _ = Drafter::from_bytes(data);
-    if let Ok(mut drafter) = Drafter::from_bytes(&envelope::sealed(b"tdrawDFT", data)) {
+    if let Ok(mut drafter) = Drafter::from_bytes(&envelope::sealed(b"tdrawDFT", 1, data)) {
         let prompt = [11, 12, 50].map(|token| token % drafter.vocab_size() as u32);
         let mut request = drafter.start().with_prompt(&prompt).unwrap();
         let guess = request.propose(&drafter, None, 20, true).unwrap();

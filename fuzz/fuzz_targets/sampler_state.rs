@@ -15,10 +15,10 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         };
         let chain = Plan::new(Settings { mirostat, adaptive_target, ..base }).unwrap();
         _ = Sampler::from_bytes(chain.clone(), data);
-        if let Ok(mut sampler) =
-            Sampler::from_bytes(chain.clone(), &envelope::sealed(b"tdrawSMP", data))
-        {
-            let mut copy = Sampler::from_bytes(chain, &sampler.to_bytes()).unwrap();
+        for version in [1, 2] {
+            let sealed = envelope::sealed(b"tdrawSMP", version, data);
+            let Ok(mut sampler) = Sampler::from_bytes(chain.clone(), &sealed) else { continue };
+            let mut copy = Sampler::from_bytes(chain.clone(), &sampler.to_bytes()).unwrap();
             for _ in 0..2 {
                 assert_eq!(sampler.sample(&row[..]).unwrap(), copy.sample(&row[..]).unwrap());
             }

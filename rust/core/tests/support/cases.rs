@@ -135,6 +135,21 @@ pub struct Layout {
 }
 
 impl Layout {
+    pub fn plain(row: &[f32]) -> Self {
+        let bytes = [0xff].into_iter().chain(row.iter().flat_map(|value| value.to_ne_bytes()));
+        let (ids, bits, bools) = (None, None, None);
+        Self {
+            bytes: bytes.collect(),
+            format: Format::F32,
+            stride: 4,
+            len: row.len(),
+            ids,
+            bits,
+            bools,
+            seen: row.into(),
+        }
+    }
+
     pub fn random(dice: &mut Dice, vocab_size: usize) -> Self {
         let mut row = dice.row(vocab_size);
         row.resize(vocab_size + dice.pick(&[0, 0, 3]), f32::NAN);

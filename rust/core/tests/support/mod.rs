@@ -1,18 +1,21 @@
 //! A random sequence of sampler calls, checked against the oracle. The fuzzer runs it too.
 
+mod breakers;
 mod cases;
 mod oracle;
 mod trials;
 
+pub use breakers::check_breakers;
 pub use cases::{Dice, Layout};
-use oracle::{Oracle, initial_state, next_state};
+pub use oracle::Oracle;
+use oracle::{initial_state, next_state};
 use tokendraw_core::sampling::noise::Noise;
 use tokendraw_core::sampling::{LogprobMode, LogprobRequest, Plan, Sampler, with_simd_level};
 use tokendraw_core::{Error, SimdLevel};
 pub use trials::{check_draw_above_min_p, check_draw_before_penalties};
 
-/// Returns how many draws the oracle could judge.
-pub fn check_random_calls(dice: &mut Dice, sizes: &[usize]) -> usize {
+/// Returns, for each draw, whether the oracle could judge it.
+pub fn check_random_calls(dice: &mut Dice, sizes: &[usize]) -> Vec<bool> {
     let vocab_size = dice.pick(sizes);
     let settings = dice.settings(vocab_size);
     let prompt_len = dice.below(30);
@@ -22,7 +25,7 @@ pub fn check_random_calls(dice: &mut Dice, sizes: &[usize]) -> usize {
         Sampler::new(plan.clone(), dice.below(1 << 50) as u64, &history, None).unwrap();
     // The state at each length of the history, while the oracle can follow it.
     let mut states = vec![Some(initial_state(&settings)); prompt_len + 1];
-    let mut judged = 0;
+    let mut judged = Vec::new();
     for _ in 0..8 {
         let mut state = states[history.len()];
         match dice.below(8) {
@@ -50,12 +53,12 @@ pub fn check_random_calls(dice: &mut Dice, sizes: &[usize]) -> usize {
                 let feedback = oracle.steer(state.unwrap_or([1.0; 2]), vocab_size);
                 let stateless = settings.mirostat == 0 && settings.adaptive_target.is_none();
                 state = state.filter(|_| stateless || !oracle.near);
+                judged.push(state.is_some() && !oracle.near);
                 if let (Some(old), false) = (state, oracle.near) {
                     check_distribution(&sampler, &layout, &oracle);
                     assert_eq!(token, oracle.draw(sampler.seed()), "{settings:?}");
                     let prob = feedback.iter().find(|entry| entry.0 == token).unwrap().1;
                     state = Some(next_state(&settings, old, prob));
-                    judged += 1;
                 }
                 assert_eq!(sampler.sample(layout.input()).unwrap(), token);
                 history.push(token);

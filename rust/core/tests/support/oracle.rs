@@ -221,8 +221,9 @@ impl<'a> Oracle<'a> {
             let close = |pair: &&[(u32, f64)]| {
                 pair[0].1 - pair[1].1 <= NEAR * (self.temperature + pair[0].1.abs())
             };
-            self.near |=
-                self.tokens.windows(2).filter(close).flatten().any(|token| !before.contains(token));
+            let before: std::collections::HashMap<_, _> = before.into_iter().collect();
+            let has_moved = |&(token, logit): &(u32, f64)| before[&token] != logit;
+            self.near |= self.tokens.windows(2).filter(close).flatten().any(has_moved);
         }
     }
 
