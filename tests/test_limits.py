@@ -1,5 +1,7 @@
 """Each stated limit is refused at once, in a process that may take 1 GB."""
 
+import itertools
+import pickle
 import struct
 import sys
 import zlib
@@ -37,6 +39,30 @@ def refusals(path):
     yield lambda: td.Settings(eos_tokens=ids)
     yield lambda: td.Settings(dry_breakers=["x"] * 1025)
     yield lambda: td.Settings(dry_breakers=["x" * 1025])
+    for lists in ("dry_breakers", "banned_sequences"):
+        for value in (
+            [range(2**24)],
+            [itertools.count()],
+            itertools.repeat([1]),
+            [ids[: 2**19]] * 2**19,
+        ):
+            yield lambda lists=lists, value=value: td.Settings(**{lists: value})
+    for name in ("eos_tokens", "stop_tokens", "order", "prompt_counts_for", "temperature"):
+        for value in (range(2**20 + 1), itertools.count()):
+            yield lambda name=name, value=value: td.Settings(**{name: value})
+    yield lambda: td.Settings(logit_bias=zip(itertools.count(), itertools.repeat(1)))
+    for preset, body in (
+        (td.Settings.from_vllm, {"stop_token_ids": range(2**24)}),
+        (td.Settings.from_vllm, {"bad_words": ["a"] * (2**16 + 1)}),
+        (td.Settings.from_vllm, {"bad_words": ["a" * 2**19] * 3}),
+        (td.Settings.from_llamacpp, {"logit_bias": [["a" * 2**19, 1]] * 3}),
+        (td.Settings.from_llamacpp, {"samplers": "k;" * 2**24}),
+        (td.Settings.from_transformers, {"bad_words_ids": [range(2**19)] * 2**19}),
+        (td.Settings.from_transformers, {"sequence_bias": [[range(2**24), 1]]}),
+        (td.Settings.from_transformers, {"suppress_tokens": range(2**24)}),
+        (td.Settings.from_transformers, {"eos_token_id": ids}),
+    ):
+        yield lambda preset=preset, body=body: preset(body)
     yield lambda: td.Vocabulary(range(huge))
     yield lambda: td.Distribution(ids, ids)
     yield lambda: td.Draft(ids[: 2**16 + 1])
@@ -62,6 +88,7 @@ def check_under_a_cap(path):
     for call in refusals(path):
         with pytest.raises(ValueError, match=r"\d"):
             call()
+    td.Settings(logit_bias=dict.fromkeys(range(2**18), 1), banned_sequences=[range(2**10)] * 2**10)
     # The largest sizes cost nothing until they are used.
     td.CandidatePool(2**24, 1024, 1024).insert(5, [1] * 1024)
     td.Drafter(2**24, 2**36).start([1]).finish()
@@ -79,3 +106,11 @@ def test_limits(tmp_path):
         "print('refused')"
     )
     assert run_python(code, OPENBLAS_NUM_THREADS="1") == "refused"
+
+
+def test_stored_settings_open_past_any_newer_limit():
+    state, settings = td.Settings().__getstate__(), td.Settings.__new__(td.Settings)
+    state["fields"]["banned_sequences"] = ((1,) * 2**20, (2,))
+    settings.__setstate__(state)
+    stored = pickle.dumps(settings.replace(temperature=0))
+    assert td.Sampler(pickle.loads(stored)).sample([0, 1, 2]) == 1 and b"_Stored" not in stored

@@ -1,10 +1,13 @@
 """Settings, and the presets' reading of each peer's parameters."""
 
 import dataclasses
+import inspect
 import json
 import pickle
 
+import llama_cpp
 import numpy as np
+import pydantic
 import pytest
 from helpers import inf
 from tokendraw import Settings
@@ -156,6 +159,99 @@ def test_texts_go_through_a_tokenizer(smol):
     ).banned_sequences == (ids("cat"), ids(" cat"))
 
 
+def test_a_bad_word_is_banned_after_a_space_too(smol):
+    bare, spaced = (tuple(smol.tokenizer.encode(text)) for text in ("umbrella", " umbrella"))
+    settings = Settings.from_vllm({"bad_words": ["umbrella"] * 2}, tokenizer=smol.tokenizer)
+    assert len(bare) != len(spaced) and settings.banned_sequences == (bare, spaced)
+
+
+def test_llamacpps_bias_keys_may_all_be_texts(smol):
+    body = {"logit_bias": {"7": 1}, "logit_bias_type": "tokens"}
+    settings = Settings.from_llamacpp(body, tokenizer=smol.tokenizer)
+    assert list(settings.logit_bias) == smol.tokenizer.encode("7") != [7]
+
+
+# The keys that SillyTavern sends to every server, at its defaults.
+TAVERN = {
+    "prompt": "Hi", "max_new_tokens": 300, "max_tokens": 300, "temperature": 0.7, "top_p": 0.5,
+    "typical_p": 1, "typical": 1, "min_p": 0, "repetition_penalty": 1.2, "frequency_penalty": 0,
+    "presence_penalty": 0, "top_k": 40, "skew": 0, "min_tokens": 0, "add_bos_token": True,
+    "smoothing_factor": 0, "smoothing_curve": 1, "dry_allowed_length": 2, "dry_multiplier": 0,
+    "dry_base": 1.75, "dry_sequence_breakers": '["\\n", ":"]', "dry_penalty_last_n": 0,
+    "max_tokens_second": 0, "stopping_strings": [], "stop": [], "truncation_length": 8192,
+    "ban_eos_token": False, "skip_special_tokens": True, "include_reasoning": True, "top_a": 0,
+    "tfs": 1, "mirostat_mode": 0, "mirostat_tau": 5, "mirostat_eta": 0.1, "custom_token_bans": "",
+    "banned_strings": [], "xtc_threshold": 0.1, "xtc_probability": 0, "nsigma": 0, "top_n_sigma": 0,
+    "min_keep": 0, "adaptive_target": -0.01, "adaptive_decay": 0.9, "n": 1, "ignore_eos": False,
+}  # fmt: skip
+# And those that it adds for all but vLLM and its kin.
+TAVERN_ALIASES = {
+    "rep_pen": 1.2, "rep_pen_range": 64, "repetition_penalty_range": 64, "guidance_scale": 1,
+    "negative_prompt": "", "repeat_penalty": 1.2, "repeat_last_n": 64, "n_predict": 300,
+    "num_predict": 300, "num_ctx": 8192, "mirostat": 0, "rep_pen_slope": 1,
+}  # fmt: skip
+
+
+def test_sillytaverns_requests():
+    order = "penalties dry top_n_sigma top_k typ_p top_p min_p xtc temperature adaptive_p"
+    own = {"samplers": order.split(), "logit_bias": [[5, False]], "dry_sequence_breakers": [":"]}
+    for settings in (
+        Settings.from_llamacpp(TAVERN | TAVERN_ALIASES | own),
+        Settings.from_vllm(TAVERN),
+        Settings.from_openai(TAVERN | TAVERN_ALIASES),
+    ):
+        assert (settings.repeat_penalty, settings.top_k, settings.top_p) == (1.2, 40, 0.5)
+
+
+def test_controls_that_are_off_pass():
+    off = {"repetition_detection": {"max_pattern_size": 0}, "thinking_budget_tokens": -1}
+    assert Settings.from_vllm(off) == Settings.from_vllm({})
+
+
+@pytest.mark.parametrize("key", ["to_dict", "model_dump", "__struct_fields__", "items"])
+@pytest.mark.parametrize("value", [1, "text", ["top_k"]])
+def test_a_key_may_have_any_name(key, value):
+    class Body(pydantic.BaseModel, extra="allow"):
+        pass
+
+    class Dotted(dict):
+        __getattr__ = dict.get
+
+    for kind in (Body, Dotted, dict):
+        assert Settings.from_openai(kind(**{key: value, "top_p": 0.5})).top_p == 0.5
+
+
+def is_noticed(preset, base, key):
+    for value in (0.5, 2, [3], [[3]]):
+        try:
+            if preset(base | {key: value}) != preset(base):
+                return True
+        except (ValueError, TypeError):
+            return True
+    return False
+
+
+def test_a_preset_knows_every_sampling_key_of_its_installed_peer():
+    """A key that a new release adds must be read, refused, or listed here as no sampling option."""
+    not_sampling = """
+        max_length max_new_tokens early_stopping max_time stop_strings use_mtp use_cache
+        cache_implementation cache_config max_cache_len length_penalty renormalize_logits
+        num_return_sequences output_attentions output_hidden_states output_scores output_logits
+        return_dict_in_generate pad_token_id bos_token_id decoder_start_token_id is_assistant
+        num_assistant_tokens num_assistant_tokens_schedule assistant_confidence_threshold
+        prompt_lookup_num_tokens max_matching_ngram_size assistant_early_exit assistant_lookbehind
+        target_lookbehind speculation_type compile_config disable_compile continuous_batching_config
+        low_memory prefill_chunk_size transformers_version _from_model_config
+        self prompt suffix max_tokens logprobs echo stop stream seed model stopping_criteria grammar
+    """
+    llama_keys = inspect.signature(llama_cpp.Llama.create_completion).parameters
+    for preset, base, keys in (
+        (Settings.from_transformers, {"do_sample": True}, GenerationConfig().to_dict()),
+        (Settings.from_llamacpp, {}, llama_keys),
+    ):
+        assert {key for key in keys if not is_noticed(preset, base, key)} <= {*not_sampling.split()}
+
+
 def test_transformers():
     assert Settings.from_transformers(GenerationConfig()).temperature == 0
     assert Settings.from_transformers(
@@ -253,6 +349,14 @@ def test_vllm_and_openai():
         ("vllm", {"bad_words": ["cat"]}),
         ("vllm", {"use_beam_search": True}),
         ("vllm", {"top_p": 0}),
+        ("vllm", {"repetition_detection": {"max_pattern_size": 8, "min_count": 3}}),
+        ("vllm", {"thinking_token_budget": 0}),
+        ("openai", {"repetition_detection": {"max_pattern_size": 8, "min_count": 3}}),
+        ("openai", {"repeat_penalty": 1.2, "repetition_penalty": 1.1}),
+        ("llamacpp", {"thinking_budget_tokens": 0}),
+        ("llamacpp", {"reasoning_budget_tokens": 512}),
+        ("llamacpp", {"repetition_penalty": 1.2, "repeat_penalty": 1.1}),
+        ("llamacpp", {"repetition_penalty": 1.2}),
         ("openai", {"temperature": 2.5}),
         ("openai", {"presence_penalty": -3}),
         ("openai", {"logit_bias": {"1": 101}}),

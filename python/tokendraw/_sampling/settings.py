@@ -1,12 +1,12 @@
 """The sampler's settings. The core validates them; this class holds them and keeps them frozen."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from .. import _native
 from .._text.tokenizer import Tokenizer
-from . import presets
+from . import presets, sizes
 
 _PICKLE_VERSION = 1
 DEFAULT_ORDER = (
@@ -37,14 +37,27 @@ class _Bias(Mapping[int, float]):
         return repr(self._biases)
 
 
+class _Stored(tuple[Any, ...]):
+    """A list from a pickle. It was accepted once, so no later limit applies to it."""
+
+
+# The most items in each list, and in each item that is a list too. Any other list holds names.
+_MOST = {
+    "dry_breakers": _native.MAX_BREAKERS,
+    **dict.fromkeys(("banned_sequences", "eos_tokens", "stop_tokens"), sizes.MOST_IDS),
+}
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if hasattr(value, "item") and not sizes.is_listed(value) else value
+
+
 def _frozen(name: str, value: Any) -> Any:
     """Turns arrays and lists into tuples of plain values, and leaves the rest to the core."""
-    is_listed = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
-    if is_listed and getattr(value, "ndim", 1) > 0:
-        if isinstance(value, Sized) and len(value) > _native.MAX_HISTORY:
-            raise ValueError(f"{name} may hold {_native.MAX_HISTORY} items, got {len(value)}")
-        return tuple(_frozen(name, item) for item in value)
-    return value.item() if hasattr(value, "item") else value
+    if isinstance(value, _Stored) or not sizes.is_listed(value):
+        return _plain(value)
+    items = sizes.nested_at_most(name, value, _MOST.get(name, sizes.MOST_NAMES))
+    return tuple(tuple(map(_plain, item)) if type(item) is list else _plain(item) for item in items)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -113,6 +126,7 @@ class Settings:
 
     def __getstate__(self) -> dict[str, Any]:
         fields = {name: getattr(self, name) for name in _DEFAULTS}
+        fields |= {name: tuple(value) for name, value in fields.items() if type(value) is _Stored}
         return {"version": _PICKLE_VERSION, "fields": fields | {"logit_bias": {**self.logit_bias}}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -121,7 +135,12 @@ class Settings:
                 f"the pickled settings have format version {state['version']}, "
                 f"and this tokendraw reads up to {_PICKLE_VERSION}"
             )
-        self.__dict__.update(Settings(**state["fields"]).__dict__)
+        fields: dict[str, Any] = {
+            name: _Stored(value) if name in _MOST and value else value
+            for name, value in state["fields"].items()
+        }
+        fields["logit_bias"] = _Bias(fields.get("logit_bias", {}).items())
+        self.__dict__.update(Settings(**fields).__dict__)
 
     @classmethod
     def from_llamacpp(

@@ -6,7 +6,8 @@ from typing import Any
 
 from ... import _native
 from ..._text.tokenizer import Tokenizer
-from .params import Fields, Params, bias_pairs, clamp, encode, is_id_text, listed
+from .. import sizes
+from .params import Fields, Params, bias_pairs, check_texts, clamp, is_id_text, listed
 
 # For each stage: llama.cpp's letter and names for it, and the fields that turn it off.
 _STAGES: dict[str, tuple[str, Fields]] = {
@@ -30,9 +31,9 @@ _NAMES = {name: stage for stage, (names, _) in _STAGES.items() for name in names
 def _order(params: Params) -> list[str]:
     names = params.take("samplers", "edskypmxt")
     if isinstance(names, str):
-        names = names.split(";") if ";" in names or "_" in names else list(names)
+        names = names.split(";", sizes.MOST_NAMES) if ";" in names or "_" in names else iter(names)
     order = []
-    for name in listed("samplers", names):
+    for name in listed("samplers", names, sizes.MOST_NAMES):
         stage = _NAMES.get(str(name).lower().replace("_", "").replace("-", ""))
         if stage is None or stage in order:
             raise params.cannot(f"{name!r} in samplers", "it comes twice" if stage else "")
@@ -42,13 +43,19 @@ def _order(params: Params) -> list[str]:
 
 def _bias(params: Params, tokenizer: Tokenizer | None) -> list[tuple[Any, Any]]:
     given = params.take("logit_bias", ())
-    pairs = []
-    for key, bias in bias_pairs("logit_bias", given):
-        # Only an object's keys have to spell ids as text. In a pair, "12" is a text.
-        is_text = isinstance(key, str) and not (isinstance(given, Mapping) and is_id_text(key))
-        tokens = encode(params, "logit_bias", tokenizer, key) if is_text else [key]
-        pairs += [(token, -math.inf if bias is False else bias) for token in tokens]
-    return pairs
+    pairs = bias_pairs("logit_bias", given)
+    # Only an object's keys have to spell ids as text. In a pair, "12" is a text.
+    spells_ids = isinstance(given, Mapping) and params.take("logit_bias_type") != "tokens"
+
+    def is_text(key: Any) -> bool:
+        return isinstance(key, str) and not (spells_ids and is_id_text(key))
+
+    check_texts("logit_bias", [key for key, _ in pairs if is_text(key)])
+    return [
+        (token, -math.inf if bias is False else bias)
+        for key, bias in pairs
+        for token in (params.encode("logit_bias", tokenizer, key) if is_text(key) else [key])
+    ]
 
 
 def from_llamacpp(body: Any, tokenizer: Tokenizer | None) -> Fields:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ... import _native
 from ..._text.tokenizer import Tokenizer
-from .params import Fields, Params, clamp, encode, listed, summed_bias
+from .params import Fields, Params, check_texts, clamp, listed, summed_bias
 
 # vLLM's order, and then the stages that it lacks, in case the caller turns them on.
 _ORDER = (
@@ -18,6 +18,7 @@ def _openai_compatible(params: Params) -> Fields:
     number = params.number
     if params.integer("best_of", 1) > params.integer("n", 1):
         raise params.cannot("best_of", "draw several texts with Sampler.fork and rank them")
+    stops = listed("stop_token_ids", params.take("stop_token_ids", ()))
     return {
         "temperature": number("temperature", 1.0, 0, 2),
         "top_p": number("top_p", 1.0, 0, 1),
@@ -29,7 +30,7 @@ def _openai_compatible(params: Params) -> Fields:
         "logit_bias": summed_bias(params.take("logit_bias", ())),
         "min_tokens": params.integer("min_tokens", 0),
         "eos_tokens": () if params.flag("ignore_eos") else None,
-        "stop_tokens": _native.checked_ids("stop_token_ids", params.take("stop_token_ids", ())),
+        "stop_tokens": _native.checked_ids("stop_token_ids", stops),
         "prompt_counts_for": ("repeat",),
         "order": _ORDER,
     }
@@ -56,11 +57,9 @@ def from_vllm(body: Any, tokenizer: Tokenizer | None) -> Fields:
     fields["logit_bias"] = {
         token: clamp(bias, -100, 100) for token, bias in fields["logit_bias"].items()
     }
-    banned = []
-    for word in listed("bad_words", params.take("bad_words", ())):
-        bare, spaced = (
-            encode(params, "bad_words", tokenizer, space + str(word).lstrip())
-            for space in ("", " ")
-        )
-        banned += [bare, spaced] if len(bare) == len(spaced) and bare[:1] != spaced[:1] else [bare]
-    return params.finish(fields | {"banned_sequences": banned})
+    words = [str(word).lstrip() for word in listed("bad_words", params.take("bad_words", ()))]
+    check_texts("bad_words", words)
+    # vLLM drops the form after a space if it has another number of tokens, and so lets it be said.
+    forms = (space + word for word in words for space in ("", " "))
+    banned = dict.fromkeys(tuple(params.encode("bad_words", tokenizer, form)) for form in forms)
+    return params.finish(fields | {"banned_sequences": list(banned)})

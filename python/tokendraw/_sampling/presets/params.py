@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any, cast
 
 from ... import _native
 from ..._text.tokenizer import Tokenizer
-from .refused import ADVICE, NEUTRAL
+from .. import sizes
+from .refused import ADVICE, SYNONYMS, does_nothing
 
 Fields = dict[str, Any]
 
@@ -16,23 +18,36 @@ def _is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
+def _as_mapping(params: Any) -> Any:
+    # The class comes first: a body's own keys may show as attributes, and may have any name.
+    for owner in (type(params), params):
+        if isinstance(names := getattr(owner, "__struct_fields__", None), tuple | list):
+            return {name: getattr(params, name) for name in names}
+        for export in ("to_dict", "model_dump"):
+            if callable(getattr(owner, export, None)):
+                return getattr(owner, export)(*[params] if owner is not params else [])
+        if isinstance(params, Mapping):
+            break
+    return params
+
+
 class Params:
     """A request body whose keys are taken one by one. A null counts as absent."""
 
     def __init__(self, system: str, params: Any) -> None:
-        if hasattr(params, "__struct_fields__"):
-            params = {name: getattr(params, name) for name in params.__struct_fields__}
-        for export in ("to_dict", "model_dump"):
-            params = getattr(params, export)() if hasattr(params, export) else params
+        params = _as_mapping(params)
         if not isinstance(params, Mapping):
             raise TypeError(f"params must be a dict, got {type(params).__name__}")
         self.system = system
         self._left = {key: value for key, value in params.items() if value is not None}
+        self._taken: Fields = {}
 
     def take(self, names: str, default: Any = None) -> Any:
         """The value under the first of several spellings that is present."""
-        found = [self._left.pop(name) for name in names.split() if name in self._left]
-        return found[0] if found else default
+        found = {name: self._left.pop(name) for name in names.split() if name in self._left}
+        value = next(iter(found.values()), default)
+        self._taken |= dict.fromkeys(found, value)
+        return value
 
     def number(
         self, names: str, default: float, low: float = -math.inf, high: float = math.inf
@@ -53,7 +68,7 @@ class Params:
     def flag(self, name: str) -> bool:
         value = self.take(name, False)
         if value not in (True, False):
-            raise TypeError(f"{name} must be true or false, got {value!r}")
+            raise TypeError(f"{name} must be true or false, got {value!r:.60}")
         return bool(value)
 
     def cannot(self, option: str, advice: str = "") -> ValueError:
@@ -61,23 +76,39 @@ class Params:
             f"the {self.system} preset cannot honour {option}{advice and ': '}{advice}"
         )
 
+    def encode(self, option: str, tokenizer: Tokenizer | None, text: str) -> list[int]:
+        if tokenizer is None:
+            raise self.cannot(
+                f"the text {text!r:.60} in {option}", "pass tokenizer=, or give token ids"
+            )
+        return list(tokenizer.encode(text, add_special_tokens=False))
+
     def finish(self, fields: Fields) -> Fields:
         for name, value in self._left.items():
-            plain = value.tolist() if hasattr(value, "tolist") else value
-            if name in NEUTRAL and plain not in NEUTRAL[name]:
+            # Front ends send one setting under every server's name for it.
+            read = [self._taken[other] for other in SYNONYMS.get(name, ()) if other in self._taken]
+            if not does_nothing(name, value) and not (_is_number(value) and value in read):
                 raise self.cannot(f"{name}={value!r}"[:200], ADVICE.get(name, ""))
         return fields
 
 
+def check_texts(option: str, texts: list[str]) -> None:
+    """Refuses too much to tokenise, before any of it is."""
+    for unit, count, most in (
+        ("texts", len(texts), sizes.MOST_TEXTS),
+        ("characters", sum(map(len, texts)), sizes.MOST_CHARACTERS),
+    ):
+        if count > most:
+            raise ValueError(f"{option} may hold {most} {unit}, got {count}")
+
+
 def bias_pairs(name: str, value: Any) -> list[tuple[Any, Any]]:
-    try:
-        if not isinstance(value, str):
-            return [
-                (key, bias)
-                for key, bias in (value.items() if isinstance(value, Mapping) else value)
-            ]
-    except (TypeError, ValueError):
-        pass
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        pairs = sizes.at_most(
+            name, value.items() if isinstance(value, Mapping) else value, sizes.MOST_IDS
+        )
+        with suppress(TypeError, ValueError):
+            return [(key, bias) for key, bias in pairs]
     raise TypeError(f"{name} must map tokens to biases, or be a list of such pairs")
 
 
@@ -100,17 +131,11 @@ def summed_bias(biases: Any) -> dict[int, float]:
     return summed
 
 
-def encode(params: Params, option: str, tokenizer: Tokenizer | None, text: str) -> list[int]:
-    if tokenizer is None:
-        raise params.cannot(f"the text {text!r} in {option}", "pass tokenizer=, or give token ids")
-    return list(tokenizer.encode(text, add_special_tokens=False))
-
-
 def clamp(value: float, low: float = 0.0, high: float = 1.0) -> float:
     return min(max(value, low), high)
 
 
-def listed(name: str, value: Any) -> list[Any]:
+def listed(name: str, value: Any, most: int = sizes.MOST_IDS) -> list[Any]:
     if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
         raise TypeError(f"{name} must be a list, got {type(value).__name__}")
-    return list(value)
+    return sizes.at_most(name, value, most)

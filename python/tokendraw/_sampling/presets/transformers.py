@@ -3,24 +3,37 @@
 import math
 from typing import Any
 
+from ... import _native
+from .. import sizes
 from .params import Fields, Params, bias_pairs, listed
+
+
+def _sequences(name: str, value: Any) -> list[list[Any]]:
+    words = sizes.nested_at_most(name, listed(name, value), sizes.MOST_IDS)
+    return [listed(f"each of {name}", word) for word in words]
+
+
+def _end_tokens(params: Params) -> list[int] | None:
+    ends = params.take("eos_token_id")
+    if ends is None:
+        return None
+    return _native.checked_ids(
+        "eos_token_id", listed("eos_token_id", ends) if sizes.is_listed(ends) else [ends]
+    )
 
 
 def from_transformers(config: Any) -> Fields:
     params = Params("transformers", config)
-    number = params.number
-    ends = params.take("eos_token_id")
-    ends = ends.tolist() if hasattr(ends, "tolist") else ends
-    ends = [ends] if isinstance(ends, int) else ends
-    words = [
-        listed("each of bad_words_ids", word)
-        for word in listed("bad_words_ids", params.take("bad_words_ids", ()))
+    number, ends = params.number, _end_tokens(params)
+    words = _sequences("bad_words_ids", params.take("bad_words_ids", ()))
+    just_ends = {(token,) for token in ends or ()}
+    banned = [
+        word for word in words if tuple(_native.checked_ids("bad_words_ids", word)) not in just_ends
     ]
-    banned = [word for word in words if not (len(word) == 1 and word[0] in (ends or ()))]
     banned += [[token] for token in listed("suppress_tokens", params.take("suppress_tokens", ()))]
-    biases = []
-    for key, bias in bias_pairs("sequence_bias", params.take("sequence_bias", ())):
-        sequence = listed("each key of sequence_bias", key)
+    biases, pairs = [], bias_pairs("sequence_bias", params.take("sequence_bias", ()))
+    keys = _sequences("the keys of sequence_bias", [key for key, _ in pairs])
+    for sequence, (_, bias) in zip(keys, pairs, strict=True):
         if len(sequence) == 1:
             biases.append((sequence[0], bias))
         elif bias == -math.inf:
