@@ -1,6 +1,5 @@
 """Constraints for `generate` and `stream`, on llguidance. They need the extra "grammar"."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from ._engine.constraint import Constraint, ConstraintState
 from ._extras import require
+from ._grammar_limits import check_pattern, checked_schema
 from ._known import known_about
 from .backends._gguf import GgufTokenizer
 from .backends._protocol import Backend
@@ -17,7 +17,7 @@ __all__ = ["json_schema", "regex"]
 
 def json_schema(schema: Mapping[str, Any] | str) -> Constraint:
     """Output that is JSON and fits `schema`. It has one space after each comma and colon."""
-    text = schema if isinstance(schema, str) else json.dumps(schema)
+    text = checked_schema(schema)
     # Free whitespace would let a weak model pad the text without end.
     layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
     matcher = require("llguidance", "grammar").LLMatcher
@@ -26,6 +26,7 @@ def json_schema(schema: Mapping[str, Any] | str) -> Constraint:
 
 def regex(pattern: str) -> Constraint:
     """Output that matches `pattern` as a whole, in the syntax of Rust's regex crate."""
+    check_pattern(pattern)
     return _Grammar(
         "pattern", require("llguidance", "grammar").LLMatcher.grammar_from_regex(pattern)
     )
@@ -52,11 +53,38 @@ class _Grammar:
 def _llguidance_tokenizer(model: Backend, ends: list[int]) -> Any:
     tokenizer: Any = model.tokenizer
     options = {"n_vocab": max(model.vocab_size, len(tokenizer)), "eos_token": ends}
+    # The slices only speed up masks, which this first tokenizer never makes.
     if isinstance(tokenizer, GgufTokenizer):
-        return require("llguidance.llamacpp", "grammar").lltokenizer_from_vocab(
-            tokenizer.vocab, **options
-        )
-    return require("llguidance.hf", "grammar").from_tokenizer(tokenizer, **options)
+        read = require("llguidance.llamacpp", "grammar").lltokenizer_from_vocab
+        first = read(tokenizer.vocab, slices=[], **options)
+    else:
+        first = require("llguidance.hf", "grammar").from_tokenizer(tokenizer, slices=[], **options)
+    library = require("llguidance", "grammar")
+    return library.LLTokenizer(library.TokenizerWrapper(_PlainText(first)), **options)
+
+
+class _PlainText:
+    """An llguidance tokenizer that spells out a special token's text in ordinary tokens.
+
+    A grammar's forced text is tokenised, and would else yield the real end token in its middle.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, inner: Any) -> None:
+        self._inner, self.eos_token_id = inner, inner.eos_token
+        ids = range(inner.vocab_size)
+        self.special_token_ids = [token for token in ids if inner.is_special_token(token)]
+        self.tokens = [inner.decode_bytes([token]) for token in ids]
+
+    def __call__(self, text: bytes) -> list[int]:
+        tokens = []
+        for token in self._inner.tokenize_bytes(text):
+            if self._inner.is_special_token(token):
+                tokens += self._inner.greedy_tokenize(self.tokens[token].decode())
+            else:
+                tokens.append(token)
+        return tokens
 
 
 class _State:

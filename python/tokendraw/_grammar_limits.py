@@ -1,0 +1,134 @@
+"""Limits on schemas and patterns, checked before llguidance sees them.
+
+It recurses once for each level of a schema, through references too, and a stack overflow ends the
+process. Its work also grows as the square of several counts.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+from urllib.parse import unquote
+
+_MOST_CHARACTERS = 2**20
+_MOST_LEVELS = 512
+_MOST_OPERATORS = 2**12
+# For each keyword: the most entries in one place, and in the whole schema.
+_MOST_ENTRIES = {
+    "properties": (2**10, 2**13),
+    "required": (2**10, 2**13),
+    "patternProperties": (32, 128),
+    "anyOf": (2**12, 2**13),
+    "oneOf": (2**12, 2**13),
+    "allOf": (2**10, 2**13),
+}
+_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+
+
+def _check(what: str, count: int, most: int) -> None:
+    if count > most:
+        raise ValueError(f"{what.format(most)}, got {count}")
+
+
+def check_pattern(pattern: str) -> None:
+    if not isinstance(pattern, str):
+        raise TypeError(f"pattern must be a string, got {type(pattern).__name__}")
+    _check("a pattern may hold {} characters", len(pattern), _MOST_CHARACTERS)
+    operators = len(re.findall(r"\(\??|[?*{]", re.sub(r"(?s)\\.", "", pattern)))
+    _check("a pattern may hold {} groups and repeats", operators, _MOST_OPERATORS)
+
+
+def checked_schema(schema: Mapping[str, Any] | str) -> str:
+    """The schema's JSON."""
+    try:
+        text = schema if isinstance(schema, str) else json.dumps(schema)
+        _check("a schema may hold {} characters", len(text), _MOST_CHARACTERS)
+        root = json.loads(text)
+    except RecursionError:
+        raise ValueError(f"a schema may be {_MOST_LEVELS} levels deep, got more") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"the schema is not valid JSON: {error}") from None
+    # Every object and array. A parent comes before its children.
+    nodes = [root]
+    for node in nodes:
+        nodes.extend(_children(node))
+    _check_counts([node for node in nodes if isinstance(node, dict)])
+    _check("a schema may be {} levels deep, following each $ref", _depth(nodes), _MOST_LEVELS)
+    return text
+
+
+def _children(node: Any) -> list[Any]:
+    values = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    return [value for value in values if isinstance(value, dict | list)]
+
+
+def _check_counts(objects: list[dict[str, Any]]) -> None:
+    totals: Counter[str] = Counter()
+    for node in objects:
+        for keyword in node.keys() & _MOST_ENTRIES.keys():
+            if isinstance(entries := node[keyword], dict | list):
+                most, most_in_all = _MOST_ENTRIES[keyword]
+                totals[keyword] += len(entries)
+                _check(f"a schema's {keyword} may hold {{}} entries", len(entries), most)
+                _check(f"a schema may hold {{}} {keyword} in all", totals[keyword], most_in_all)
+        patterns = [node.get("pattern"), node.get("whitespace_pattern")]
+        if isinstance(keyed := node.get("patternProperties"), dict):
+            patterns += keyed
+        for pattern in patterns:
+            if isinstance(pattern, str):
+                check_pattern(pattern)
+
+
+def _target(root: Any, reference: str) -> Any:
+    """What a JSON pointer names. None for an anchor or an address, which could be any node."""
+    if reference != "#" and not reference.startswith("#/"):
+        return None
+    with suppress(LookupError, TypeError, ValueError):
+        for step in unquote(reference).split("/")[1:]:
+            key = step.replace("~1", "/").replace("~0", "~")
+            root = root[int(key) if isinstance(root, list) else key]
+        return root if isinstance(root, dict | list) else []
+    return None
+
+
+def _names(node: Any, keywords: Iterable[str]) -> list[str]:
+    values = map(node.get, keywords) if isinstance(node, dict) else ()
+    return [value for value in values if isinstance(value, str)]
+
+
+def _depth(nodes: list[Any]) -> int:
+    """A bound on the longest way down that enters no reference's target twice.
+
+    It is exact where nothing is recursive. Among the targets that lead into a cycle such a way
+    might enter every one, so their heights add up.
+    """
+    root = nodes[0]
+    # A pointer is relative to the nearest id, which only llguidance resolves.
+    is_draft_4 = any("draft-04" in name for node in nodes for name in _names(node, ["$schema"]))
+    has_ids = any(_names(node, ("$id", "id") if is_draft_4 else ("$id",)) for node in nodes[1:])
+    heights: dict[int, int] = {}
+    below: dict[int, list[int]] = {}
+    targets, unknown = {id(root)}, []
+    for node in reversed(nodes):
+        below[id(node)] = edges = [id(child) for child in _children(node)]
+        heights[id(node)] = 1 + max(map(heights.__getitem__, edges), default=0)
+        for reference in _names(node, _REFERENCES):
+            if has_ids or (target := _target(root, reference)) is None:
+                unknown.append(reference)
+                edges.append(id(node))
+            elif target:
+                targets.add(id(target))
+                edges.append(id(target))
+    order = TopologicalSorter(below)
+    with suppress(CycleError):
+        order.prepare()
+    depths: dict[int, int] = {}
+    while ready := order.get_ready():
+        depths |= {key: 1 + max(map(depths.__getitem__, below[key]), default=0) for key in ready}
+        order.done(*ready)
+    in_cycles = sum(heights[target] for target in targets - depths.keys())
+    anywhere = len(unknown if has_ids else set(unknown)) * heights[id(root)]
+    return max(depths.values(), default=0) + in_cycles + anywhere
