@@ -115,6 +115,36 @@ def test_pickled_values_version_1():
     assert {td.generate, td.score, td.load, td.Stream, td.Vocabulary} < set(values["names"])
 
 
+def test_sampler_and_values_version_2():
+    sampler = pickle.loads((FIXTURES / "sampler-v2.pickle").read_bytes())
+    values = pickle.loads((FIXTURES / "values-v2.pickle").read_bytes())
+    vocabulary, verified = values["vocabulary"], values["verified"]
+    assert list(map(vocabulary.token_bytes, range(5))) == [b"a", b"b", b"aba", b"ba", b"c"]
+    assert (verified.tokens, verified.path, verified.logprobs[1].top_tokens) == ([1, 1], [0], [1])
+    fresh = td.Sampler(sampler.settings, 7, sampler.history, vocabulary)
+    for _ in range(200):
+        assert sampler.process(np.zeros(5)).tolist() == fresh.process(np.zeros(5)).tolist()
+        assert sampler.sample(np.zeros(5)) == fresh.sample(np.zeros(5))
+
+
+def test_pickled_processors_version_1():
+    import torch
+
+    saved = pickle.loads((FIXTURES / "processors-v1.pickle").read_bytes())
+    row, text = np.cos(np.arange(50, dtype=np.float32)), saved["text"]
+    fresh = td.Sampler(td.Settings(mirostat=2, frequency_penalty=0.5), 3, [1, 2])
+    assert text[2:] == [fresh.sample(row) for _ in range(4)]
+    # The second call passes over a draw.
+    for tokens in (text, [*text, 49]):
+        fresh.accept(tokens[fresh.position :])
+        expected = fresh.fork().sample(row)
+        assert saved["llamacpp"](np.array(tokens, np.intc), row).argmax() == expected
+        assert (
+            saved["transformers"](torch.tensor([tokens]), torch.tensor(row)[None]).argmax()
+            == expected
+        )
+
+
 def test_damaged_sampler_state_is_refused():
     restore, (settings, state) = td.Sampler(td.Settings(), 1, [1, 2]).__reduce__()
     for damaged in (state[:-1], state[:20] + b"\7" + state[21:], b""):

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import llama_cpp
 import numpy as np
 import pytest
+import tiny_models
 import tokendraw as td
 import torch
 import transformers
@@ -144,6 +145,41 @@ def test_the_processor_follows_beams(tiny):
     )
 
 
+def test_a_processor_starts_afresh_on_a_prompt_that_extends_the_last():
+    settings, logits = td.Settings(frequency_penalty=1), torch.zeros(1, 9)
+    for added in ([5, 6], [3, 3, 5, 6], [3] * 9):
+        used = LogitsProcessor(settings)
+        for count in range(6):
+            row = used(torch.tensor([[1, 2] + [3] * count]), logits)
+        assert row[0, 3] == -5
+        assert not used(torch.tensor([[1, 2, *added]]), logits).any()
+
+
+@pytest.mark.parametrize("steering", [{"mirostat": 2, "mirostat_eta": 1}, {"adaptive_target": 0.2}])
+def test_an_assistant_changes_no_text_of_a_processor_with_state(steering):
+    model, assistant = tiny_models.build("llama"), tiny_models.build("llama")
+    with torch.no_grad():
+        assistant.lm_head.weight.add_(0.1 * torch.randn_like(assistant.lm_head.weight))
+    assistant.generation_config.assistant_confidence_threshold = 0
+    assistant.generation_config.num_assistant_tokens = 4
+    settings = td.Settings(logit_bias={2: -100}, mirostat_tau=2, **steering)
+    plain, *assisted = (
+        model.generate(
+            torch.tensor(PROMPTS[:1]),
+            max_new_tokens=40,
+            logits_processor=[LogitsProcessor(settings, 3)],
+            **options,
+        ).tolist()
+        for options in (
+            {},
+            {"assistant_model": assistant},
+            {"assistant_model": assistant, "do_sample": True},
+            {"prompt_lookup_num_tokens": 3},
+        )
+    )
+    assert assisted == [plain] * 3
+
+
 def llama_tokens(llama, prompt, count, **options):
     llama.reset()
     return [
@@ -161,6 +197,23 @@ def test_the_llamacpp_processor(gguf, gguf_path):
             llama_tokens(llama, prompt, 20, logits_processor=processors)
             == td.generate(gguf, prompt, DRY, 5, 20).tokens
         )
+
+
+@pytest.mark.parametrize("draw", [True, False])
+def test_the_llamacpp_processor_beside_llamas_own_grammar(draw, gguf_path):
+    llama = llama_cpp.Llama(str(gguf_path), verbose=False)
+    grammar = llama_cpp.LlamaGrammar.from_string("root ::= [78]{12}", verbose=False)
+    (seven,) = llama.tokenize(b"7", add_bos=False)
+    settings = td.Settings(top_k=2, banned_sequences=[[seven]])
+    ours = llama_cpp.LogitsProcessorList([llamacpp.LogitsProcessor(settings, 1, draw=draw)])
+    result = llama("Hi", max_tokens=20, grammar=grammar, logits_processor=ours)
+    assert result["choices"][0]["text"] == "8" * 12
+
+
+def test_a_llamas_vocabulary_holds_its_long_tokens(gguf, gguf_path):
+    vocabulary = llamacpp.vocabulary(llama_cpp.Llama(str(gguf_path), verbose=False))
+    pieces = [vocabulary.token_bytes(token) for token in range(len(vocabulary))]
+    assert max(map(len, pieces)) > 32 and pieces == gguf.tokenizer.token_bytes()
 
 
 def test_the_llamacpp_draft_model(gguf, gguf_path):

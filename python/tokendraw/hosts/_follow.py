@@ -13,6 +13,10 @@ Ids = NDArray[np.integer]
 class SamplerFollower:
     """Keeps a sampler at the end of one row's text."""
 
+    # The sampler as it was after a draw that the host then passed over, to look further along a
+    # draft. The host comes back to it. Older pickles lack this attribute.
+    _passed_over: Sampler | None = None
+
     def __init__(
         self,
         settings: Settings,
@@ -28,34 +32,54 @@ class SamplerFollower:
         self._seen: Ids = np.zeros(0, np.int64)
         self._drawn: int | None = None
 
-    def _follow(self, tokens: Ids) -> Sampler:
+    def follow(self, tokens: Ids) -> Sampler:
         common = min(len(tokens), len(self._seen))
         differences = np.flatnonzero(tokens[:common] != self._seen[:common])
         shared = int(differences[0]) if len(differences) else common
-        # Within a request the text grows by one token a call, or changes after the prompt.
+        # Within a request a text grows by one token a call, perhaps as another beam's. Or it goes
+        # back along a draft, and takes at most one new token there. All else is a new prompt.
         goes_on = (
             self._prompt_length <= shared
-            and self._prompt_length < len(tokens) <= len(self._seen) + 1
+            and self._prompt_length < len(tokens)
+            and (len(tokens) == len(self._seen) + 1 or len(tokens) <= shared + 1)
         )
         if self._sampler is None or not goes_on:
             settings, seed, vocabulary, stream = self._arguments
             self._sampler = Sampler(settings, seed, tokens, vocabulary).fork(stream)
-            self._prompt_length = len(tokens)
+            self._prompt_length, self._passed_over = len(tokens), None
         elif not (shared == len(self._seen) == len(tokens) - 1 and tokens[-1] == self._drawn):
-            self._sampler.rewind(self._sampler.position - shared)
-            self._sampler.accept(tokens[shared:])
+            self._sampler = self._moved(self._sampler, tokens, shared)
         self._seen, self._drawn = tokens.copy(), None
         return self._sampler
 
-    def process(self, tokens: Ids, logits: object, draw: bool) -> NDArray[np.float32]:
+    def _moved(self, sampler: Sampler, tokens: Ids, shared: int) -> Sampler:
+        """Only a draw moves mirostat's state, so one that the host returns to must not be lost."""
+        earlier = self._passed_over
+        if earlier is not None and len(tokens) <= earlier.position:
+            self._passed_over = None
+            if np.array_equal(tokens, earlier.history):
+                return earlier
+        if (
+            self._passed_over is None
+            and self._drawn is not None
+            and shared == len(self._seen) < len(tokens)
+        ):
+            self._passed_over = sampler.fork()
+        sampler.rewind(sampler.position - shared)
+        sampler.accept(tokens[shared:])
+        return sampler
+
+    def row(self, sampler: Sampler, logits: object, draw: bool) -> NDArray[np.float32]:
         """The processed row. If we draw, as a final draw with state must, one token is left."""
-        sampler = self._follow(tokens)
         if not (draw or sampler.settings.mirostat or sampler.settings.adaptive_target is not None):
             return sampler.process(logits)
         self._drawn = sampler.sample(logits)
         row = np.full(len(logits), -np.inf, np.float32)  # type: ignore[arg-type]
         row[self._drawn] = 0.0
         return row
+
+    def process(self, tokens: Ids, logits: object, draw: bool) -> NDArray[np.float32]:
+        return self.row(self.follow(tokens), logits, draw)
 
 
 class DraftFollower:

@@ -1,5 +1,7 @@
 """For `llama_cpp.Llama`: a logits processor and a draft model."""
 
+import ctypes
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,22 +16,63 @@ from ._follow import DraftFollower, SamplerFollower
 
 __all__ = ["DraftModel", "LogitsProcessor", "vocabulary"]
 
+_api = require("llama_cpp", "llamacpp")
 if TYPE_CHECKING:
     _LlamaDraftModel = object
 else:
     _LlamaDraftModel = require("llama_cpp.llama_speculative", "llamacpp").LlamaDraftModel
 
 
+# Tokens this far below the others have no weight at any sane temperature, and float32 still tells
+# their logits apart.
+_TIER = 1e4
+
+
+class _Tokenizer:
+    """A `Llama`'s tokenizer. Its own `detokenize` loses every token of more than 32 bytes."""
+
+    def __init__(self, llama: Any) -> None:
+        self._llama = llama
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> Any:
+        return self._llama.tokenize(text.encode(), add_bos=add_special_tokens)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return b"".join(map(self._piece, tokens)).decode(errors="replace")
+
+    def token_bytes(self) -> list[bytes]:
+        return [self._piece(token) for token in range(self._llama.n_vocab())]
+
+    def _piece(self, token: int) -> bytes:
+        vocab = _api.llama_model_get_vocab(self._llama.model)
+        # Given no room, it says how much it needs.
+        buffer = ctypes.create_string_buffer(
+            -_api.llama_token_to_piece(vocab, token, None, 0, 0, True)
+        )
+        _api.llama_token_to_piece(vocab, token, buffer, len(buffer), 0, True)
+        return buffer.raw
+
+
 def vocabulary(llama: Any) -> Vocabulary:
     """The vocabulary of a `Llama`, for DRY's text breakers. Make it once."""
-    pieces = [llama.detokenize([token], special=True) for token in range(llama.n_vocab())]
-    return Vocabulary(pieces, lambda text: llama.tokenize(text.encode(), add_bos=False))
+    return Vocabulary.from_tokenizer(_Tokenizer(llama))
+
+
+def _in_tiers(best: NDArray[np.float32], *others: NDArray[np.float32]) -> NDArray[np.float32]:
+    """`best`, with the tokens that it lacks taken from each of the others in turn, far below."""
+    row = best
+    for other in others:
+        floor = row[row > -np.inf].min() - _TIER
+        with np.errstate(over="ignore"):
+            row = np.where(row > -np.inf, row, other - other.max() + floor)
+    return row
 
 
 class LogitsProcessor:
     """Runs our whole chain and draws, so that `Llama`'s own sampler has one token to choose from.
 
     With `draw=False` it leaves the draw to `Llama`, whose own settings then apply after ours.
+    Tokens that we remove keep a logit far below the rest, in case its grammar allows no other.
     """
 
     def __init__(
@@ -45,7 +88,12 @@ class LogitsProcessor:
     def __call__(
         self, input_ids: NDArray[np.intc], scores: NDArray[np.float32]
     ) -> NDArray[np.float32]:
-        return self._follower.process(input_ids, scores, self._draw)
+        # llama.cpp aborts if its grammar, which runs after us, is left with no token.
+        sampler, scores = self._follower.follow(input_ids), np.ascontiguousarray(scores)
+        survivors, adjusted = sampler.process(scores), sampler.adjusted_ids()
+        rest = scores.copy()
+        rest[adjusted[adjusted < len(rest)]] -= _TIER
+        return _in_tiers(self._follower.row(sampler, scores, self._draw), survivors, rest)
 
 
 class DraftModel(_LlamaDraftModel):

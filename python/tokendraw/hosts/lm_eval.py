@@ -8,6 +8,7 @@ from ..backends import from_transformers
 
 __all__ = ["TokendrawLM"]
 
+_torch = require("torch", "lm-eval")
 if TYPE_CHECKING:
     _HFLM = Any
 else:
@@ -22,6 +23,13 @@ class TokendrawLM(_HFLM):  # type: ignore[misc]
 
     def __init__(self, *arguments: Any, batch_tokens: int = BATCH_TOKENS, **options: Any) -> None:
         super().__init__(*arguments, **options)
+        if self.backend != "causal":
+            raise ValueError(f"TokendrawLM cannot honour backend={self.backend!r}: use HFLM")
+        if self.softmax_dtype not in (None, _torch.float32, _torch.float64):
+            raise ValueError(
+                f"TokendrawLM cannot honour softmax_dtype={self.softmax_dtype}: "
+                "its softmax has at least the precision of float32"
+            )
         self._runtime = from_transformers(self.model, self.tokenizer)
         self._batch_tokens = batch_tokens
         self._runtime.context_length = self.max_length
@@ -42,7 +50,9 @@ class TokendrawLM(_HFLM):  # type: ignore[misc]
                 bar.total = total
                 bar.update(fed - bar.n)
 
-            results = score_ids(self._runtime, pairs, self._batch_tokens, progress)
+            dtype = self.mixed_precision_dtype
+            with _torch.autocast(self.device.type, dtype, enabled=dtype is not None):
+                results = score_ids(self._runtime, pairs, self._batch_tokens, progress)
         for (texts, _, _), result in zip(requests, results, strict=True):
             if texts is not None:
                 self.cache_hook.add_partial("loglikelihood", texts, result)
