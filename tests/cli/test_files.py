@@ -5,7 +5,7 @@ import io
 import json
 
 import pytest
-from tokendraw._cli.readers.logs import read_log
+from tokendraw._cli.readers.logs import read_chats, read_log
 from tokendraw._cli.readers.tasks import read_tasks
 
 ROWS = [
@@ -29,6 +29,18 @@ QUESTION = [
 ENDINGS = ["runs.", "sits.", "5", "flies."]
 STORY = [([("Pets: A dog barks. It", " " + ending) for ending in ENDINGS], 1)]
 LINES = "\n".join(["Pets: A dog barks. It", "1", *ENDINGS]) + "\n"
+
+EXAM = [
+    ['Which holds?\n1\n{"a": 1}; or, "b"', "1, 2", "None", "3", "x_y", "C"],
+    ["Ice is _.", "steam", "water", "rock", "air", "B"],
+]
+LETTERED = [
+    (
+        [(f"{q}\nA. {a}\nB. {b}\nC. {c}\nD. {d}\nAnswer:", " " + x) for x in "ABCD"],
+        "ABCD".index(key),
+    )
+    for q, a, b, c, d, key in EXAM
+]
 
 
 def table(rows, delimiter=",", **options):
@@ -61,6 +73,9 @@ LAYOUTS = [
         BLANKS,
     ),
     ("sep=;\n" + table(ROWS, ";"), BLANKS),
+    *((table(EXAM[1:] * 2, delimiter), LETTERED[1:] * 2) for delimiter in ",;\t|"),
+    (table([["", "Question", *"ABCD", "Answer", "Subject"], [0, *EXAM[1], "ice"]]), LETTERED[1:]),
+    (jsonl({"goal": "What is ice?", "sol1": "steam", "sol2": "water", "label": 1}), QUESTION),
     ("".join("\t".join(map(str, row)) + "\n" for row in ROWS), BLANKS),
     (jsonl(*(dict(zip(HEADER, map(str, row), strict=True)) for row in ROWS)), BLANKS),
     (
@@ -173,12 +188,59 @@ def test_every_layout_however_it_is_saved(text, expected, save, tmp_path):
         (LINES.replace("\n1\n", "\n4\n"), "line 2: the answer must be from 0 to 3"),
         (table(ROWS).encode("cp1252"), "line 2: this is not UTF-8"),
         ("\n", "no tasks"),
+        (table([*EXAM, [*EXAM[1][:5], "E"]]), "line 5: the answer must be one of"),
+        (table([[*EXAM[1][:5], "E"], *EXAM]), "line 1: expected a question, four options"),
+        (table([*EXAM, EXAM[1][1:]]), "line 5: expected a question, four options"),
+        (table(EXAM) + 'Why,"a,b,c,d,A\n', "line 5: the quotes do not match"),
+        (jsonl({"goal": "Q", "sol1": "a", "sol2": "b", "label": -1}), "line 1: the answer must be"),
+        (jsonl({"query": "Q", "choices": ["a"] * 1025}), "line 1: choices may hold 1024"),
+        ("a\n\N{LATIN CAPITAL LETTER C WITH DOT ABOVE}\nb".encode("utf-16")[:-1], "line 3: "),
     ],
 )
 def test_a_broken_task_is_named_by_its_line(content, message, tmp_path):
     (tmp_path / "tasks").write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(ValueError, match=message):
         read_tasks(tmp_path / "tasks", print)
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_question_may_span_lines_that_look_like_other_layouts(delimiter, tmp_path):
+    (tmp_path / "tasks").write_text(table(EXAM, delimiter))
+    tasks = read_tasks(tmp_path / "tasks", print)
+    assert [(task.pairs, task.answer) for task in tasks] == LETTERED
+    assert [task.line for task in tasks] == [1, 4]
+
+
+def test_long_runs_of_one_character_are_read(tmp_path):
+    """A pattern that went back over them would take hours."""
+    record = {"ctx": "[a] b " + "[" * 10**6, "endings": ["c", "d"], "label": 0}
+    (tmp_path / "tasks").write_bytes(b"\r" * 10**6 + jsonl(record).encode())
+    (task,) = read_tasks(tmp_path / "tasks", print)
+    assert (task.line, task.pairs[0][0]) == (10**6 + 1, " b " + "[" * 10**6)
+
+
+def test_sharegpt_and_calls_of_tools(tmp_path):
+    turns = [("system", "s"), ("human", "a"), ("gpt", "b")]
+    shared = [{"from": role, "value": text} for role, text in turns]
+    call = {"name": "f", "arguments": '{"x": 1}'}
+    replies = [
+        {"content": None, "tool_calls": [{"type": "function", "function": call}]},
+        {"function_call": call | {"arguments": {"x": 1}}},
+        {"content": [{"type": "tool_use", "name": "f", "input": {"x": 1}}]},
+        {"content": "So.", "tool_calls": [call, call]},
+    ]
+    records = [
+        {"conversations": shared},
+        {"conversations": shared[:2]},
+        {"messages": [{"role": "assistant"} | reply for reply in replies]},
+    ]
+    (tmp_path / "log").write_text(json.dumps(records, indent=1))
+    text = '{"name": "f", "arguments": {"x": 1}}'
+    assert read_chats(tmp_path / "log") == [
+        (["s", "a", "b"], [2]),
+        (["s", "a"], []),
+        ([text, text, text, f"So.\n{text}\n{text}"], [0, 1, 2, 3]),
+    ]
 
 
 @pytest.mark.parametrize("save", list(SAVES)[:-1])

@@ -1,4 +1,4 @@
-"""Score a model on WinoGrande, HellaSwag or other multiple-choice tasks."""
+"""Score a model on WinoGrande, HellaSwag, MMLU or other multiple-choice tasks."""
 
 import argparse
 import json
@@ -6,6 +6,7 @@ import math
 import os
 import random
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -55,13 +56,15 @@ def _choose(tasks: list[Task], arguments: argparse.Namespace) -> list[Task]:
 
 
 def _tokenise(model: Backend, task: Task, path: Path) -> list[IdPair]:
-    pairs = [tokenise_pair(model, "a pair", pair) for pair in task.pairs]
-    longest = max(len(context) + len(continuation) for context, continuation in pairs)
-    if model.context_length is not None and longest > model.context_length + 1:
-        raise ValueError(
-            f"{path}, line {task.line}: the task has {longest} tokens, "
-            f"and the model's context holds {model.context_length}"
-        )
+    pairs = []
+    for texts in task.pairs:
+        pairs.append(tokenise_pair(model, "a pair", texts))
+        length = sum(map(len, pairs[-1]))
+        if model.context_length is not None and length > model.context_length + 1:
+            raise ValueError(
+                f"{path}, line {task.line}: the task has {length} tokens, "
+                f"and the model's context holds {model.context_length}"
+            )
     return pairs
 
 
@@ -84,10 +87,10 @@ def _best(scores: list[float]) -> int:
     return scores.index(max(scores))
 
 
-def _summary(name: str, hits: list[bool]) -> str:
-    share = sum(hits) / len(hits)
-    error = math.sqrt(share * (1 - share) / max(len(hits) - 1, 1))
-    return f"{name}: {share:.4f} +/- {error:.4f} ({sum(hits)} of {len(hits)})"
+def _summary(name: str, hits: Counter[bool]) -> str:
+    share = hits[True] / hits.total()
+    error = math.sqrt(share * (1 - share) / max(hits.total() - 1, 1))
+    return f"{name}: {share:.4f} +/- {error:.4f} ({hits[True]} of {hits.total()})"
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -98,7 +101,7 @@ def run(arguments: argparse.Namespace) -> None:
     options.check_output(arguments.output, arguments.file)
     model = options.open_model(arguments, arguments.model)
     tokenised = [_tokenise(model, task, arguments.file) for task in tasks]
-    hits: dict[str, list[bool]] = {"accuracy": [], "length-normalised accuracy": []}
+    hits = {name: Counter[bool]() for name in ("accuracy", "length-normalised accuracy")}
     with (
         open(arguments.output or os.devnull, "w", encoding="utf-8") as output,
         options.progress_bar(len(tasks), "task") as bar,
@@ -120,12 +123,10 @@ def run(arguments: argparse.Namespace) -> None:
                 )
             for name, key in zip(hits, ("prediction", "normalised_prediction"), strict=True):
                 if task.answer is not None and key in record:
-                    hits[name].append(record[key] == task.answer)
+                    hits[name][record[key] == task.answer] += 1
             print(json.dumps(record), file=output, flush=True)
-            if hits["accuracy"]:
-                bar.set_postfix_str(
-                    f"accuracy {sum(hits['accuracy']) / len(hits['accuracy']):.4f}", refresh=False
-                )
+            if plain := hits["accuracy"]:
+                bar.set_postfix_str(f"accuracy {plain[True] / plain.total():.4f}", refresh=False)
     print(
         "\n".join(_summary(name, found) for name, found in hits.items() if found)
         or f"scored {len(tasks)} tasks, which have no answers"

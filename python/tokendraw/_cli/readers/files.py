@@ -1,6 +1,5 @@
 """Reading text and JSON records as people save them, with errors that name the line."""
 
-import codecs
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -9,12 +8,6 @@ from pathlib import Path
 from typing import Any
 
 Note = Callable[[str], object]
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 
 
@@ -32,20 +25,20 @@ def naming(path: Path) -> Iterator[None]:
 
 
 def read_text(path: Path) -> str:
-    """Reads UTF-8, or UTF-16 or UTF-32 with a byte-order mark, and gives \\n for line ends."""
+    """Reads UTF-8, UTF-16 or UTF-32, and gives \\n for line ends."""
     data = path.read_bytes()
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    encoding = json.detect_encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
+        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
         raise LineError(line, "this is not UTF-8 text: save the file as UTF-8") from None
     if "\0" in text:
         raise LineError(
             text.count("\n", 0, text.index("\0")) + 1,
             "this is not UTF-8 text: save the file as UTF-8",
         )
-    return re.sub("\r+\n|\r", "\n", text).removesuffix("\x1a")
+    return re.sub("(?<!\r)\r++\n", "\n", text).replace("\r", "\n").removesuffix("\x1a")
 
 
 def json_records(text: str, first_line: int = 1) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..files import Note, json_records, naming, read_text
 from .lines import is_line_layout, line_tasks
+from .mmlu import question_rows, question_tasks
 from .records import record_task
 from .table import table_tasks
 from .task import MOST_TITLE_LINES, Task
@@ -32,7 +33,9 @@ def read_tasks(path: Path, note: Note) -> list[Task]:
             ),
             None,
         )
-        if start is not None:
+        if rows := question_rows(text):
+            tasks = list(question_tasks(rows, skip))
+        elif start is not None:
             for title in lines[:start]:
                 skip(*title)
             first = lines[start][0]

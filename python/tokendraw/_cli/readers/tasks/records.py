@@ -13,7 +13,9 @@ def _first(record: dict[str, Any], names: str) -> Any:
 
 def _without_markup(text: str) -> str:
     """HellaSwag's WikiHow half has tags such as [title], which it is the custom to drop."""
-    return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
+    text = text.strip().replace(" [title]", ". ")
+    # Matching an unclosed tag too, and putting it back, keeps this linear.
+    return re.sub(r"\[[^]\n]*\]|(\[.*)", r"\1", text).replace("  ", " ")
 
 
 def _hellaswag(line: int, record: dict[str, Any]) -> Task:
@@ -72,6 +74,13 @@ def _question(line: int, record: dict[str, Any]) -> Task:
     )
 
 
+def _piqa(line: int, record: dict[str, Any]) -> Task:
+    solutions = texts(line, "sol1 and sol2", [record.get("sol1"), record.get("sol2")])
+    answer = answer_index(line, _first(record, "label gold answer"), 2, first=0)
+    goal = filled(line, "goal", record["goal"])
+    return choice_task(line, f"Question: {goal}\nAnswer:", solutions, answer)
+
+
 def _pairs(line: int, record: dict[str, Any]) -> Task:
     pairs, answer = record["pairs"], _first(record, "gold answer label")
     if not (
@@ -110,11 +119,12 @@ def record_task(line: int, record: dict[str, Any]) -> Task:
         ("query", _question),
         ("question", _question),
         ("pairs", _pairs),
+        ("goal", _piqa),
     ):
         if key in record:
             return read(line, record)
     raise LineError(
         line,
         f'no known layout has the keys {list(record)}: expected "sentence", "context_options", '
-        '"endings", "query", "question" or "pairs"',
+        '"endings", "query", "question", "goal" or "pairs"',
     )

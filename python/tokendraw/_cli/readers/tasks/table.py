@@ -1,44 +1,22 @@
 """WinoGrande as a table. With no header the columns are llama.cpp's: an index, which may be left
 out, the sentence, two options and the answer."""
 
-import csv
-import io
 import re
 from collections.abc import Iterator
 
 from ..files import LineError
+from .cells import (
+    DELIMITERS,
+    Row,
+    declared_delimiter,
+    filled_span,
+    header_columns,
+    quoted_rows,
+    tab_rows,
+)
 from .task import BLANK, MOST_TITLE_LINES, Skip, Task, blank_task
 
-Row = tuple[int, list[str]]
 _COLUMNS = ("sentence|text", "(option|choice)(1|a)", "(option|choice)(2|b)", "answer|label")
-
-
-def _rows(text: str, delimiter: str) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = 1
-    try:
-        for cells in reader:
-            yield line, [cell.strip() for cell in cells]
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise LineError(
-            line, f'the quotes do not match ({error}): inside a quoted cell, write " as ""'
-        ) from None
-
-
-def _tab_rows(text: str) -> Iterator[Row]:
-    """Tab-separated files are often written with no quoting, so a quote may be just a quote."""
-    for line, row in enumerate(text.split("\n"), 1):
-        cells = [cell.strip() for cell in row.split("\t")]
-        yield (
-            line,
-            [
-                cell[1:-1].replace('""', '"').strip()
-                if re.fullmatch('"([^"]|"")*"', cell)
-                else cell
-                for cell in cells
-            ],
-        )
 
 
 def _delimiter(text: str) -> str:
@@ -51,26 +29,12 @@ def _delimiter(text: str) -> str:
             (len(cells) >= 4) + (len(cells) >= 4 and len(cells[-1].strip()) <= 8) for cells in rows
         )
 
-    return max(",;\t|", key=fit)
-
-
-def _header_columns(cells: list[str]) -> list[int] | None:
-    names = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
-    found = [
-        [place for place, name in enumerate(names) if re.fullmatch(column, name)]
-        for column in _COLUMNS
-    ]
-    return [places[0] for places in found] if all(len(places) == 1 for places in found) else None
-
-
-def _used(cells: list[str]) -> range:
-    places = [place for place, cell in enumerate(cells) if cell]
-    return range(places[0], places[-1] + 1)
+    return max(DELIMITERS, key=fit)
 
 
 def _is_title(cells: list[str]) -> bool:
     """Nothing about it says task: no blank, no index in front and no answer at the end."""
-    used = _used(cells)
+    used = filled_span(cells)
     ends_like_a_task = len(used) >= 3 and (
         cells[used[0]].isdecimal() or re.fullmatch(r"\w", cells[used[-1]])
     )
@@ -78,17 +42,15 @@ def _is_title(cells: list[str]) -> bool:
 
 
 def table_tasks(text: str, skip: Skip) -> Iterator[Task]:
-    declared = re.match(r'"?sep=(.)"?\n', text, re.IGNORECASE)
-    text, delimiter = (
-        ("\n" + text[declared.end() :], declared[1]) if declared else (text, _delimiter(text))
-    )
-    rows = _tab_rows(text) if delimiter == "\t" else _rows(text, delimiter)
+    text, declared = declared_delimiter(text)
+    delimiter = declared or _delimiter(text)
+    rows = tab_rows(text) if delimiter == "\t" else quoted_rows(text, delimiter)
     columns: list[int] | None = None
     titles: list[Row] = []
     width = tasks = 0
     for line, cells in (row for row in rows if any(row[1])):
-        if header := _header_columns(cells):
-            columns, width = header, _used(cells).stop
+        if header := header_columns(cells, _COLUMNS):
+            columns, width = header, filled_span(cells).stop
             continue
         if columns is None and _is_title(cells):
             titles.append((line, cells))
@@ -98,15 +60,15 @@ def table_tasks(text: str, skip: Skip) -> Iterator[Task]:
                 )
             continue
         if columns is None:
-            used = _used(cells)
+            used = filled_span(cells)
             first = used.start + (len(used) >= 5 or cells[used.start].isdecimal())
             columns, width = list(range(first, first + 4)), first + 4
-        if _used(cells).stop > width or len(cells) <= max(columns):
+        if filled_span(cells).stop > width or len(cells) <= max(columns):
             hint = f": quote a cell that holds {delimiter!r}" if len(cells) > width else ""
             raise LineError(
                 line,
                 f"expected {width} cells, with a sentence, two options and the answer, "
-                f"got {_used(cells).stop}{hint}",
+                f"got {filled_span(cells).stop}{hint}",
             )
         sentence, *options, answer = (cells[column] for column in columns)
         yield blank_task(line, sentence, list(options), answer)

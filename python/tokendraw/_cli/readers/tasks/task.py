@@ -8,6 +8,8 @@ from typing import Any
 from ..files import LineError, text_field
 
 MOST_TITLE_LINES = 5
+# Each option repeats the context, so a small file could else be a great deal of text.
+MOST_OPTIONS = 1024
 BLANK = re.compile(r"(?<![^\W_])_+(?![^\W_])")
 Skip = Callable[[int, str], None]
 
@@ -31,6 +33,8 @@ def filled(line: int, name: str, value: Any) -> str:
 def texts(line: int, name: str, values: Any) -> list[str]:
     if not isinstance(values, list) or len(values) < 2:
         raise LineError(line, f"{name} must be a list of two or more, got {values!r:.60}")
+    if len(values) > MOST_OPTIONS:
+        raise LineError(line, f"{name} may hold {MOST_OPTIONS} options, got {len(values)}")
     numbers = (int, float)
     return [
         filled(line, f"one of {name}", str(value) if type(value) in numbers else value)
