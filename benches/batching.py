@@ -152,9 +152,7 @@ def prefixes(model, arguments):
         new -= earlier.stats.prompt_tokens + earlier.stats.tokens - 1 if earlier else 0
         results.append(result)
     total = sum(result.stats.prompt_tokens for result in results)
-    print(
-        f"two chats of five turns: {total} prompt tokens, {new} new to their chat, {fed(results)} fed"
-    )
+    print(f"two chats of five turns: {total} prompt tokens, {new} new, {fed(results)} fed")
     prompt = sixteen_chats(model, arguments.data)[0]
     results = td.Engine(model).generate([prompt] * 8, td.Settings(**SAMPLED), 0, 8)
     print(f"8 samples of a prompt of {len(prompt)} tokens: {fed(results)} fed")

@@ -35,7 +35,7 @@ def by_category(data):
 
 
 def mixed(data, longest=400):
-    """One prompt of at most that many characters from each category that has one, and a code edit."""
+    """A prompt of at most that many characters from each category with one, and a code edit."""
     short = {
         category: next((text for text in texts if len(text) <= longest), None)
         for category, texts in by_category(data).items()

@@ -11,6 +11,7 @@ from typing_extensions import disjoint_base
 from ._sampling.settings import Settings
 
 __all__ = [
+    "MAX_BREAKERS",
     "MAX_HISTORY",
     "MAX_VOCABULARY",
     "Batch",
@@ -62,6 +63,7 @@ _OnError: TypeAlias = Literal["raise", "skip"]
 _Counts: TypeAlias = int | Sequence[int | None]
 
 __version__: str
+MAX_BREAKERS: int
 MAX_HISTORY: int
 MAX_VOCABULARY: int
 

@@ -50,6 +50,8 @@ pub fn call_back<T>(call: impl FnOnce(Python) -> PyResult<T>) -> Result<T> {
 }
 
 pub fn to_python(error: Error) -> PyErr {
+    /// The same on every system that Python runs on.
+    const EINVAL: i32 = 22;
     let message = error.to_string();
     match error {
         Error::Logits(_) => LogitsError::new_err(message),
@@ -60,6 +62,9 @@ pub fn to_python(error: Error) -> PyErr {
         Error::Io { path, source } => match source.raw_os_error() {
             Some(code) if cfg!(unix) => {
                 PyOSError::new_err((code, source.kind().to_string(), path.into_os_string()))
+            }
+            None if source.kind() == std::io::ErrorKind::InvalidInput => {
+                PyOSError::new_err((EINVAL, source.to_string(), path.into_os_string()))
             }
             _ => std::io::Error::new(source.kind(), message).into(),
         },

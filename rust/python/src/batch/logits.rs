@@ -3,7 +3,6 @@
 use std::sync::OnceLock;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyTuple};
 use tokendraw_core::speculation::Logits;
 use tokendraw_core::{Result, Row};
 
@@ -21,10 +20,7 @@ impl HostLogits {
     pub fn new(value: &Bound<PyAny>, least_width: usize) -> PyResult<Self> {
         let table = Table::new("logits", value)?;
         let rows: Vec<_> = (0..table.len).map(|_| OnceLock::new()).collect();
-        if table.is_one_array()
-            || value.is_exact_instance_of::<PyList>()
-            || value.is_exact_instance_of::<PyTuple>()
-        {
+        if !table.is_lazy() {
             for (index, row) in rows.iter().enumerate() {
                 let Some(array) = table.get(value.py(), index)? else { continue };
                 let width = array.logits()?.len();
