@@ -1,7 +1,7 @@
 """Ouroboros with each of its parts turned off, in time and in passes, beside plain decoding.
 
 Each variant has backends of its own, and learns its own costs. They take turns step by step, so the
-machine's noise hits all alike. The prefill, which is the same for all, is left out.
+machine's noise hits all alike. The target's prefill, which is the same for all, is left out.
 """
 
 import argparse
@@ -48,7 +48,9 @@ def race(variants, text, tokens):
 
     def totals(name):
         stats = streams[name].stats
-        return stats.tokens, stats.seconds, stats.steps, variants[name].draft_passes
+        # The draft model's prefill always counts, in whichever step it falls.
+        seconds = stats.seconds - (stats.draft_model_seconds if stats.steps == 1 else 0)
+        return stats.tokens, seconds, stats.steps, variants[name].draft_passes
 
     streams = {name: variant.stream(text, tokens) for name, variant in variants.items()}
     first = {name: next(stream) and totals(name) for name, stream in streams.items()}

@@ -1,5 +1,6 @@
-"""A soak: requests come and go on 8 threads, sharing a drafter and a pool, with rewinds and bad
-rows mixed in. It fails if a seed's text ever differs from plain decoding, and shows memory.
+"""A soak: requests come and go on 8 threads, most through one engine and the rest through bare
+samplers that share its drafter, with hang-ups, rewinds and bad rows mixed in. It fails if a seed's
+text ever differs from plain decoding, and shows memory.
 
 After that it measures 10,000 samplers with 1,000-token prompts and DRY on. It runs on Linux.
 """
@@ -29,6 +30,44 @@ SETTINGS = [
 ]
 
 
+class Tokenizer:
+    def token_bytes(self):
+        return [VOCABULARY.token_bytes(token) for token in range(V)]
+
+    def encode(self, text, add_special_tokens=False):
+        return []
+
+    def decode(self, tokens):
+        return b"".join(map(VOCABULARY.token_bytes, tokens)).decode()
+
+
+class Model(td.BatchBackend):
+    """Its row goes by the last token. The one after the prompt [V - 1] * 3 is bad."""
+
+    vocab_size, context_length, eos_tokens, supports = V, None, (), "tree"
+    tokenizer, max_sequences, cache_tokens = Tokenizer(), 16, 3000
+
+    def __init__(self):
+        self.lengths = [0] * self.max_sequences
+
+    def forward_batch(self, feeds):
+        return [
+            BAD if feed.tokens[:3] == [V - 1] * 3 else TABLE[feed.tokens[node]]
+            for feed in feeds
+            for node in feed.wanted
+        ]
+
+    def keep_path(self, sequence, path):
+        return self.truncate_sequence(sequence, self.lengths[sequence] + len(path))
+
+    def truncate_sequence(self, sequence, length):
+        self.lengths[sequence] = length
+        return length
+
+    def copy_prefix(self, source, target, length):
+        return self.truncate_sequence(target, length)
+
+
 def megabytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e6
 
@@ -42,6 +81,22 @@ def plain_text(seed):
     for _ in range(LENGTH):
         token = sampler.sample(TABLE[token])
     return sampler.history
+
+
+def through(engine, seeds, dice):
+    prompts = [[seed % V, seed // V] for seed in seeds]
+    settings = [SETTINGS[seed % len(SETTINGS)] for seed in seeds]
+    options = {"stop": "never", "width": dice.choice([None, 6])}
+    if dice.random() < 0.2:
+        with engine.stream(prompts[0], settings[0], max_tokens=10**6) as hung_up:
+            next(hung_up)
+        engine.generate([[V - 1] * 3], max_tokens=1)
+    if len(seeds) > 1:
+        texts = [one.tokens for one in engine.generate(prompts, settings, seeds, LENGTH, **options)]
+    else:
+        chunks = engine.stream(prompts[0], settings[0], seeds[0], LENGTH, **options)
+        texts = [[token for chunk in chunks for token in chunk.tokens]]
+    return [prompt + text for prompt, text in zip(prompts, texts, strict=True)]
 
 
 def batched(seeds, dice):
@@ -88,17 +143,19 @@ def soak(total):
     seed_count = min(SEEDS, total // LENGTH // 4)
     expected = [hash(tuple(plain_text(seed))) for seed in range(seed_count)]
     drafter, pool = td.Drafter(V, max_bytes=2**24), td.CandidatePool(V)
+    engine = td.Engine(Model(), speculate=drafter)
     done, failed = [0] * 8, threading.Event()
 
     def work(thread):
         dice = random.Random(thread)
         while sum(done) < total and not failed.is_set():
             seeds = dice.sample(range(seed_count), dice.choice([1] * 7 + [8]))
-            texts = (
-                batched(seeds, dice)
-                if len(seeds) > 1
-                else speculative(seeds[0], dice, drafter, pool)
-            )
+            if dice.random() < 0.75:
+                texts = through(engine, seeds, dice)
+            elif len(seeds) > 1:
+                texts = batched(seeds, dice)
+            else:
+                texts = speculative(seeds[0], dice, drafter, pool)
             if [hash(tuple(text)) for text in texts] != [expected[seed] for seed in seeds]:
                 failed.set()
             done[thread] += LENGTH * len(seeds)

@@ -6,6 +6,7 @@ import shlex
 import subprocess
 
 import pytest
+import tokendraw as td
 from helpers import ROOT
 from tokendraw._cli import main
 
@@ -42,7 +43,11 @@ def test_the_links_lead_somewhere(page):
 
 def test_the_batched_loop_gives_plain_decodings_text():
     names = runpy.run_path(str(ROOT / "examples" / "batched_loop.py"))
-    for sampler, output in zip(names["samplers"], names["outputs"], strict=True):
-        sampler.rewind(len(output))
-        assert [sampler.sample(names["TABLE"][sampler.history[-1]]) for _ in output] == output
-    assert names["steps"] < names["NEW_TOKENS"] - 1
+    table, texts = names["TABLE"], names["texts"]
+    for request, text in texts.items():
+        sampler = td.Sampler(
+            td.Settings(temperature=request.seed / 10), request.seed, [7, request.seed]
+        )
+        assert [sampler.sample(table[sampler.history[-1]]) for _ in text] == text
+        assert len(text) == 200 or text[-1] == 0
+    assert len(texts) == 8 and names["steps"] < sum(map(len, texts.values())) / 4 - 1

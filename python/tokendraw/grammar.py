@@ -1,5 +1,6 @@
 """Constraints for `generate` and `stream`, on llguidance. They need the extra "grammar"."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -33,6 +34,9 @@ def regex(pattern: str) -> Constraint:
 
 
 class _Grammar:
+    # Where the settings ignore the end tokens, the engine still gives us the model's.
+    _must_end = True
+
     def __init__(self, name: str, grammar: str) -> None:
         self._matcher, self._grammar = require("llguidance", "grammar").LLMatcher, grammar
         if problem := self._matcher.validate_grammar(grammar):
@@ -47,7 +51,9 @@ class _Grammar:
         if known_ends != ends:
             tokenizer = _llguidance_tokenizer(model, ends)
             tables.for_grammar = ends, tokenizer
-        return _State(self._matcher(tokenizer, self._grammar, log_level=0), model.tokenizer)
+        return _State(
+            self._matcher(tokenizer, self._grammar, log_level=0), tokenizer, model.tokenizer
+        )
 
 
 def _llguidance_tokenizer(model: Backend, ends: list[int]) -> Any:
@@ -88,9 +94,10 @@ class _PlainText:
 
 
 class _State:
-    def __init__(self, matcher: Any, tokenizer: object) -> None:
-        # The matcher may point into the tokenizer's memory.
-        self._matcher, self._tokenizer = matcher, tokenizer
+    def __init__(self, matcher: Any, tokenizer: Any, source: object) -> None:
+        # The matcher may point into the memory of the tokenizer that its own was made from.
+        self._matcher, self._tokenizer, self._source = matcher, tokenizer, source
+        self._text: list[int] = []
         # Draft tokens that the matcher has consumed, but that are not yet part of the text.
         self._ahead: list[int] = []
         self._check()
@@ -118,5 +125,24 @@ class _State:
 
     def accept(self, tokens: Sequence[int]) -> None:
         self._move_to(tokens)
+        self._text += tokens
         self._ahead = []
         self._check()
+
+    def _may_end_before(self, ahead: Sequence[int], tail: str) -> bool:
+        """Whether the text and then `ahead` is complete, once `tail` is taken off its end."""
+        self._move_to(ahead)
+        if not tail:
+            return bool(self._matcher.is_accepting())
+        ending, taken, count = tail.encode(), b"", 0
+        # The tail lacks the bytes of a character that is still cut.
+        for token in itertools.chain(reversed(ahead), reversed(self._text)):
+            if len(taken) >= len(ending) + 3:
+                break
+            taken, count = self._tokenizer.decode_bytes([token]) + taken, count + 1
+        if (start := taken.rfind(ending)) < 0:
+            return False
+        shorter = self._matcher.deep_copy()
+        shorter.rollback(count)
+        head = self._tokenizer.tokenize_bytes(taken[:start])
+        return bool(shorter.try_consume_tokens(head) == len(head) and shorter.is_accepting())

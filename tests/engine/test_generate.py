@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import tokendraw as td
+from engine.models import Bytes
 from helpers import GREEDY, assert_fits, hashed_row, hashing_model, log_softmax, scripted_model
 
 MODES = ["off", "pool", "auto", "model", "ouroboros"]
@@ -22,17 +23,6 @@ BUSY = td.Settings(
     mirostat=2,
     mirostat_tau=1,
 )
-
-
-class Bytes:
-    def encode(self, text, add_special_tokens=True):
-        return list(text.encode())
-
-    def decode(self, tokens):
-        return bytes(tokens).decode(errors="replace")
-
-    def __len__(self):
-        return 256
 
 
 def reciting(text, **options):

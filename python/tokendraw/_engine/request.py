@@ -66,6 +66,9 @@ def make_sampler(
     elif must_end and not end_tokens(settings):
         # The end tokens are ignored, so the text goes on for as long as its grammar can.
         changes |= {"eos_tokens": model_ends, "min_tokens": _native.MAX_HISTORY}
+        changes["min_tokens_holds_stops"] = (
+            settings.min_tokens_holds_stops and settings.min_tokens > 0
+        )
     settings = settings.replace(**changes)
     has_texts = settings.dry_multiplier and any(
         isinstance(breaker, str) for breaker in settings.dry_breakers

@@ -104,6 +104,11 @@ class Stream:
     async def __aexit__(self, *_: Any) -> None:
         self.close()
 
+    def __del__(self) -> None:
+        # The constructor may have raised.
+        if hasattr(self, "_ticket"):
+            self.close()
+
     def close(self) -> None:
         """Gives up the rest of the text."""
         runner, self._runner = self._runner, None

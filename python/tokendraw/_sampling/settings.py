@@ -8,7 +8,7 @@ from .. import _native
 from .._text.tokenizer import Tokenizer
 from . import presets, sizes
 
-_PICKLE_VERSION = 1
+_PICKLE_VERSION = 2
 DEFAULT_ORDER = (
     "penalties", "dry", "temperature", "top_n_sigma", "top_k", "top_p", "min_p", "typical",
     "epsilon", "eta", "xtc",
@@ -104,6 +104,7 @@ class Settings:
     adaptive_target: float | None = None
     adaptive_decay: float = 0.9
     order: Sequence[str] = DEFAULT_ORDER
+    min_tokens_holds_stops: bool = False
 
     def __post_init__(self) -> None:
         values = self.__dict__

@@ -32,8 +32,9 @@ def token_bytes(tokenizer: Any) -> list[bytes]:
         return [tokenizer.decode([token]).encode() for token in range(len(tokenizer))]
     ids, spell = fast.get_vocab(with_added_tokens=True), _spelling(decoder_steps(fast))
     pieces = [b""] * (max(ids.values()) + 1)
-    for piece, token in ids.items():
-        pieces[token] = spell(piece)
+    for token in ids.values():
+        # An added token reaches the decoder as it was normalised, and not as it was added.
+        pieces[token] = spell(fast.id_to_token(token))
     return pieces
 
 

@@ -29,6 +29,7 @@ def _openai_compatible(params: Params) -> Fields:
         "presence_penalty": number("presence_penalty", 0.0, -2, 2),
         "logit_bias": summed_bias(params.take("logit_bias", ())),
         "min_tokens": params.integer("min_tokens", 0),
+        "min_tokens_holds_stops": True,
         "eos_tokens": () if params.flag("ignore_eos") else None,
         "stop_tokens": _native.checked_ids("stop_token_ids", stops),
         "prompt_counts_for": ("repeat",),

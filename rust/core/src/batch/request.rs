@@ -6,7 +6,7 @@ use super::constraint::{Constraint, MaskedRows};
 use super::step::{Entry, FinishReason, Output};
 use crate::error::{Error, Result, ensure};
 use crate::limits::{MAX_HISTORY, MAX_WIDTH};
-use crate::sampling::{LogprobRequest, Sampler};
+use crate::sampling::{LogprobRequest, Sampler, Settings};
 use crate::speculation::Logits;
 use crate::speculation::drafter::Shares;
 use crate::speculation::speculator::Drafting;
@@ -180,13 +180,22 @@ impl Request {
         let Verified { tokens, path, logprobs } = &mut drawn.verified;
         let (mut output, start) = (Output::default(), self.tokens().len() - tokens.len());
         let (ends, mut is_ended) = (&self.sampler.settings().eos_tokens, false);
+        let Settings { min_tokens, min_tokens_holds_stops, .. } = *self.sampler.settings();
+        let stops_from = self.sampler.prompt_len().saturating_add(if min_tokens_holds_stops {
+            min_tokens
+        } else {
+            0
+        });
         for count in 1..=tokens.len() {
-            is_ended = ends.contains(&tokens[count - 1]);
+            let mut may_end_before = |count: usize, tail: &str| match &mut self.constraint {
+                Some(constraint) => constraint.may_end_before(&tokens[..count], tail),
+                None => Ok(true),
+            };
+            // An end token may be ordinary text too, which is all that it is to an unfinished grammar.
+            is_ended = ends.contains(&tokens[count - 1]) && may_end_before(count - 1, "")?;
             if let Some(text) = self.text.as_mut().filter(|_| !is_ended) {
-                let may_stop = |tail: &str| match &mut self.constraint {
-                    Some(constraint) => constraint.may_end_before(&tokens[..count], tail),
-                    None => Ok(true),
-                };
+                let may_stop =
+                    |tail: &str| Ok(start + count > stops_from && may_end_before(count, tail)?);
                 output.stop_string =
                     text.push(tokens[count - 1], &mut output.text, may_stop)?.map(Into::into);
             }
@@ -213,6 +222,10 @@ impl Request {
             (&mut self.text, output.finish_reason, &output.stop_string)
         {
             text.finish(&mut output.text);
+        }
+        if output.finish_reason.is_none() {
+            // The last token is fed in the next step, even if it was a node.
+            path.truncate(tokens.len().saturating_sub(1));
         }
         self.held = start + path.len();
         Ok(Output {

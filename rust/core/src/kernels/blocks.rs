@@ -3,10 +3,7 @@
 use fearless_simd::prelude::*;
 
 use super::decode::{Block, Buffer, decode, lanes, pad, splat, vector};
-use super::{Format, Row};
-
-/// Tokens in a block. It is part of the noise function, so it can never change.
-pub const BLOCK: usize = 128;
+use super::{BLOCK, Format, Row};
 
 /// One bit for each token of a block.
 pub(super) type Words = [u32; BLOCK / 32];

@@ -13,10 +13,10 @@ mod select;
 mod softmax;
 mod sums;
 
-pub use blocks::{BLOCK, Blocks, Overlay};
+pub use blocks::{Blocks, Overlay};
 pub use edit::edit;
 pub use level::{SimdLevel, with_simd_level};
-pub use row::{Format, Mask, Row};
+pub use row::{BLOCK, Format, Mask, Row};
 pub use scan::{block_maxima, largest, map_indexed, smallest};
 pub use select::{Cut, List, Order, count, first_at_least, gather, leaders, visit_block};
 pub use softmax::{Softmax, row_mass, weights};

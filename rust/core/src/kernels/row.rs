@@ -2,10 +2,12 @@
 
 use half::{bf16, f16};
 
-use super::BLOCK;
 use crate::error::{Result, ensure};
 use crate::limits::{MAX_VOCABULARY, check_size};
 use crate::math::saturate;
+
+/// Tokens in a block. It is part of the noise function, so it can never change.
+pub const BLOCK: usize = 128;
 
 /// How one logit is stored, in the machine's byte order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

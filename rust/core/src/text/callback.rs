@@ -40,7 +40,16 @@ fn trailing_replacements(text: &str) -> usize {
 impl Window {
     pub fn after(tokenizer: Arc<dyn Decode>, prompt: &[u32]) -> Result<Self> {
         let (tokens, text) = Self::context(&*tokenizer, prompt)?;
-        let prompt_replacements = trailing_replacements(&text);
+        let mut prompt_replacements = trailing_replacements(&text);
+        // With byte fallback, a cut character hides the whole ones of its run too.
+        for cut in (1..=MOST_CUT.min(tokens.len())).filter(|_| text.ends_with(REPLACEMENT)) {
+            let whole = tokenizer.decode(&tokens[..tokens.len() - cut])?;
+            if !whole.ends_with(REPLACEMENT) {
+                prompt_replacements = prompt_replacements
+                    .min(text.chars().count().saturating_sub(whole.chars().count()));
+                break;
+            }
+        }
         let settled = text.chars().count() - prompt_replacements;
         Ok(Self { tokenizer, tokens, text, settled, prompt_replacements, stuck: 0 })
     }
@@ -81,7 +90,7 @@ impl Window {
         let cut = match trailing_replacements(&self.text) {
             0 => 0,
             _ if self.tokenizer.ends_with_replacement(&self.tokens) => 0,
-            count @ ..=MOST_CUT => count,
+            count if count.min(self.stuck) <= MOST_CUT => count,
             _ => 1,
         };
         self.hand_over(cut, 0, pending);

@@ -38,6 +38,10 @@ fn window(name: &str, value: &Bound<PyAny>) -> PyResult<Option<usize>> {
     Ok(usize::try_from(length).ok())
 }
 
+fn flag(name: &str, value: &Bound<PyAny>) -> PyResult<bool> {
+    value.extract().map_err(|_| wrong_type(name, "True or False", value))
+}
+
 fn top_k(name: &str, value: &Bound<PyAny>) -> PyResult<usize> {
     Ok(usize::try_from(integer(name, value)?).unwrap_or(0))
 }
@@ -102,6 +106,7 @@ impl Plan {
             count => min_keep dry_allowed_length no_repeat_ngram min_tokens mirostat,
             window => penalty_window dry_window,
             top_k => top_k,
+            flag => min_tokens_holds_stops,
             optional(count) => vocab_size,
             optional(real) => adaptive_target,
             list(breaker) => dry_breakers,
