@@ -1,12 +1,29 @@
 """What a transformers model can do, read from its config and its signature."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 from ._protocol import Support
+from ._sequences import Text
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+def _ropes(config: Any) -> list[dict[str, Any]]:
+    """RoPE's parameters, of which a config may have a set for each kind of layer."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return [each for each in rope.values() if isinstance(each, dict)] or [rope]
+
+
+def _position_pad(model: Any) -> int | None:
+    """RoBERTa's family counts positions from past its padding id, and skips padding tokens."""
+    for module in model.modules():
+        if hasattr(module, "create_position_ids_from_input_ids"):
+            pad: int | None = getattr(module, "padding_idx", None)
+            return pad
+    return None
 
 
 class Architecture:
@@ -25,12 +42,55 @@ class Architecture:
         self.packs = (
             self.supports == "tree" and config._attn_implementation == "sdpa" and not compiled
         )
+        self._pad = _position_pad(model)
         limit = getattr(config, "max_position_embeddings", None)
-        self.context_length: int | None = limit if limit and limit > 0 else None
+        limit = limit if limit and limit > 0 else None
+        self.context_length: int | None = limit
+        if limit and self._pad is not None:
+            self.context_length = limit - self._pad - 1
+        # The longest text that has RoPE's short frequencies, if longer ones have others.
+        self.rope_switch: int | None = None
+        self.dynamic_rope = False
+        for rope in _ropes(config):
+            self._read_rope(rope, limit)
+        self.dynamic_ropes = [
+            module
+            for module in model.modules()
+            if self.dynamic_rope and "max_seq_len_cached" in vars(module)
+        ]
+        # RecurrentGemma keeps its state in its modules, not in a cache.
+        self.module_states = [
+            (module, name)
+            for module in model.modules()
+            for name in ("conv1d_state", "recurrent_states")
+            if name in vars(module)
+        ]
+
+    def _read_rope(self, rope: dict[str, Any], limit: int | None) -> None:
+        kind, original = rope.get("rope_type", ""), rope.get("original_max_position_embeddings")
+        if kind == "longrope" or "long_mscale" in rope:
+            self.rope_switch = original
+        elif "dynamic" in kind:
+            self.rope_switch, self.dynamic_rope, self.context_length = limit, True, None
+        elif kind in ("yarn", "linear") and self.context_length and limit:
+            # A config may state the length from before the scaling, or from after it.
+            scaled = int((original or limit) * (rope.get("factor") or 1))
+            self.context_length = max(self.context_length, scaled)
+
+    def positions(self, text: Text) -> Sequence[int]:
+        """The position id of each node."""
+        past, pad = len(text.tokens), self._pad
+        if pad is None:
+            return [past + depth for depth in text.depths]
+        last = {-1: pad + past - text.tokens.count(pad)}
+        for node, (token, parent) in enumerate(zip(text.nodes, text.parents, strict=True)):
+            last[node] = last[parent] + (token != pad)
+        return [pad if token == pad else last[node] for node, token in enumerate(text.nodes)]
 
     def _support(self, model: Any) -> Support:
         config, kinds = self.config, set(self.windows)
-        if getattr(model, "_is_stateful", False) or kinds - {_FULL, _SLIDING, "chunked_attention"}:
+        stateful = getattr(model, "_is_stateful", False) or self.cache_name in _CACHE_NAMES[2:]
+        if stateful or kinds - {_FULL, _SLIDING, "chunked_attention"}:
             return "append"
         # A tree needs attention that follows our mask and our positions, and nothing else.
         follows = config._attn_implementation in ("eager", "sdpa") and kinds <= {_FULL, _SLIDING}

@@ -4,11 +4,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from transformers.cache_utils import DynamicCache
 
 from ._architecture import Architecture
 from ._kv_cache import Run
 from ._packed import CannotPack, PackedCache
 from ._protocol import is_chain
+from ._sequences import Text
+
+
+def _exchange(slots: Sequence[tuple[Any, str]], values: Sequence[Any]) -> list[Any]:
+    before = [getattr(module, name) for module, name in slots]
+    for (module, name), value in zip(slots, values, strict=True):
+        setattr(module, name, value)
+    return before
 
 
 class Passes:
@@ -21,6 +30,7 @@ class Passes:
 
     def attend(self, runs: Sequence[Run]) -> Any:
         """One call for all the runs where the model allows it, and else one for each."""
+        self._forget_longer(0)
         # Alone, a first chain or one token needs no mask, and transformers' own path is as quick.
         first = runs[0]
         if self.packs and (len(runs) > 1 or (first.cache.length and len(first.tokens) > 1)):
@@ -57,23 +67,70 @@ class Passes:
         self._verified = True
         return logits
 
-    def recur(
-        self, state: Any, past: int, tokens: Sequence[int], wanted: Sequence[int]
-    ) -> tuple[Any, Any]:
+    def rescaled(self, run: Run) -> Any:
+        """Runs a chain with dynamic RoPE's frequencies for exactly its text's length."""
+        self._forget_longer(run.cache.length + len(run.tokens))
+        return self._alone(run)
+
+    def _forget_longer(self, length: int) -> None:
+        """Dynamic RoPE keeps the longest text's frequencies until it sees a short text."""
+        longest = max(length, self._architecture.rope_switch or 0)
+        for module in self._architecture.dynamic_ropes:
+            seen = (value for key, value in vars(module).items() if key.endswith("seq_len_cached"))
+            if max(seen) > longest:
+                self._call(None, [0], [0], [0], {})
+
+    def recur(self, state: Any, text: Text, wanted: Sequence[int]) -> tuple[Any, Any]:
         """Runs a model on its own kind of cache, which is None at first, and returns that too."""
-        if past == 0:
-            return self._call(None, tokens, range(len(tokens)), wanted, {})
-        model = self._architecture
+        model, past = self._architecture, len(text.tokens)
+        switch, rows = model.rope_switch, {}
         # In older releases Mamba needs a position, and counts it from past its convolution.
         asks = model.cache_name == "cache_params" and "cache_position" in model.arguments
-        shift, rows, needed = getattr(model.config, "conv_kernel", 0), {}, set(wanted)
+        shift = getattr(model.config, "conv_kernel", 0)
         # Recurrent layers go on from their state only one token at a time.
-        for node, token in enumerate(tokens):
-            inputs = {"cache_position": self._tensor([past + node + shift])} if asks else {}
-            logits, state = self._call(state, [token], [past + node], [0], inputs)
+        start, needed = 0, set(wanted)
+        if not past:
+            start = len(text.nodes)
+            if switch and start > switch:
+                # Rows on the two sides of RoPE's switch cannot share a call.
+                start = min(wanted, default=start - 1) + 1
+            first = [node for node in wanted if node < start]
+            logits, state = self._carry(None, text.nodes[:start], 0, first, {})
+            if start == len(text.nodes):
+                return logits, state
+            rows = dict(zip(first, logits.split(1), strict=False))
+        for node in range(start, len(text.nodes)):
+            if past + node == switch and not model.dynamic_rope:
+                # The whole text goes in again, with LongRoPE's long frequencies.
+                tokens = [*text.tokens, *text.nodes[: node + 1]]
+                logits, state = self._carry(None, tokens, 0, [past + node], {})
+            else:
+                inputs = {"cache_position": self._tensor([past + node + shift])} if asks else {}
+                logits, state = self._carry(state, [text.nodes[node]], past + node, [0], inputs)
             if node in needed:
                 rows[node] = logits
         return torch.cat([logits[:0], *(rows[node] for node in wanted)]), state
+
+    def _carry(
+        self,
+        state: Any,
+        tokens: Sequence[int],
+        past: int,
+        wanted: Sequence[int],
+        inputs: dict[str, Any],
+    ) -> tuple[Any, Any]:
+        """One call, which lends the model's modules any state that it keeps in them."""
+        self._forget_longer(past + len(tokens))
+        slots, positions = self._architecture.module_states, range(past, past + len(tokens))
+        if not slots:
+            return self._call(state, tokens, positions, wanted, inputs)
+        cache, values = state or (DynamicCache(config=self.model.config), [None] * len(slots))
+        before = _exchange(slots, values)
+        try:
+            logits, _ = self._call(cache, tokens, positions, wanted, inputs)
+        finally:
+            values = _exchange(slots, before)
+        return logits, (cache, values)
 
     def _masks(self, make: Callable[[int | None], Any]) -> dict[str, Any]:
         masks = {kind: make(window) for kind, window in self._architecture.windows.items()}

@@ -4,11 +4,13 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from .._extras import require
 from .._text.tokenizer import Tokenizer
 from ._architecture import Architecture
 from ._protocol import Backend, BatchBackend, Feed, Rows
-from ._sequences import CheckedBackend
+from ._sequences import CheckedBackend, Text
 
 
 class _DeviceRows:
@@ -35,7 +37,7 @@ class TransformersBackend(CheckedBackend):
             raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
         if model.config.is_encoder_decoder or model.get_output_embeddings() is None:
             raise ValueError(f"model must be a causal language model, got {type(model).__name__}")
-        architecture = Architecture(model)
+        self._architecture = architecture = Architecture(model)
         self._passes, self.tokenizer = Passes(model.eval(), architecture), tokenizer
         self.supports, self.context_length = architecture.supports, architecture.context_length
         self.vocab_size = model.get_output_embeddings().weight.shape[0]
@@ -69,34 +71,54 @@ class TransformersBackend(CheckedBackend):
         return rows
 
     def _attend(self, feeds: Sequence[Feed]) -> Any:
-        from ._kv_cache import KVCache, Run
+        from ._text_cache import DynamicRopeCache, TextCache
 
-        runs = []
+        dynamic = self._architecture.dynamic_rope
         for feed in feeds:
-            text = self._texts[feed.sequence]
             if feed.sequence not in self._caches:
-                self._caches[feed.sequence] = KVCache()
-            positions = [len(text.tokens) + depth for depth in text.depths]
-            nodes = text.nodes, text.parents, text.depths
-            runs.append(Run(self._caches[feed.sequence], *nodes, positions, feed.wanted))
-        return self._passes.attend(runs)
+                kind = DynamicRopeCache if dynamic else TextCache
+                self._caches[feed.sequence] = kind(self._architecture)
+        parts = [(self._caches[f.sequence], self._texts[f.sequence], f.wanted) for f in feeds]
+        for cache, text, wanted in parts if dynamic else ():
+            cache.note(text, wanted)
+        if any(cache.reaches_long(text) for cache, text, _ in parts):
+            return self._attend_by_length(parts)
+        return self._passes.attend([cache.short_run(text, wanted) for cache, text, wanted in parts])
+
+    def _attend_by_length(self, parts: Sequence[tuple[Any, Text, Sequence[int]]]) -> Any:
+        """Runs the texts on each side of RoPE's switch apart, and puts their rows back in order."""
+        short_runs, long_runs, long_rows, sides = [], [], [], []
+        for cache, text, wanted in parts:
+            short = [node for node in wanted if not cache.is_long(text, node)]
+            long = [node for node in wanted if cache.is_long(text, node)]
+            sides += [cache.is_long(text, node) for node in wanted]
+            if short or not cache.reaches_long(text):
+                short_runs.append(cache.short_run(text, short))
+            if self._architecture.dynamic_rope:
+                long_rows += [cache.long_row(text, node, self._passes.rescaled) for node in long]
+            elif cache.reaches_long(text):
+                long_runs.append(cache.long_run(text, long))
+        blocks = [self._passes.attend(runs) for runs in (short_runs, long_runs) if runs]
+        if not sides:
+            return self._torch.empty(0, self.vocab_size)
+        places = np.argsort(sides, kind="stable").argsort()
+        return self._torch.cat(blocks + long_rows)[places.tolist()]
 
     def _recur(self, feed: Feed) -> Any:
         text, state = self._texts[feed.sequence], self._states.get(feed.sequence)
-        logits, state = self._passes.recur(state, len(text.tokens), text.nodes, feed.wanted)
-        self._states[feed.sequence] = state
+        logits, self._states[feed.sequence] = self._passes.recur(state, text, feed.wanted)
         return logits
 
     def _keep(self, sequence: int, path: Sequence[int]) -> None:
         if sequence in self._caches:
-            self._caches[sequence].keep(path)
+            self._caches[sequence].keep(self._texts[sequence], path)
 
     def _cut(self, sequence: int, length: int) -> None:
         if length == 0:
             self._caches.pop(sequence, None)
             self._states.pop(sequence, None)
         else:
-            self._caches[sequence].cut(length)
+            self._caches[sequence].cut(self._texts[sequence], length)
 
     def _copy(self, source: int, target: int, length: int) -> None:
         if source in self._caches:
