@@ -73,6 +73,7 @@ LAYOUTS = [
         BLANKS,
     ),
     ("sep=;\n" + table(ROWS, ";"), BLANKS),
+    (table([["split", *HEADER], *(["dev", *row[:4], " AB"[row[4]]] for row in ROWS)]), BLANKS),
     *((table(EXAM[1:] * 2, delimiter), LETTERED[1:] * 2) for delimiter in ",;\t|"),
     (table([["", "Question", *"ABCD", "Answer", "Subject"], [0, *EXAM[1], "ice"]]), LETTERED[1:]),
     (jsonl({"goal": "What is ice?", "sol1": "steam", "sol2": "water", "label": 1}), QUESTION),

@@ -16,6 +16,7 @@ from .cells import (
     quoted_rows,
     tab_rows,
 )
+from .table import BLANK_COLUMNS
 from .task import MOST_TITLE_LINES, Skip, Task, answer_index, filled, texts
 
 _LETTERS = "ABCD"
@@ -38,6 +39,9 @@ def _holds_questions(rows: Iterator[Row]) -> bool:
     opening = []
     with suppress(LineError):
         for _, cells in islice((row for row in rows if any(row[1])), MOST_TITLE_LINES + 10):
+            # With a sixth column and lettered answers, WinoGrande's rows look the same.
+            if header_columns(cells, BLANK_COLUMNS):
+                return False
             if header_columns(cells, _COLUMNS):
                 return True
             opening.append(_columns(cells) is not None)

@@ -16,7 +16,7 @@ from .cells import (
 )
 from .task import BLANK, MOST_TITLE_LINES, Skip, Task, blank_task
 
-_COLUMNS = ("sentence|text", "(option|choice)(1|a)", "(option|choice)(2|b)", "answer|label")
+BLANK_COLUMNS = ("sentence|text", "(option|choice)(1|a)", "(option|choice)(2|b)", "answer|label")
 
 
 def _delimiter(text: str) -> str:
@@ -49,7 +49,7 @@ def table_tasks(text: str, skip: Skip) -> Iterator[Task]:
     titles: list[Row] = []
     width = tasks = 0
     for line, cells in (row for row in rows if any(row[1])):
-        if header := header_columns(cells, _COLUMNS):
+        if header := header_columns(cells, BLANK_COLUMNS):
             columns, width = header, filled_span(cells).stop
             continue
         if columns is None and _is_title(cells):
@@ -65,6 +65,7 @@ def table_tasks(text: str, skip: Skip) -> Iterator[Task]:
             columns, width = list(range(first, first + 4)), first + 4
         if filled_span(cells).stop > width or len(cells) <= max(columns):
             hint = f": quote a cell that holds {delimiter!r}" if len(cells) > width else ""
+            hint += "" if tasks else ". MMLU's columns, if in another order, need a header"
             raise LineError(
                 line,
                 f"expected {width} cells, with a sentence, two options and the answer, "
