@@ -131,7 +131,7 @@ impl Batch {
                         sampler,
                         drafting,
                         room,
-                        may_branch: ask.may_branch,
+                        may_branch: ask.may_branch, worth: ask.worth,
                         forced,
                     },
                 ));

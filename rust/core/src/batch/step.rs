@@ -13,13 +13,15 @@ pub struct Ask {
     pub widest: usize,
     pub room: usize,
     pub may_branch: bool,
+    /// What its tokens are worth beside the others', which is 1 unless it matters more or less.
+    pub worth: f64,
     /// An earlier one of the step with the very same text, whose first row it reads. It has no draft.
     pub twin_of: Option<usize>,
 }
 
 impl Ask {
     pub fn new(id: u64, max_nodes: usize, may_branch: bool) -> Self {
-        Self { id, widest: max_nodes, room: max_nodes, may_branch, twin_of: None }
+        Self { id, widest: max_nodes, room: max_nodes, may_branch, worth: 1.0, twin_of: None }
     }
 }
 

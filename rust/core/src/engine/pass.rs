@@ -11,7 +11,7 @@ use crate::batch::{Ask, Batch, Output, Request, Step};
 use crate::error::{Error, Result, ensure};
 use crate::limits::{MAX_SEQUENCES, check_size};
 use crate::shared::Shared;
-use crate::speculation::budget::{Budget, CostModel, Sizing};
+use crate::speculation::budget::{Budget, CostModel, Sizing, token_worths};
 use crate::speculation::speculator::DraftModel;
 use crate::speculation::tree::Tree;
 use crate::speculation::tuning::{
@@ -183,7 +183,7 @@ impl Engine {
                 Turn::Feeds { start, end, .. } if end == self.text(*place).len() => {
                     let may_branch =
                         abilities.can_branch && end - start <= LONGEST_PREFILL_WITH_TREE;
-                    asks.push(Ask { id, widest: WIDEST_DRAFT, room, may_branch, twin_of: None });
+                    asks.push(Ask { id, widest: WIDEST_DRAFT, room, may_branch, worth: 1.0, twin_of: None });
                 }
                 Turn::Feeds { .. } => {}
                 Turn::Twin(turn) => {
@@ -193,6 +193,7 @@ impl Engine {
                 }
             }
         }
+        self.favour_laggards(&mut asks, feeds.len());
         let sizing = Sizing::Measured { costs: &self.costs, may_probe: CostModel::is_step(&feeds) };
         let budget = Budget { max_nodes: WIDEST_PASS, sizing, texts: feeds.len() };
         let Some(draft_model) = draft_model else { return self.batch.propose(&asks, budget, None) };
@@ -200,6 +201,16 @@ impl Engine {
         // If it shares the target's cache, its texts may now make way for the target's nodes.
         draft_model.release(|_| true);
         step
+    }
+
+    /// Where nobody reads a text before all are done, and none waits for a place, the last one counts.
+    fn favour_laggards(&self, asks: &mut [Ask], texts: usize) {
+        let Queue { jobs, waiting } = &self.queue;
+        let is_closed = asks.len() > 1 && waiting.is_empty() && !jobs.iter().any(|job| job.is_stream);
+        if is_closed && let Some(rows_share) = self.costs.lock().rows_share(texts) {
+            let remaining: Vec<_> = asks.iter().map(|ask| self.batch.get(ask.id).map_or(0, Request::remaining)).collect();
+            asks.iter_mut().zip(token_worths(&remaining, rows_share)).for_each(|(ask, worth)| ask.worth = worth);
+        }
     }
 
     fn parts<'a>(&'a self, turns: &Turns, step: &'a Step, no_draft: &'a Tree) -> Vec<Part<'a>> {

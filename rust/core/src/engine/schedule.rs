@@ -22,7 +22,7 @@ pub struct Arrival {
 pub struct Job {
     pub id: u64,
     pub ticket: Ticket,
-    is_stream: bool,
+    pub is_stream: bool,
     pub has_started: bool,
     /// It was in a pass that failed, and runs alone until it has shown that the fault is another's.
     pub is_suspect: bool,

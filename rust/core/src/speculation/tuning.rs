@@ -41,6 +41,10 @@ pub const LONGEST_DRAFT_FEED: usize = 8;
 /// A shorter prefill says too little about wide passes. By hand.
 pub const SHORTEST_TIMED_PREFILL: usize = 16;
 
+/// Of texts that are awaited together, one is e times as likely to end last for each this many tokens
+/// more to go, times the root of the most that any has. By hand, for about one draft token in ten.
+pub const LAG_SCALE: f64 = 0.25;
+
 // The cost model
 
 /// How many of a width's latest times are kept. By hand: their median survives two outliers.
@@ -76,6 +80,9 @@ pub const PROBE_BONUS: (f64, f64, f64) = (0.03, 0.7, 0.1);
 /// The probe budget at the start and at most, in plain steps. Fake clock.
 pub const FIRST_PROBE_BUDGET: f64 = 1.0;
 pub const MOST_PROBE_BUDGET: f64 = 3.0;
+/// A batch's probes count this many times over, at most, since its curve is smoother and it has one for
+/// each size. From `benches/batching.py`: at full rate they took a tenth of the time.
+pub const BATCH_PROBE_PRICE: usize = 8;
 /// A width is probed only if it might be this much faster. By hand: less is lost in the noise.
 pub const WORTH_A_PROBE: f64 = 1.05;
 

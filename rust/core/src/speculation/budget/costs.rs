@@ -49,6 +49,10 @@ fn rounded(texts: usize) -> usize {
     texts >> dropped << dropped
 }
 
+fn probe_price(texts: usize) -> f64 {
+    texts.min(tuning::BATCH_PROBE_PRICE) as f64
+}
+
 /// Of equal rates, the first.
 pub(super) fn fastest<T: Copy>(
     choices: impl Iterator<Item = T>,
@@ -78,7 +82,7 @@ impl CostModel {
         let wasted = probe.map_or(0.0, |probe| (seconds - probe.break_even).max(0.0));
         let (slope, from, most) = tuning::PROBE_BONUS;
         let share = tuning::PROBE_SHARE + (slope * (self.possible_gain - from)).clamp(0.0, most);
-        let earned = (share * seconds - wasted) / self.seconds(texts, 0).unwrap_or(seconds);
+        let earned = (share * seconds - wasted * probe_price(texts)) / self.seconds(texts, 0).unwrap_or(seconds);
         self.probe_budget = (self.probe_budget + earned)
             .clamp(-tuning::MOST_PROBE_BUDGET, tuning::MOST_PROBE_BUDGET);
     }
@@ -130,6 +134,11 @@ impl CostModel {
         Some(self.estimator(texts)?(width).expected)
     }
 
+    /// The share of a plain step's time that its rows take. The rest is the same for any pass.
+    pub fn rows_share(&self, texts: usize) -> Option<f64> {
+        Some((self.seconds(texts, texts)? / self.seconds(texts, 0)? - 1.0).clamp(0.0, 1.0))
+    }
+
     /// How many of the first nodes give the most tokens a second, and that rate.
     ///
     /// `probs` holds each node's chance of being accepted. With `may_probe`, now and then the answer is
@@ -152,7 +161,7 @@ impl CostModel {
         // The more there is to gain, the sooner it is worth finding out.
         self.possible_gain = all().map(at_best).fold(rate, f64::max) / rate - 1.0;
         let loss =
-            |(_, tokens, time): Choice| (time.expected - tokens / rate) / options[0].2.expected;
+            |(_, tokens, time): Choice| (time.expected - tokens / rate) / options[0].2.expected * probe_price(texts);
         let affordable =
             all().filter(|&option| may_probe && loss(option) <= self.probe_budget.max(1e-9));
         self.probe = fastest(affordable, at_best)

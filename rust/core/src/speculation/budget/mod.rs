@@ -4,7 +4,9 @@ mod costs;
 mod curve;
 mod draft_model;
 mod share;
+mod worth;
 
 pub use costs::CostModel;
 pub use draft_model::DraftModelStats;
 pub use share::{Budget, Sizing};
+pub use worth::token_worths;

@@ -149,7 +149,7 @@ impl Speculator {
         budget: Budget,
     ) -> (Vec<usize>, f64) {
         let drafter = self.drafter.as_ref().map(Shared::lock);
-        budget.share(fixed, |place, node| match &mut supplies[place] {
+        let mut chance = |place: usize, node| match &mut supplies[place] {
             _ if node >= texts[place].room => None,
             Supply::Ready(draft) => draft.chance(node),
             Supply::Growing(growth) => growth.chance(
@@ -158,7 +158,8 @@ impl Speculator {
                 drafter.as_ref()?,
                 None,
             ),
-        })
+        };
+ budget.share(fixed, |place, node| Some(chance(place, node)? * texts[place].worth))
     }
 
     /// The drafts that take the place of the drafter's, each with its text's place.

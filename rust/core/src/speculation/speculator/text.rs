@@ -53,6 +53,8 @@ pub struct Text<'a> {
     /// The most nodes that it may get.
     pub room: usize,
     pub may_branch: bool,
+    /// A factor on its nodes' chances, where texts compete for the budget.
+    pub worth: f64,
     /// Tokens that its grammar is sure of.
     pub forced: Vec<u32>,
 }
