@@ -210,6 +210,14 @@ def test_the_llamacpp_processor_beside_llamas_own_grammar(draw, gguf_path):
     assert result["choices"][0]["text"] == "8" * 12
 
 
+@pytest.mark.parametrize("temperature", [1, 1e-12])
+@pytest.mark.parametrize("shift", [0, -9])
+def test_tokens_that_we_remove_stay_below_llamas_own_penalty(temperature, shift):
+    ours = llamacpp.LogitsProcessor(td.Settings(temperature=temperature, top_k=1), draw=False)
+    best, *rest = ours(np.array([1], np.intc), np.array([3, 2, 1], np.float32) + shift)
+    assert np.isfinite(rest).all() and max(rest) < min(best * 1.5, best / 1.5) - 1000
+
+
 def test_a_llamas_vocabulary_holds_its_long_tokens(gguf, gguf_path):
     vocabulary = llamacpp.vocabulary(llama_cpp.Llama(str(gguf_path), verbose=False))
     pieces = [vocabulary.token_bytes(token) for token in range(len(vocabulary))]

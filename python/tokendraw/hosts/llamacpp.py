@@ -62,8 +62,9 @@ def _in_tiers(best: NDArray[np.float32], *others: NDArray[np.float32]) -> NDArra
     """`best`, with the tokens that it lacks taken from each of the others in turn, far below."""
     row = best
     for other in others:
-        floor = row[row > -np.inf].min() - _TIER
         with np.errstate(over="ignore"):
+            # A tiny temperature makes logits so large that only a gap in proportion would last.
+            floor = 2 * min(row[row > -np.inf].min(), 0) - _TIER
             row = np.where(row > -np.inf, row, other - other.max() + floor)
     return row
 
