@@ -192,3 +192,9 @@ def test_a_wrong_shape_is_never_skipped(fields, arguments):
         with pytest.raises(ValueError, match=r"bad rows \[1\]"):
             call(samplers, LOGITS[:2], on_error="skip", **arguments)
         assert [each.position for each in samplers] == [0, 0]
+
+
+def test_too_few_draft_distributions_are_never_skipped():
+    drawn_from = [sampler().distribution(LOGITS[0])]
+    with pytest.raises(ValueError, match="one entry for each of the 2 draft tokens, got 1"):
+        td.verify_batch([sampler()], LOGITS[:3], [[1, 2]], [drawn_from], on_error="skip")

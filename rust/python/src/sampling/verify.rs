@@ -85,11 +85,19 @@ impl Job {
         let one = |item: &Bound<PyAny>| {
             Ok(convert::instance("each of draft_distributions", "a Distribution", item)?.unbind())
         };
+        let distributions = given.map_or(Ok(Vec::new()), |given| {
+            convert::each(NAME, "a sequence of Distribution", given, MAX_DRAFT, one)
+        })?;
+        // The core checks this too, but there a batch would take it for a row to skip.
+        let nodes = draft.get().tree.len();
+        require!(
+            rule == Rule::Match || distributions.len() == nodes || !draft.get().tree.is_chain(),
+            "{NAME} must have one entry for each of the {nodes} draft tokens, got {}",
+            distributions.len()
+        );
         Ok(Self {
             draft,
-            distributions: given.map_or(Ok(Vec::new()), |given| {
-                convert::each(NAME, "a sequence of Distribution", given, MAX_DRAFT, one)
-            })?,
+            distributions,
             rule,
             max_tokens: convert::count_or("max_tokens", max_tokens, usize::MAX)?,
             logprobs: reports::request(logprobs, mode)?,
