@@ -95,6 +95,14 @@ def code_edits(data):
             yield f"Rename this function to `solve`, and show all of it.\n\n```python\n{code}```"
 
 
+def paused_generate(model, mode, prompts, settings, tokens):
+    """The requests of `Engine.generate`, on a new engine, to be run a step at a time."""
+    runner = td.Engine(model, speculate=mode)._runner
+    maker, clock = runner.read_options({})
+    requests = [maker.make(ids, settings, seed, tokens) for seed, ids in enumerate(prompts)]
+    return td.Stream._submit(runner, requests, clock, is_stream=False)
+
+
 def auto(model, arguments):
     """The two modes take turns step by step, each on a backend of its own, prefill included."""
     other, tokens = warmed(arguments), arguments.tokens
@@ -109,12 +117,8 @@ def auto(model, arguments):
         for count in arguments.texts:
             seconds = {"off": 0.0, "auto": 0.0}
             streams = {
-                mode: [
-                    engine.stream(ids, settings, seed, tokens)
-                    for seed, ids in enumerate(prompts[:count])
-                ]
+                mode: paused_generate(backend, mode, prompts[:count], settings, tokens)
                 for mode, backend in (("off", model), ("auto", other))
-                for engine in [td.Engine(backend, speculate=mode)]
             }
             while going := [
                 (stream.stats.tokens, mode, place)

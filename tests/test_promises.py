@@ -145,6 +145,11 @@ def test_pickled_processors_version_1():
         )
 
 
+def test_settings_version_2():
+    settings = pickle.loads((FIXTURES / "settings-v2.pickle").read_bytes())
+    assert settings == td.Settings(min_tokens=3, min_tokens_holds_stops=True)
+
+
 def test_damaged_sampler_state_is_refused():
     restore, (settings, state) = td.Sampler(td.Settings(), 1, [1, 2]).__reduce__()
     for damaged in (state[:-1], state[:20] + b"\7" + state[21:], b""):

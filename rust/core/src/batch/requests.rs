@@ -131,7 +131,8 @@ impl Batch {
                         sampler,
                         drafting,
                         room,
-                        may_branch: ask.may_branch, worth: ask.worth,
+                        may_branch: ask.may_branch,
+                        worth: ask.worth,
                         forced,
                     },
                 ));

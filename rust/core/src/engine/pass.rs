@@ -183,7 +183,14 @@ impl Engine {
                 Turn::Feeds { start, end, .. } if end == self.text(*place).len() => {
                     let may_branch =
                         abilities.can_branch && end - start <= LONGEST_PREFILL_WITH_TREE;
-                    asks.push(Ask { id, widest: WIDEST_DRAFT, room, may_branch, worth: 1.0, twin_of: None });
+                    asks.push(Ask {
+                        id,
+                        widest: WIDEST_DRAFT,
+                        room,
+                        may_branch,
+                        worth: 1.0,
+                        twin_of: None,
+                    });
                 }
                 Turn::Feeds { .. } => {}
                 Turn::Twin(turn) => {
@@ -206,10 +213,16 @@ impl Engine {
     /// Where nobody reads a text before all are done, and none waits for a place, the last one counts.
     fn favour_laggards(&self, asks: &mut [Ask], texts: usize) {
         let Queue { jobs, waiting } = &self.queue;
-        let is_closed = asks.len() > 1 && waiting.is_empty() && !jobs.iter().any(|job| job.is_stream);
+        let is_closed =
+            asks.len() > 1 && waiting.is_empty() && !jobs.iter().any(|job| job.is_stream);
         if is_closed && let Some(rows_share) = self.costs.lock().rows_share(texts) {
-            let remaining: Vec<_> = asks.iter().map(|ask| self.batch.get(ask.id).map_or(0, Request::remaining)).collect();
-            asks.iter_mut().zip(token_worths(&remaining, rows_share)).for_each(|(ask, worth)| ask.worth = worth);
+            let remaining: Vec<_> = asks
+                .iter()
+                .map(|ask| self.batch.get(ask.id).map_or(0, Request::remaining))
+                .collect();
+            asks.iter_mut()
+                .zip(token_worths(&remaining, rows_share))
+                .for_each(|(ask, worth)| ask.worth = worth);
         }
     }
 

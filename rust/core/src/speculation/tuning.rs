@@ -83,6 +83,12 @@ pub const MOST_PROBE_BUDGET: f64 = 3.0;
 /// A batch's probes count this many times over, at most, since its curve is smoother and it has one for
 /// each size. From `benches/batching.py`: at full rate they took a tenth of the time.
 pub const BATCH_PROBE_PRICE: usize = 8;
+/// In a batch, a node of chance p counts as p (1 - this (1 - p)). Near break-even little is lost by
+/// that, and the best of many noisy estimates is too hopeful. From `benches/batching.py`.
+pub const BATCH_CAUTION: f64 = 0.3;
+/// A batch's step with at least this many nodes shows what a node costs, and moves the estimate by this
+/// share. By hand.
+pub const NODE_TIMING: (usize, f64) = (4, 0.3);
 /// A width is probed only if it might be this much faster. By hand: less is lost in the noise.
 pub const WORTH_A_PROBE: f64 = 1.05;
 

@@ -3,12 +3,14 @@
 mod breakers;
 mod cases;
 mod oracle;
+mod text;
 mod trials;
 
 pub use breakers::check_breakers;
 pub use cases::{Dice, Layout};
 pub use oracle::Oracle;
 use oracle::{initial_state, next_state};
+pub use text::check_text_stream;
 use tokendraw_core::sampling::noise::Noise;
 use tokendraw_core::sampling::{LogprobMode, LogprobRequest, Plan, Sampler, with_simd_level};
 use tokendraw_core::{Error, SimdLevel};

@@ -21,6 +21,8 @@ pub struct CostModel {
     /// Follows what slows all steps alike, such as a growing context or a busy machine.
     slowdown: f64,
     prefill: Option<Point>,
+    /// What a node has lately added to a batch's step, whatever the batch's size.
+    node_seconds: Option<f64>,
     /// By what share the last choice might have been beaten, at best.
     possible_gain: f64,
     /// How much time probes may still waste, in plain steps.
@@ -35,6 +37,7 @@ impl Default for CostModel {
             curves: BTreeMap::new(),
             slowdown: 1.0,
             prefill: None,
+            node_seconds: None,
             possible_gain: 0.0,
             probe_budget: tuning::FIRST_PROBE_BUDGET,
             probe: None,
@@ -77,12 +80,20 @@ impl CostModel {
         }
         curve.record(width, Point { rows, seconds: seconds / self.slowdown });
 
+        let (least_width, share) = tuning::NODE_TIMING;
+        if let Some(plain) = curve.plain().filter(|_| texts > 1 && width >= least_width) {
+            let new = (seconds / self.slowdown - plain) / width as f64;
+            self.node_seconds =
+                Some(self.node_seconds.map_or(new, |old| old + share * (new - old)));
+        }
+
         let probe =
             self.probe.take().filter(|probe| width_index(probe.width) == width_index(width));
         let wasted = probe.map_or(0.0, |probe| (seconds - probe.break_even).max(0.0));
         let (slope, from, most) = tuning::PROBE_BONUS;
         let share = tuning::PROBE_SHARE + (slope * (self.possible_gain - from)).clamp(0.0, most);
-        let earned = (share * seconds - wasted * probe_price(texts)) / self.seconds(texts, 0).unwrap_or(seconds);
+        let earned = (share * seconds - wasted * probe_price(texts))
+            / self.seconds(texts, 0).unwrap_or(seconds);
         self.probe_budget = (self.probe_budget + earned)
             .clamp(-tuning::MOST_PROBE_BUDGET, tuning::MOST_PROBE_BUDGET);
     }
@@ -122,7 +133,13 @@ impl CostModel {
     }
 
     fn estimator(&self, texts: usize) -> Option<impl Fn(usize) -> Estimate> {
-        let estimate = self.curves.get(&rounded(texts))?.estimator(self.prefill);
+        // A prefill computes no logits, so its rows are cheaper than nodes.
+        let node_seconds = self.node_seconds.filter(|_| texts > 1).unwrap_or(0.0);
+        let prefill = self.prefill.map(|Point { rows, seconds }| Point {
+            rows,
+            seconds: seconds.max(rows * node_seconds),
+        });
+        let estimate = self.curves.get(&rounded(texts))?.estimator(prefill);
         Some(move |width| {
             let Estimate { expected, least } = estimate(width, (rounded(texts) + width) as f64);
             Estimate { expected: expected * self.slowdown, least: least * self.slowdown }
@@ -160,8 +177,9 @@ impl CostModel {
         let rate = expected(best);
         // The more there is to gain, the sooner it is worth finding out.
         self.possible_gain = all().map(at_best).fold(rate, f64::max) / rate - 1.0;
-        let loss =
-            |(_, tokens, time): Choice| (time.expected - tokens / rate) / options[0].2.expected * probe_price(texts);
+        let loss = |(_, tokens, time): Choice| {
+            (time.expected - tokens / rate) / options[0].2.expected * probe_price(texts)
+        };
         let affordable =
             all().filter(|&option| may_probe && loss(option) <= self.probe_budget.max(1e-9));
         self.probe = fastest(affordable, at_best)

@@ -56,6 +56,11 @@ impl Curve {
         (timings.typical, timings.last_step) = (Some(sorted[(sorted.len() - 1) / 2]), self.steps);
     }
 
+    /// The time of a step with no draft, if one was measured.
+    pub fn plain(&self) -> Option<f64> {
+        self.timings[0].typical.map(|point| point.seconds)
+    }
+
     /// Whether several steps were measured, and none without a draft to compare them with.
     pub fn lacks_plain_step(&self) -> bool {
         self.steps >= tuning::STEPS_BEFORE_PLAIN && self.timings[0].recent.is_empty()

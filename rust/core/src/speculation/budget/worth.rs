@@ -10,7 +10,8 @@ use crate::speculation::tuning::LAG_SCALE;
 pub fn token_worths(remaining: &[usize], rows_share: f64) -> Vec<f64> {
     let most = remaining.iter().copied().max().unwrap_or(0);
     let scale = LAG_SCALE * (most.max(1) as f64).sqrt();
-    let odds_of_last: Vec<_> = remaining.iter().map(|&left| (-((most - left) as f64) / scale).exp()).collect();
+    let odds_of_last: Vec<_> =
+        remaining.iter().map(|&left| (-((most - left) as f64) / scale).exp()).collect();
     let mean = odds_of_last.iter().sum::<f64>() / remaining.len() as f64;
     odds_of_last.iter().map(|odds| rows_share + (1.0 - rows_share) * odds / mean).collect()
 }

@@ -12,7 +12,7 @@ use crate::speculation::drafter::{Drafter, Growth, Request, Shares};
 use crate::speculation::logits::Logits;
 use crate::speculation::pool::CandidatePool;
 use crate::speculation::tree::Tree;
-use crate::speculation::tuning::POOL_WIDTH;
+use crate::speculation::tuning::{BATCH_CAUTION, POOL_WIDTH};
 use crate::speculation::verify::Verified;
 
 /// Indexing a longer prompt than this is long work.
@@ -159,7 +159,15 @@ impl Speculator {
                 None,
             ),
         };
- budget.share(fixed, |place, node| Some(chance(place, node)? * texts[place].worth))
+        let caution = if budget.texts > 1 && matches!(budget.sizing, Sizing::Measured { .. }) {
+            BATCH_CAUTION
+        } else {
+            0.0
+        };
+        budget.share(fixed, |place, node| {
+            let chance = chance(place, node)?;
+            Some(chance * (1.0 - caution * (1.0 - chance)) * texts[place].worth)
+        })
     }
 
     /// The drafts that take the place of the drafter's, each with its text's place.
