@@ -8,4 +8,4 @@ mod step;
 pub use constraint::{Constraint, MaskBuffer};
 pub use request::{Options, Request};
 pub use requests::Batch;
-pub use step::{Ask, Entry, FinishReason, Output, Step};
+pub use step::{Ask, Entry, FinishReason, Output, Step, accepted_nodes};

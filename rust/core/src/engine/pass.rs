@@ -7,7 +7,7 @@ use super::cache::Tenant;
 use super::model::{Clock, Model, Part, Runtime};
 use super::schedule::{Arrival, Queue, Turn, take_turns};
 use super::ticket::Ticket;
-use crate::batch::{Ask, Batch, Output, Request, Step};
+use crate::batch::{Ask, Batch, Output, Request, Step, accepted_nodes};
 use crate::error::{Error, Result, ensure};
 use crate::limits::{MAX_SEQUENCES, check_size};
 use crate::shared::Shared;
@@ -120,7 +120,12 @@ impl Engine {
         // The tokens are committed, so they are delivered whatever fails from here on.
         let ended = model.keep(&self.paths(&turns, &outputs)).and_then(|()| clock());
         if let Ok(ended) = ended {
-            self.costs.lock().record_pass(&fed_counts(&turns), step.nodes(), ended - forward_began);
+            self.costs.lock().record_pass(
+                &fed_counts(&turns),
+                step.nodes(),
+                accepted_nodes(&outputs),
+                ended - forward_began,
+            );
             self.account(
                 &turns,
                 [ended - began, model.seconds, draft_model.map_or(0.0, |model| model.seconds)],

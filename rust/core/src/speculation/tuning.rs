@@ -2,7 +2,8 @@
 //! a token under the rule `match`.
 //!
 //! "By hand" is a first choice that was kept. "Fake clock" is a value set by hand until the cost curves
-//! of `tests/speculation/test_sizing.py` passed.
+//! of `tests/speculation/test_sizing.py` passed. "Replay" is the best of a few values on 72 recorded
+//! texts of SmolLM2-135M, none a benchmark's, timed by the measured curves of both backends with noise.
 
 use super::parts::Parts;
 
@@ -42,8 +43,10 @@ pub const LONGEST_DRAFT_FEED: usize = 8;
 pub const SHORTEST_TIMED_PREFILL: usize = 16;
 
 /// Of texts that are awaited together, one is e times as likely to end last for each this many tokens
-/// more to go, times the root of the most that any has. By hand, for about one draft token in ten.
-pub const LAG_SCALE: f64 = 0.25;
+/// more to go, times the root of the most that any has. Replay.
+pub const LAG_SCALE: f64 = 0.5;
+/// The share of a pass that a token of the last text is taken to save, since another then lags. Replay.
+pub const LAG_WORTH: f64 = 0.5;
 
 // The cost model
 
@@ -77,15 +80,16 @@ pub const PROBE_SHARE: f64 = 0.01;
 /// It grows by the first of these for each unit of possible gain past the second, up to the third.
 /// Fake clock: useless drafts cost under 5%, and long good ones are found.
 pub const PROBE_BONUS: (f64, f64, f64) = (0.03, 0.7, 0.1);
-/// The probe budget at the start and at most, in plain steps. Fake clock.
-pub const FIRST_PROBE_BUDGET: f64 = 1.0;
+/// The probe budget at the start, in plain steps. Replay.
+pub const FIRST_PROBE_BUDGET: f64 = 0.25;
+/// The most that it, and the time that drafts have saved or lost, can be. Fake clock.
 pub const MOST_PROBE_BUDGET: f64 = 3.0;
 /// A batch's probes count this many times over, at most, since its curve is smoother and it has one for
 /// each size. From `benches/batching.py`: at full rate they took a tenth of the time.
 pub const BATCH_PROBE_PRICE: usize = 8;
-/// In a batch, a node of chance p counts as p (1 - this (1 - p)). Near break-even little is lost by
-/// that, and the best of many noisy estimates is too hopeful. From `benches/batching.py`.
-pub const BATCH_CAUTION: f64 = 0.3;
+/// A node of chance p counts as p (1 - this (1 - p)). Near break-even little is lost by that, and the
+/// best of many noisy estimates is too hopeful. Replay.
+pub const CAUTION: f64 = 0.3;
 /// A batch's step with at least this many nodes shows what a node costs, and moves the estimate by this
 /// share. By hand.
 pub const NODE_TIMING: (usize, f64) = (4, 0.3);

@@ -165,7 +165,12 @@ impl Batch {
         if let Some(seconds) = seconds.filter(|_| !inner.entries.is_empty()) {
             let feeds: Vec<_> =
                 inner.entries.iter().map(|entry| entry.position - entry.keep).collect();
-            costs.get_or_insert_default().lock().record_pass(&feeds, inner.nodes(), seconds);
+            costs.get_or_insert_default().lock().record_pass(
+                &feeds,
+                inner.nodes(),
+                core::accepted_nodes(&outputs),
+                seconds,
+            );
         }
         let convert = |output: core::Output| {
             let request = handles[&output.id].clone_ref(py);

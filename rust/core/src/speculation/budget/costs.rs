@@ -29,6 +29,8 @@ pub struct CostModel {
     probe_budget: f64,
     probe: Option<Probe>,
     last_width: usize,
+    /// The time that drafts have lately saved, in plain steps. Below 0, they have lost it.
+    savings: f64,
 }
 
 impl Default for CostModel {
@@ -42,6 +44,7 @@ impl Default for CostModel {
             probe_budget: tuning::FIRST_PROBE_BUDGET,
             probe: None,
             last_width: 0,
+            savings: 0.0,
         }
     }
 }
@@ -65,8 +68,8 @@ pub(super) fn fastest<T: Copy>(
 }
 
 impl CostModel {
-    /// Notes how long a step of `texts` texts took, with `width` draft nodes among them.
-    pub fn record(&mut self, texts: usize, width: usize, seconds: f64) {
+    /// Notes how long a step of `texts` texts took, with `width` draft nodes of which some were `accepted`.
+    fn record(&mut self, texts: usize, width: usize, accepted: usize, seconds: f64) {
         if !(seconds > 0.0 && seconds.is_finite()) || width > WIDTHS[WIDTHS.len() - 1] {
             return;
         }
@@ -87,6 +90,16 @@ impl CostModel {
                 Some(self.node_seconds.map_or(new, |old| old + share * (new - old)));
         }
 
+        if let Some(plain) = curve.plain() {
+            let saved = if width > 0 {
+                (texts + accepted) as f64 / texts as f64 - seconds / self.slowdown / plain
+            } else {
+                0.0
+            };
+            let forgiven = (-self.savings).clamp(0.0, tuning::PROBE_SHARE);
+            self.savings = (self.savings + saved + forgiven)
+                .clamp(-tuning::MOST_PROBE_BUDGET, tuning::MOST_PROBE_BUDGET);
+        }
         let probe =
             self.probe.take().filter(|probe| width_index(probe.width) == width_index(width));
         let wasted = probe.map_or(0.0, |probe| (seconds - probe.break_even).max(0.0));
@@ -110,10 +123,10 @@ impl CostModel {
     }
 
     /// Notes a pass as a step or as a prefill, by how many tokens it fed each text before its draft.
-    pub fn record_pass(&mut self, feeds: &[usize], nodes: usize, seconds: f64) {
+    pub fn record_pass(&mut self, feeds: &[usize], nodes: usize, accepted: usize, seconds: f64) {
         let rows = feeds.iter().sum::<usize>() + nodes;
         if Self::is_step(feeds) {
-            self.record(feeds.len(), rows - feeds.len(), seconds);
+            self.record(feeds.len(), rows - feeds.len(), accepted, seconds);
         } else {
             self.record_prefill(rows, seconds);
         }
@@ -151,6 +164,11 @@ impl CostModel {
         Some(self.estimator(texts)?(width).expected)
     }
 
+    /// How far chances should be doubted, from 0 to 1. It is more once drafts have lost time.
+    pub fn caution(&self) -> f64 {
+        (tuning::CAUTION - self.savings.min(0.0)).min(1.0)
+    }
+
     /// The share of a plain step's time that its rows take. The rest is the same for any pass.
     pub fn rows_share(&self, texts: usize) -> Option<f64> {
         Some((self.seconds(texts, texts)? / self.seconds(texts, 0)? - 1.0).clamp(0.0, 1.0))
@@ -180,8 +198,9 @@ impl CostModel {
         let loss = |(_, tokens, time): Choice| {
             (time.expected - tokens / rate) / options[0].2.expected * probe_price(texts)
         };
-        let affordable =
-            all().filter(|&option| may_probe && loss(option) <= self.probe_budget.max(1e-9));
+        let affordable = all().filter(|&option| {
+            may_probe && loss(option) <= (self.probe_budget + self.savings.min(0.0)).max(1e-9)
+        });
         self.probe = fastest(affordable, at_best)
             .filter(|&option| at_best(option) >= tuning::WORTH_A_PROBE * at_best(best))
             .map(|(width, tokens, _)| Probe { width, break_even: tokens / rate });

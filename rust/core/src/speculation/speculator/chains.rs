@@ -249,7 +249,12 @@ impl DraftModelSpeculator {
         drop(logits);
         model.keep(&outcomes.iter().map(|outcome| &outcome.path[..]).collect::<Vec<_>>())?;
         let seconds = model.seconds() - began;
-        self.record.costs.lock().record_pass(&feeds, first - feeds.len(), seconds);
+        self.record.costs.lock().record_pass(
+            &feeds,
+            first - feeds.len(),
+            outcomes.iter().map(|outcome| outcome.path.len()).sum(),
+            seconds,
+        );
         if feeds.iter().all(|&fed| fed <= LONGEST_DRAFT_FEED) {
             self.record
                 .stats

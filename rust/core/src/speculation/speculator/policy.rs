@@ -12,7 +12,7 @@ use crate::speculation::drafter::{Drafter, Growth, Request, Shares};
 use crate::speculation::logits::Logits;
 use crate::speculation::pool::CandidatePool;
 use crate::speculation::tree::Tree;
-use crate::speculation::tuning::{BATCH_CAUTION, POOL_WIDTH};
+use crate::speculation::tuning::POOL_WIDTH;
 use crate::speculation::verify::Verified;
 
 /// Indexing a longer prompt than this is long work.
@@ -159,10 +159,9 @@ impl Speculator {
                 None,
             ),
         };
-        let caution = if budget.texts > 1 && matches!(budget.sizing, Sizing::Measured { .. }) {
-            BATCH_CAUTION
-        } else {
-            0.0
+        let caution = match budget.sizing {
+            Sizing::Measured { costs, .. } => costs.lock().caution(),
+            _ => 0.0,
         };
         budget.share(fixed, |place, node| {
             let chance = chance(place, node)?;
