@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -40,6 +41,18 @@ def test_threads_share_engines_and_a_backend(model):
 
     with ThreadPoolExecutor(12) as threads:
         assert list(threads.map(work, [*range(24)] * 3)) == [*map(expected, range(24))] * 3
+
+
+def test_engines_that_take_each_others_room_both_finish():
+    model, prompts = Strict(cache_tokens=2000), [[token] * 1900 for token in (1, 2)]
+    model.row = lambda text: (time.sleep(0.001), guessable_row(text[-9:]))[-1]
+    with ThreadPoolExecutor(2) as threads:
+        results = threads.map(
+            lambda prompt: td.Engine(model, speculate="off").generate([prompt], ENDLESS, 0, 30),
+            prompts,
+        )
+        assert [len(result.tokens) for [result] in results] == [30, 30]
+    assert model.fed < 10 * 1900
 
 
 def test_a_request_from_another_thread_joins_the_next_pass():

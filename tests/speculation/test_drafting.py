@@ -143,6 +143,13 @@ def test_ten_times_max_bytes_stays_within_it(max_bytes, vocab_size, tmp_path):
         assert drafter.start(texts[0][-12:-4]).propose(2).tokens != texts[0][-4:-2]
 
 
+def test_a_long_response_is_remembered_across_its_parts():
+    drafter, text = td.Drafter(5000), random_text(0, 9000)
+    remember(drafter, text)
+    assert drafter.token_count == 9000
+    assert drafter.start(text[2030:2045]).propose(9).tokens == text[2045:2054]
+
+
 def test_threads_share_a_drafter_and_a_pool():
     drafter, pool = td.Drafter(5000), td.CandidatePool(5000)
 

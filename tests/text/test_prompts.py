@@ -92,6 +92,8 @@ def test_padding_is_left_out_and_nothing_else_is(smol):
     assert fed(smol.tokenizer, padded) == [7, 8]
     for error, message, prompt in (
         (ValueError, "pixel_values", {**padded, "pixel_values": np.zeros(3)}),
+        (ValueError, "characters", "x" * (2**26 + 1)),
+        (ValueError, "65536 messages", MESSAGES * (2**16 + 1)),
         (TypeError, "input_ids", MESSAGES[0]),
         (TypeError, "message 1", [*MESSAGES, "hi"]),
         (ValueError, "not text", [{"role": "user", "content": [{"type": "image_url"}]}]),

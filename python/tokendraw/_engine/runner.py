@@ -1,5 +1,6 @@
 """The core's engine on one backend: what `Engine`, `generate` and `stream` all run on."""
 
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -82,6 +83,7 @@ class Runner:
         )
         self._thread: ThreadPoolExecutor | None = None
         self._running: Future[None] | None = None
+        self._process = os.getpid()
 
     def read_options(
         self, options: dict[str, Any], has_text: bool = True
@@ -99,6 +101,9 @@ class Runner:
 
     def step_in_thread(self, ticket: _native.Ticket, clock: Clock) -> Future[None]:
         """The step under way for any task, or else a new one. One thread serves them all."""
+        if self._process != os.getpid():
+            # A forked child lacks the thread.
+            self._thread, self._running, self._process = None, None, os.getpid()
         if self._running is None or self._running.done():
             self._thread = self._thread or ThreadPoolExecutor(1, "tokendraw-engine")
             self._running = self._thread.submit(self.native.step, ticket, False, clock)

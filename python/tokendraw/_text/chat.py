@@ -10,15 +10,25 @@ from .tables import TokenTables
 
 Message = Mapping[str, Any]
 _MOST_NESTING = 64
+_MOST_MESSAGES = 2**16
+_MOST_CHARACTERS = 2**26
+
+
+def check_length(characters: int) -> None:
+    if characters > _MOST_CHARACTERS:
+        raise ValueError(f"a prompt may have {_MOST_CHARACTERS} characters, got {characters}")
 
 
 def encode_chat(tokenizer: Any, tables: TokenTables, messages: Sequence[Any]) -> list[int]:
     """The ids that ask a chat model for its next turn."""
     if not hasattr(tokenizer, "apply_chat_template"):
         raise ValueError("the tokenizer has no chat template, so prompt cannot be messages")
+    if len(messages) > _MOST_MESSAGES:
+        raise ValueError(f"a prompt may have {_MOST_MESSAGES} messages, got {len(messages)}")
     checked = [_checked(place, message) for place, message in enumerate(messages)]
     texts: list[str] = []
     _map_texts(checked, texts.append)
+    check_length(sum(map(len, texts)))
     whole, specials = "\n".join(texts), tables.specials(tokenizer)
     whole.encode()  # Names a lone surrogate, which a tokenizer would not.
     is_spelt = any(spelling in whole for spelling in specials.values())

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .. import _native
-from .chat import Message, encode_chat
+from .chat import Message, check_length, encode_chat
 from .tables import TokenTables
 from .tokenizer import Tokenizer
 
@@ -24,6 +24,7 @@ def prompt_ids(tokenizer: Tokenizer | None, tables: TokenTables, prompt: Any) ->
             raise ValueError("the model has no tokenizer, so prompt must be token ids")
         if not isinstance(prompt, str):
             return encode_chat(tokenizer, tables, prompt)
+        check_length(len(prompt))
         prompt.encode()  # Names a lone surrogate, which a tokenizer would not.
         ids = _native.checked_ids("prompt", tokenizer.encode(prompt))
         # A template's text has the start token already, and the tokenizer has added another.

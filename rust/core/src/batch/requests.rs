@@ -212,8 +212,9 @@ impl Batch {
         let mut outputs = Vec::with_capacity(jobs.len());
         for (place, request, drawn) in jobs {
             let entry = &step.entries[place];
-            let output =
-                drawn.and_then(|drawn| conclude(&self.speculator, request, entry, drawn, logits));
+            let output = drawn.and_then(|drawn| {
+                conclude(&self.speculator, request, entry, drawn, logits, self.detach)
+            });
             outputs.push(Output {
                 id: entry.id,
                 entry: place,
@@ -234,6 +235,7 @@ fn conclude(
     entry: &Entry,
     mut drawn: Drawn,
     logits: &dyn Logits,
+    detach: Detach,
 ) -> Result<Output> {
     let output = request.emit(&mut drawn)?;
     let Drawn { verified, recycled, .. } = drawn;
@@ -246,7 +248,7 @@ fn conclude(
     };
     speculator.learn(&request.sampler, &mut request.drafting, outcome)?;
     if output.finish_reason.is_some() {
-        speculator.finish(&request.sampler, &request.drafting)?;
+        speculator.finish(&request.sampler, &request.drafting, detach)?;
     }
     Ok(output)
 }

@@ -59,10 +59,22 @@ pub fn shared_length(a: &[u32], b: &[u32]) -> usize {
 pub struct KvCache {
     pub(super) slots: Vec<Slot>,
     pub(super) is_known: bool,
+    /// For how many more steps its user should not give way to another.
+    pub(super) grace: usize,
     uses: u64,
 }
 
 impl KvCache {
+    /// Whether its users have lately taken each other's room, so that a change of user is dear.
+    pub fn is_contested(&self) -> bool {
+        self.grace > 0
+    }
+
+    pub(super) fn begin_step(&mut self) {
+        self.slots.iter_mut().for_each(|slot| slot.reserved = 0);
+        self.grace = self.grace.saturating_sub(1);
+    }
+
     pub(super) fn find(&self, tenant: &Arc<Tenant>, owner: u64) -> Option<usize> {
         self.slots.iter().position(|slot| slot.owner == Some(owner) && slot.is_of(tenant))
     }

@@ -9,6 +9,7 @@ use crate::error::{Result, ensure};
 use crate::speculation::Logits;
 use crate::speculation::speculator::{DraftModel, Seat};
 use crate::speculation::tree::{ROOT, Tree};
+use crate::speculation::tuning::STEPS_AFTER_EVICTION;
 
 /// The time in seconds.
 pub type Clock<'a> = &'a dyn Fn() -> Result<f64>;
@@ -100,7 +101,10 @@ impl<'a> Model<'a> {
     }
 
     fn empty(&mut self, index: usize) -> Result<()> {
-        self.with_slot(index, |slot| *slot = Slot::default());
+        let old = self.with_slot(index, std::mem::take);
+        if old.owner.is_some() && !old.is_waste() && !old.is_of(self.tenant) {
+            self.runtime.cache.borrow_mut().grace = STEPS_AFTER_EVICTION;
+        }
         self.cut(index, 0)
     }
 
@@ -121,7 +125,7 @@ impl<'a> Model<'a> {
             }
             cache.borrow_mut().is_known = true;
         }
-        cache.borrow_mut().slots.iter_mut().for_each(|slot| slot.reserved = 0);
+        cache.borrow_mut().begin_step();
         while let Some(index) = { cache.borrow().slots.iter().position(Slot::is_waste) } {
             self.empty(index)?;
         }

@@ -33,6 +33,9 @@ pub const PREFILL_CHUNK: usize = 512;
 /// A request starts once the cache has room for this many of its new tokens. It is the default
 /// `max_tokens`, so that a usual request is never paused.
 pub const HEADROOM: usize = 256;
+/// An engine that had to evict another's text keeps the backend for this many steps, so that they do not
+/// feed their texts again at every step. By hand.
+pub const STEPS_AFTER_EVICTION: usize = 64;
 /// A longer prefill takes no tree, whose attention mask would cover all of it. By hand.
 pub const LONGEST_PREFILL_WITH_TREE: usize = 64;
 /// A pass that feeds no text more than this is timed as a decoding step. By hand.

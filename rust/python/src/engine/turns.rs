@@ -53,13 +53,15 @@ impl Drop for Waiting<'_> {
 }
 
 impl KvCache {
-    /// The turn, if it is free. With a `user`, it is not free while another user has waited longer.
+    /// The turn, if it is free. With a `user`, it is not free while another user has waited longer,
+    /// unless they are taking each other's room.
     pub fn try_turn(&self, user: Option<usize>) -> Option<Turn<'_>> {
         let (mut state, me) = (self.0.lock(), thread::current().id());
         // A forked child has none of its parent's other threads.
         if std::mem::replace(&mut state.process, std::process::id()) != state.process {
             (state.holder, state.waiting) = (None, Vec::new());
         }
+        let user = user.filter(|_| !state.cache.is_contested());
         let mut ahead = state.waiting.iter().take_while(|(thread, _)| thread.id() != me);
         if state.holder.is_some() || user.is_some_and(|user| ahead.any(|other| other.1 != user)) {
             return None;

@@ -11,7 +11,7 @@ use tokendraw_core::speculation::pool;
 use crate::arrays::rows::Table;
 use crate::convert::{self, count, count_or};
 use crate::errors::{MANY_TOKENS, run, run_long};
-use crate::locks::exclusive;
+use crate::locks::{DETACH, exclusive};
 use crate::speculation::draft::Draft;
 use crate::speculation::pool::CandidatePool;
 
@@ -47,8 +47,8 @@ impl Drafter {
 
     /// Writes the drafter, and so the responses that it holds, to a file. An old file stays whole if that fails.
     fn save(&self, py: Python, path: PathBuf) -> PyResult<()> {
-        let bytes = run(|| Ok(self.0.lock().to_bytes()))?;
-        run_long(py, true, || tokendraw_core::write_atomically(&path, &bytes))
+        let snapshot = self.0.lock().snapshot();
+        run_long(py, true, || snapshot.save(&path))
     }
 
     /// Reads a saved drafter. A damaged file is a ValueError.
@@ -142,6 +142,6 @@ impl DraftRequest {
         let Some(request) = exclusive("request", &self.inner)?.take().filter(|_| remember) else {
             return Ok(());
         };
-        run(|| request.finish(&mut self.drafter.get().0.lock()))
+        run(|| request.finish(&self.drafter.get().0, DETACH))
     }
 }

@@ -68,8 +68,8 @@ impl CandidatePool {
 
     /// Writes the pool to a file. If that fails, an old file stays whole.
     fn save(&self, py: Python, path: PathBuf) -> PyResult<()> {
-        let bytes = run(|| Ok(self.0.lock().to_bytes()))?;
-        py.detach(|| run(|| tokendraw_core::write_atomically(&path, &bytes)))
+        let snapshot = self.0.lock().clone();
+        py.detach(move || run(|| snapshot.save(&path)))
     }
 
     /// Reads a saved pool. A damaged file is a ValueError.

@@ -1,5 +1,7 @@
 //! Counts of what followed each context of a text, in bounded memory.
 
+use std::sync::Arc;
+
 use foldhash::HashMap;
 
 use super::successors::Successors;
@@ -43,10 +45,26 @@ pub fn map_bytes<K, V>(map: &HashMap<K, V>) -> usize {
     map.capacity().div_ceil(7) * 8 * (size_of::<(K, V)>() + 1)
 }
 
+type Counts = HashMap<u64, Successors>;
+
+/// Counts that are moving to a larger table. The old one can be read meanwhile.
+pub struct Enlargement {
+    old: Arc<Counts>,
+    capacity: usize,
+}
+
+impl Enlargement {
+    pub fn run(self) -> Counts {
+        let mut counts = Counts::with_capacity_and_hasher(self.capacity, Default::default());
+        counts.extend(self.old.iter());
+        counts
+    }
+}
+
 /// Two generations of counts. When the newer is full, the older is forgotten.
 #[derive(Clone)]
 pub struct Ngrams {
-    generations: [HashMap<u64, Successors>; 2],
+    generations: [Arc<Counts>; 2],
     capacity: usize,
 }
 
@@ -60,7 +78,7 @@ impl Ngrams {
     }
 
     pub fn bytes(&self) -> usize {
-        self.generations.iter().map(map_bytes).sum()
+        self.generations.iter().map(|counts| map_bytes(counts)).sum()
     }
 
     pub fn is_full(&self) -> bool {
@@ -69,13 +87,28 @@ impl Ngrams {
 
     pub fn age(&mut self) {
         self.generations.swap(0, 1);
-        self.generations[0].clear();
+        Arc::make_mut(&mut self.generations[0]).clear();
+    }
+
+    /// The work to do first, if counting `tokens` more would make a large table grow.
+    pub fn enlargement(&self, tokens: usize) -> Option<Enlargement> {
+        const LARGE: usize = 1 << 15;
+        let newer = &self.generations[0];
+        let capacity = (newer.len() + tokens * ORDERS.len()).min(self.capacity);
+        (newer.len() > LARGE && capacity > newer.capacity())
+            .then(|| Enlargement { old: newer.clone(), capacity })
+    }
+
+    /// Nothing may have been counted since the enlargement began.
+    pub fn adopt(&mut self, enlarged: Counts) {
+        self.generations[0] = enlarged.into();
     }
 
     /// The caller ages a full table first.
     pub fn count(&mut self, contexts: &Contexts, token: u32) {
+        let counts = Arc::make_mut(&mut self.generations[0]);
         for &key in contexts.keys() {
-            self.generations[0].entry(key).or_default().count(token);
+            counts.entry(key).or_default().count(token);
         }
     }
 

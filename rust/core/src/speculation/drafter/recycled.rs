@@ -102,10 +102,16 @@ impl Recycled {
         entries
     }
 
-    pub fn absorb(&mut self, other: &Self) {
-        for (&key, &row) in other.sorted(1).into_iter().chain(other.sorted(0)) {
-            self.put(key, row);
-        }
+    pub fn len(&self) -> usize {
+        self.generations.iter().map(HashMap::len).sum()
+    }
+
+    pub fn oldest_first(&self) -> Vec<(&Key, &Successors)> {
+        [self.sorted(1), self.sorted(0)].concat()
+    }
+
+    pub fn absorb(&mut self, rows: &[(&Key, &Successors)]) {
+        rows.iter().for_each(|&(&key, &row)| self.put(key, row));
     }
 
     pub fn write(&self, writer: &mut Writer) {

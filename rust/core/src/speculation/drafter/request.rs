@@ -3,11 +3,12 @@
 use super::calibrator::{Calibrator, Evidence, Forecast};
 use super::ngrams::{Contexts, Ngrams};
 use super::recycled::{DEPTH, Recycled, Shares};
-use super::store::Drafter;
+use super::store::{Drafter, ITEMS_AT_ONCE};
 use super::successors::Successors;
 use crate::Row;
 use crate::error::{Result, ensure};
 use crate::limits::{MAX_HISTORY, check_ids};
+use crate::shared::{Detach, Shared};
 use crate::speculation::pool::CandidatePool;
 use crate::speculation::tree::{ROOT, Tree};
 use crate::speculation::tuning::RECYCLING_WEIGHT;
@@ -59,10 +60,14 @@ impl Request {
     }
 
     /// Hands the drafter its response, its rows and what it learnt, but not its prompt.
-    pub fn finish(&self, shared: &mut Drafter) -> Result<()> {
-        shared.remember_response(&self.text[self.prompt_len..])?;
-        shared.recycled.absorb(&self.recycled);
-        shared.calibrator.merge(&self.first_calibrator, &self.calibrator);
+    pub fn finish(&self, shared: &Shared<Drafter>, detach: Detach) -> Result<()> {
+        Drafter::remember_response(shared, &self.text[self.prompt_len..], detach)?;
+        let rows = detach.run(self.recycled.len() > ITEMS_AT_ONCE, || self.recycled.oldest_first());
+        for (place, part) in rows.chunks(ITEMS_AT_ONCE).enumerate() {
+            detach.run(place > 0, || ());
+            shared.lock().recycled.absorb(part);
+        }
+        shared.lock().calibrator.merge(&self.first_calibrator, &self.calibrator);
         Ok(())
     }
 

@@ -3,16 +3,20 @@
 use std::path::Path;
 
 use super::calibrator::Calibrator;
-use super::ngrams::{Contexts, Ngrams};
+use super::ngrams::{Contexts, Enlargement, LONGEST, Ngrams};
 use super::recycled::Recycled;
 use crate::error::{Result, ensure};
 use crate::limits::{MAX_VOCABULARY, check_ids, check_size};
+use crate::shared::{Detach, Shared};
 use crate::storage::{Kind, Reader, Writer};
 
 const SAVED: Kind = Kind { name: "drafter", tag: *b"tdrawDFT", version: 1 };
 
 /// Stands between two responses in the text.
 const BOUNDARY: u32 = u32::MAX;
+
+/// This many tokens or rows go in within a few milliseconds, which is as long as the lock is held.
+pub(super) const ITEMS_AT_ONCE: usize = 2048;
 
 /// Drafts with no model. It stays within `max_bytes` by forgetting the oldest text.
 #[derive(Clone)]
@@ -22,6 +26,8 @@ pub struct Drafter {
     /// The responses behind each generation of `ngrams`. A file holds these and not the counts, so
     /// a later version can index them in its own way.
     texts: [Vec<u32>; 2],
+    /// How many parts of responses it has been given.
+    parts: u64,
     pub(crate) ngrams: Ngrams,
     pub(crate) recycled: Recycled,
     pub(crate) calibrator: Calibrator,
@@ -44,6 +50,7 @@ impl Drafter {
             vocab_size,
             max_bytes,
             texts: Default::default(),
+            parts: 0,
             ngrams,
             recycled,
             calibrator: Calibrator::new(),
@@ -79,17 +86,38 @@ impl Drafter {
         self.texts.iter().flatten().filter(|&&token| token != BOUNDARY).count()
     }
 
-    /// Remembers a finished response.
-    pub fn remember_response(&mut self, response: &[u32]) -> Result<()> {
-        check_ids("the request", response, self.vocab_size)?;
-        if !response.is_empty() {
-            self.remember(&[response, &[BOUNDARY]].concat());
+    /// Remembers a finished response. A long one goes in by parts, with other threads' turns between.
+    pub fn remember_response(
+        shared: &Shared<Self>,
+        response: &[u32],
+        detach: Detach,
+    ) -> Result<()> {
+        check_ids("the request", response, shared.lock().vocab_size)?;
+        let mut last_part = None;
+        for part in response.chunks(ITEMS_AT_ONCE) {
+            let (enlargement, parts) = {
+                let drafter = shared.lock();
+                (drafter.ngrams.enlargement(part.len()), drafter.parts)
+            };
+            let is_long = last_part.is_some() || enlargement.is_some();
+            let enlarged = detach.run(is_long, || enlargement.map(Enlargement::run));
+            let mut drafter = shared.lock();
+            if let Some(enlarged) = enlarged.filter(|_| drafter.parts == parts) {
+                drafter.ngrams.adopt(enlarged);
+            }
+            // The text goes on where it was, unless another response came in between.
+            let goes_on = last_part == Some(drafter.parts) && drafter.texts[0].pop().is_some();
+            let start = drafter.texts[0].len().saturating_sub(if goes_on { LONGEST } else { 0 });
+            drafter.remember(&[part, &[BOUNDARY]].concat(), start);
+            drafter.parts += 1;
+            last_part = Some(drafter.parts);
         }
         Ok(())
     }
 
-    fn remember(&mut self, tokens: &[u32]) {
-        let (mut start, capacity) = (self.texts[0].len(), self.text_capacity());
+    /// The first of `tokens` follows the newer text from `start` on.
+    fn remember(&mut self, tokens: &[u32], mut start: usize) {
+        let capacity = self.text_capacity();
         for &token in tokens {
             if self.texts[0].len() == capacity || (token != BOUNDARY && self.ngrams.is_full()) {
                 self.age();
@@ -108,6 +136,13 @@ impl Drafter {
         self.ngrams.age();
         self.texts.swap(0, 1);
         self.texts[0].clear();
+    }
+
+    /// A copy of all that a file holds, which is quick to make. It is good only for `to_bytes`.
+    pub fn snapshot(&self) -> Self {
+        let (texts, recycled, calibrator) =
+            (self.texts.clone(), self.recycled.clone(), self.calibrator.clone());
+        Self { texts, recycled, calibrator, ngrams: Ngrams::new(0), ..*self }
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
@@ -129,7 +164,7 @@ impl Drafter {
                 .try_for_each(|response| check_ids("its text", response, drafter.vocab_size))?;
             drafter.recycled.read(reader, drafter.vocab_size)?;
             drafter.calibrator = Calibrator::read(reader)?;
-            drafter.remember(&text);
+            drafter.remember(&text, 0);
             Ok(drafter)
         })
     }

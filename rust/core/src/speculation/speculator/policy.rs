@@ -227,12 +227,19 @@ impl Speculator {
     }
 
     /// Called when a text is complete, and not if it is given up.
-    pub(crate) fn finish(&self, sampler: &Sampler, drafting: &Drafting) -> Result<()> {
+    pub(crate) fn finish(
+        &self,
+        sampler: &Sampler,
+        drafting: &Drafting,
+        detach: Detach,
+    ) -> Result<()> {
         match (self.drafter.as_ref().filter(|_| self.remembers), &drafting.request) {
-            (Some(drafter), Some(request)) => request.finish(&mut drafter.lock()),
-            (Some(drafter), None) => {
-                drafter.lock().remember_response(&sampler.history()[sampler.prompt_len()..])
-            }
+            (Some(drafter), Some(request)) => request.finish(drafter, detach),
+            (Some(drafter), None) => Drafter::remember_response(
+                drafter,
+                &sampler.history()[sampler.prompt_len()..],
+                detach,
+            ),
             (None, _) => Ok(()),
         }
     }
