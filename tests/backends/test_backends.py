@@ -232,3 +232,16 @@ def test_a_missing_extra_is_named(monkeypatch, gguf_path):
     }.items():
         with pytest.raises(ImportError, match=rf"tokendraw\[{extra}\]"):
             call()
+
+
+def test_a_ggufs_suppressed_tokens_are_never_drawn(gguf, tiny, tmp_path):
+    usual = td.generate(gguf, [5, 6, 7], GREEDY, 0, 4).tokens
+    path = tiny_models.write_llama_gguf(
+        tiny.model,
+        tiny.tokenizer,
+        tmp_path / "suppressed.gguf",
+        lambda writer: writer.add_array("tokenizer.ggml.suppress_tokens", usual),
+    )
+    banned = GREEDY.replace(logit_bias=dict.fromkeys(usual, -np.inf))
+    expected = td.generate(gguf, [5, 6, 7], banned, 0, 12).tokens
+    assert td.generate(td.load(path, check=False), [5, 6, 7], GREEDY, 0, 12).tokens == expected

@@ -51,8 +51,15 @@ def _check_file(path: str, vocab_only: bool) -> None:
 
 class GgufFile:
     def __init__(
-        self, path: str, *, vocab_only: bool = False, gpu_layers: int = 0, check: bool = True
+        self,
+        path: str,
+        *,
+        vocab_only: bool = False,
+        gpu_layers: int = 0,
+        check: bool = True,
+        override: tuple[str, int] | None = None,
     ) -> None:
+        """`override` is a key of the file's metadata, and the integer to use in its place."""
         if not os.path.isfile(path):
             raise FileNotFoundError(errno.ENOENT, "no such model file", path)
         self.api = api = require("llama_cpp", "llamacpp")
@@ -63,6 +70,12 @@ class GgufFile:
         api.llama_backend_init()
         params = api.llama_model_default_params()
         params.vocab_only, params.n_gpu_layers = vocab_only, gpu_layers
+        if override:
+            # An empty key ends the list.
+            params.kv_overrides = self._overrides = (api.llama_model_kv_override * 2)()
+            first = self._overrides[0]
+            first.tag = api.LLAMA_KV_OVERRIDE_TYPE_INT
+            first.key, first.value.val_i64 = override[0].encode(), override[1]
         self.model = api.llama_model_load_from_file(os.fsencode(path), params)
         if not self.model:
             raise ValueError(f"llama.cpp cannot load {path}")
@@ -89,6 +102,12 @@ class GgufTokenizer:
 
     def __len__(self) -> int:
         return int(self._api.llama_vocab_n_tokens(self.vocab))
+
+    def suppressed_tokens(self) -> list[int]:
+        """The tokens that the file tells samplers never to draw."""
+        count = ctypes.c_int32()
+        tokens = self._api.llama_vocab_get_suppress_tokens(self.vocab, ctypes.byref(count))
+        return [token for token in tokens[: count.value] if 0 <= token < len(self)]
 
     def token_bytes(self) -> list[bytes]:
         return self._pieces

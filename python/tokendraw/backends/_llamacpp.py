@@ -1,5 +1,6 @@
 """A backend on llama.cpp. Texts and the leaves of their trees are sequences of one KV cache."""
 
+import math
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ class _Branches(NamedTuple):
 
 class LlamaCppBackend(CheckedBackend):
     def __init__(
-        self, file: GgufFile, context_length: int | None, cache_tokens: int | None, threads: int
+        self, file: GgufFile, context_length: int, cache_tokens: int, threads: int
     ) -> None:
         super().__init__()
         api = file.api
@@ -34,14 +35,8 @@ class LlamaCppBackend(CheckedBackend):
             for token in range(self.vocab_size)
             if api.llama_vocab_is_eog(tokenizer.vocab, token)
         ]
-        self.context_length = context_length = context_length or min(
-            api.llama_model_n_ctx_train(file.model) or 4096, 4096
-        )
-        self.cache_tokens = cache_tokens = cache_tokens or context_length
-        if cache_tokens < context_length:
-            raise ValueError(
-                f"cache_tokens must be at least the context of {context_length}, got {cache_tokens}"
-            )
+        self._suppressed = tokenizer.suppressed_tokens()
+        self.context_length, self.cache_tokens = context_length, cache_tokens
         if (
             api.llama_model_has_encoder(file.model)
             or file.metadata(f"{file.metadata('general.architecture')}.attention.causal") == "false"
@@ -73,6 +68,8 @@ class LlamaCppBackend(CheckedBackend):
         for group in groups:
             tokens = self._place(group, places)
             block = self._context.decode(tokens)
+            if self._suppressed:
+                block[:, self._suppressed] = -math.inf
             given = [token.row for token in tokens if token.row is not None]
             if len(groups) == 1 and given == order:
                 return block
@@ -160,6 +157,21 @@ class LlamaCppBackend(CheckedBackend):
         self._context.share(source, target, 0, length)
 
 
+def _short_rope_override(
+    file: GgufFile, context_length: int, cache_tokens: int
+) -> tuple[str, int] | None:
+    """llama.cpp uses LongRoPE's long factors if its whole cache exceeds the original context. Only
+    a text's context should decide that, so we move the threshold past our larger cache."""
+    scaling = f"{file.metadata('general.architecture')}.rope.scaling"
+    key = f"{scaling}.original_context_length"
+    # llama.cpp rounds its cache up to a multiple of 256 cells.
+    original, cells = int(file.metadata(key) or 0), cache_tokens + BATCH + 256
+    # YaRN computes its frequencies from that same number.
+    if context_length <= original < cells and file.metadata(f"{scaling}.type") != "yarn":
+        return key, cells
+    return None
+
+
 def from_gguf(
     path: str | os.PathLike[str],
     *,
@@ -187,5 +199,16 @@ def from_gguf(
     )
     file = GgufFile(os.fspath(path), gpu_layers=gpu_layers, check=check)
     # Past a few, half of the cores are likely to be hyper-threads, which only slow it.
+    context_length = context_length or min(
+        file.api.llama_model_n_ctx_train(file.model) or 4096, 4096
+    )
+    cache_tokens = cache_tokens or context_length
+    if cache_tokens < context_length:
+        raise ValueError(
+            f"cache_tokens must be at least the context of {context_length}, got {cache_tokens}"
+        )
+    if override := _short_rope_override(file, context_length, cache_tokens):
+        del file
+        file = GgufFile(os.fspath(path), gpu_layers=gpu_layers, check=False, override=override)
     threads = threads or max(min(cores, 4), cores // 2)
     return LlamaCppBackend(file, context_length, cache_tokens, threads)
