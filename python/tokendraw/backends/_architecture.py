@@ -9,6 +9,16 @@ from ._sequences import Text
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+_REFUSED = {
+    "cpmant": "it needs the whole text again at each step",
+    "openai-gpt": "it has no KV cache",
+    "prophetnet": "its cache takes only one token at a time",
+    "reformer": "its cache holds hidden states and hash buckets",
+    "xlm": "it predicts a mask token that follows the text",
+    "xlnet": "it predicts a dummy token that follows the text",
+}
+# These need a cache of their own making, which we cannot roll back.
+_OWN_CACHE = {"dory", "xlstm"}
 
 
 def _ropes(config: Any) -> list[dict[str, Any]]:
@@ -29,11 +39,18 @@ def _position_pad(model: Any) -> int | None:
 class Architecture:
     def __init__(self, model: Any) -> None:
         self.config = config = model.config.get_text_config()
+        if reason := _REFUSED.get(config.model_type):
+            raise ValueError(f"{type(model).__name__} is not supported: {reason}")
+        if getattr(config, "is_decoder", None) is False and any(
+            vars(module).get("is_decoder") is False for module in model.modules()
+        ):
+            raise ValueError(f"{type(model).__name__} is causal only with is_decoder=True")
         self.arguments = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters
         self.cache_name = next(
             (name for name in _CACHE_NAMES if name in self.arguments), "past_key_values"
         )
-        window = getattr(config, "sliding_window", None)
+        # Moshi's config has a window that its masks ignore.
+        window = None if config.model_type == "moshi" else getattr(config, "sliding_window", None)
         kinds = getattr(config, "layer_types", None) or [_SLIDING if window else _FULL]
         # The attention window of each kind of layer.
         self.windows = {kind: window if kind == _SLIDING else None for kind in kinds}
@@ -90,6 +107,7 @@ class Architecture:
     def _support(self, model: Any) -> Support:
         config, kinds = self.config, set(self.windows)
         stateful = getattr(model, "_is_stateful", False) or self.cache_name in _CACHE_NAMES[2:]
+        stateful = stateful or config.model_type in _OWN_CACHE
         if stateful or kinds - {_FULL, _SLIDING, "chunked_attention"}:
             return "append"
         # A tree needs attention that follows our mask and our positions, and nothing else.

@@ -58,6 +58,11 @@ class KVCache(DynamicCache):  # type: ignore[misc]
         # How many tokens are kept. The layers may hold a pass's nodes after them.
         self.length = 0
 
+    def layer(self, index: int) -> Any:
+        while len(self.layers) <= index:
+            self.layers.append(_Layer())
+        return self.layers[index]
+
     def keep(self, path: Sequence[int]) -> None:
         start, end = self.length, self.length + len(path)
         if len(path) and path[-1] != len(path) - 1:

@@ -52,7 +52,8 @@ class PackedCache(DynamicCache):  # type: ignore[misc]
             raise CannotPack("a layer cached states that it did not attend to")
         parts = keys.split_with_sizes(self._counts, 2), values.split_with_sizes(self._counts, 2)
         self._states = [
-            run.cache.update(*new, layer_idx) for run, *new in zip(self._runs, *parts, strict=True)
+            run.cache.layer(layer_idx).update(new_keys, new_values)
+            for run, new_keys, new_values in zip(self._runs, *parts, strict=True)
         ]
         self._new = keys, values
         return keys, values

@@ -47,7 +47,10 @@ class Passes:
         if not is_chain(run.parents):
             dtype, device = self.model.dtype, self.model.device
             inputs = self._masks(lambda window: run.mask(window, 0, dtype, device)[None, None])
-        return self._call(run.cache, run.tokens, run.positions, run.wanted, inputs)[0]
+        logits, _ = self._call(run.cache, run.tokens, run.positions, run.wanted, inputs)
+        if not any(layer.get_seq_length() > run.cache.length for layer in run.cache.layers):
+            raise ValueError(f"{type(self.model).__name__} did not fill the KV cache it was given")
+        return logits
 
     def _packed(self, runs: Sequence[Run]) -> Any:
         tokens: list[int] = []

@@ -1,0 +1,37 @@
+"""A few of each family from the sweep in architectures.py."""
+
+import pytest
+import tiny_models
+import tokendraw as td
+from architectures import outcome
+
+RIGHT = {
+    "tree, packed": ["qwen3_moe", "gemma3_text", "gpt_neox", "gptj", "opt", "roberta", "moshi"],
+    "tree": ["gpt_oss"],
+    "chain": ["mpt", "llama4_text", "gpt_neo"],
+    "append": ["bamba", "lfm2", "qwen3_next", "rwkv", "recurrent_gemma", "xlstm", "dory"],
+}
+
+
+@pytest.mark.parametrize(("kind", "how"), [(kind, how) for how in RIGHT for kind in RIGHT[how]])
+def test_an_architecture_is_right(kind, how):
+    assert outcome(kind) == ("right", how)
+
+
+@pytest.mark.parametrize("kind", ["cpmant", "openai-gpt", "prophetnet", "xlm"])
+def test_an_architecture_is_refused_by_name(kind):
+    assert outcome(kind)[0] == "refused"
+
+
+def test_a_bidirectional_model_is_refused():
+    with pytest.raises(ValueError, match="BertLMHeadModel is causal only with is_decoder=True"):
+        td.backends.from_transformers(tiny_models.shrunk("bert", is_decoder=False))
+
+
+def test_a_model_that_ignores_its_cache_is_an_error():
+    model = tiny_models.build("llama")
+    model.register_forward_pre_hook(
+        lambda _, __, inputs: ((), {"input_ids": inputs["input_ids"]}), with_kwargs=True
+    )
+    with pytest.raises(ValueError, match="LlamaForCausalLM did not fill the KV cache"):
+        td.generate(td.backends.from_transformers(model), [5, 6, 7], max_tokens=4)
