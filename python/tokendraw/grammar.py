@@ -44,7 +44,9 @@ class _Grammar:
 
     def start(self, model: Backend, eos_tokens: Sequence[int]) -> ConstraintState:
         if model.tokenizer is None or not eos_tokens:
-            raise ValueError("a grammar needs a model with a tokenizer, and an end token")
+            raise ValueError(
+                "a grammar needs a model with a tokenizer, and an end token in eos_tokens"
+            )
         # Only the latest is kept: it is large, and requests may choose their own end tokens.
         tables, ends = tables_of(model), list(eos_tokens)
         known_ends, tokenizer = tables.for_grammar or (None, None)

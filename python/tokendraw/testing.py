@@ -99,7 +99,9 @@ class _Trial:
 
     def __init__(self, backend: Backend, dice: random.Random) -> None:
         self.backend, self.dice = backend, dice
-        self.context = backend.context_length or _native.MAX_HISTORY
+        cache = backend.cache_tokens if is_batched(backend) else None
+        self._cache = cache or _native.MAX_HISTORY
+        self.context = min(backend.context_length or self._cache, self._cache)
         self.seen: list[tuple[str, list[int], Any]] = []
         self._calls: list[str] = []
         self._text: list[int] = []
@@ -111,6 +113,12 @@ class _Trial:
     def expect(self, holds: bool, complaint: str) -> None:
         if not holds:
             raise AssertionError(f"{self._calls[-1]} {complaint}")
+
+    def reached(self, method: str, arguments: tuple[Any, ...], most: int) -> int:
+        """Makes a call of `BatchBackend` that returns a sequence's length."""
+        got = self.call(method, *arguments)
+        self.expect(got in range(most + 1), f"returned {got!r}, not a length from 0 to {most}")
+        return int(got)
 
     def record(self, rows: Any, fed: Sequence[tuple[list[int], Feed]]) -> None:
         texts = []
@@ -162,6 +170,8 @@ class _Trial:
             # A root with many children, every fourth of which has a child.
             parents = [-1, *[0] * _WIDE, *range(1, _WIDE, 4)]
             for last in (_WIDE + 1, len(parents) - 1)[: self._room // 4]:
+                if len(self._text) + len(parents) > self._cache:
+                    break
                 feed = self.feed(0, len(parents), 1, 3)
                 wanted = sorted({*feed.wanted, _WIDE, last})
                 self._forward(feed._replace(parents=parents, wanted=wanted), _paths(parents)[last])
@@ -178,7 +188,10 @@ class _Trial:
                 self._step(self.feed(0, count, reach, 2), keep_last=True)
 
     def _truncate(self, length: int) -> None:
-        self.call("truncate", length)
+        if is_batched(self.backend):
+            length = self.reached("truncate_sequence", (0, length), length)
+        else:
+            self.call("truncate", length)
         del self._text[length:]
 
     def _step(self, feed: Feed, keep_last: bool) -> None:
@@ -187,8 +200,11 @@ class _Trial:
 
     def _forward(self, feed: Feed, path: list[int]) -> None:
         self.record(self.call("forward", *feed[1:]), [(self._text, feed)])
-        self.call("keep", path)
         self._text += [feed.tokens[node] for node in path]
+        if is_batched(self.backend):
+            del self._text[self.reached("keep_path", (0, path), len(self._text)) :]
+        else:
+            self.call("keep", path)
 
 
 class _BatchTrial:
@@ -219,7 +235,7 @@ class _BatchTrial:
                 self._truncate(source, dice.randint(0, held))
             elif source != target:
                 asked = held if turn % 3 else dice.randint(held // 2, held)
-                got = self._length("copy_prefix", (source, target, asked), asked)
+                got = self._trial.reached("copy_prefix", (source, target, asked), asked)
                 self._texts[target] = self._texts[source][:got]
             # Whatever was done to one sequence, each of the others must still hold its own text.
             if turn % 2:
@@ -243,16 +259,11 @@ class _BatchTrial:
             drops = self._backend.can_roll_back and len(paths) < 8 and dice.random() < 0.6
             path = dice.choice([[], *paths]) if drops else paths[-1]
             text += [feed.tokens[node] for node in path]
-            got = self._length("keep_path", (feed.sequence, path), len(text))
+            got = self._trial.reached("keep_path", (feed.sequence, path), len(text))
             trial.expect(got == len(text) or len(path) < len(paths), f"went back to {got} tokens")
             del text[got:]
 
     def _truncate(self, sequence: int, length: int) -> None:
-        del self._texts[sequence][self._length("truncate_sequence", (sequence, length), length) :]
-
-    def _length(self, method: str, arguments: tuple[Any, ...], most: int) -> int:
-        got = self._trial.call(method, *arguments)
-        self._trial.expect(
-            got in range(most + 1), f"returned {got!r}, not a length from 0 to {most}"
-        )
-        return int(got)
+        del self._texts[sequence][
+            self._trial.reached("truncate_sequence", (sequence, length), length) :
+        ]

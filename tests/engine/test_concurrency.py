@@ -91,6 +91,30 @@ def test_tasks_share_passes_off_the_event_loop_and_a_hang_up_ends_one_request():
     assert threading.current_thread() not in threads
 
 
+def test_a_stream_never_seems_complete_when_it_is_not():
+    model, released = Strict(), threading.Event()
+    model.row = lambda text: released.wait() and guessable_row(text)
+
+    async def main():
+        stream = td.Engine(model).stream([1])
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(stream), 0.01)
+        released.set()
+        with pytest.raises(RuntimeError, match="cancelled"):
+            await anext(stream)
+
+    asyncio.run(main())
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(td.stream(td.backends.from_function(lambda _: next(iter(())), 24), [1]))
+
+
+def test_a_backend_that_loses_what_it_was_told_to_keep_is_an_error():
+    model = Strict()
+    model.keep_path = lambda sequence, path: model.truncate_sequence(sequence, 0)
+    [result] = td.Engine(model).generate([[1] * 600])
+    assert "keep every node" in str(result.error)
+
+
 @pytest.mark.parametrize("how", ["close", "with", "drop"])
 def test_a_stream_that_is_given_up_frees_its_place_and_its_memory(how):
     class Watched(NoRepeats):

@@ -85,6 +85,11 @@ def test_so_do_they_on_real_backends(name, mode, request, tiny):
     come_and_go(dice, [WithoutReports(model, 4, mode, draft_model)], alone, 12, 300)
 
 
+@pytest.mark.parametrize("options", [{}, {"checkpoints": 4}, {"cache_tokens": 100}])
+def test_check_backend_passes_what_the_engine_runs(options):
+    td.testing.check_backend(Strict(**options), guessable_row, tolerance=0)
+
+
 def test_requests_share_each_pass_and_the_rest_wait_their_turn():
     model = Strict()
     results = td.Engine(model, 3, "off").generate([[1], [2], [3], [4]], ENDLESS, 7, [2, 5, 5, 4])
@@ -280,6 +285,8 @@ def test_a_wrapper_around_a_backend_sees_every_pass():
     ("error", "message", "arguments"),
     [
         (TypeError, "list of prompts", {"prompts": "text"}),
+        (TypeError, "one chat", {"prompts": [{"role": "user", "content": "Hi"}]}),
+        (TypeError, "seeds", {"seed": 1}),
         (TypeError, "prompt", {"prompts": [1, 2]}),
         (ValueError, r"prompts\[1\]", {"prompts": [[1], [24]]}),
         (ValueError, "seeds.*2 prompts", {"seeds": [1]}),

@@ -95,6 +95,7 @@ def test_padding_is_left_out_and_nothing_else_is(smol):
         (ValueError, "characters", "x" * (2**26 + 1)),
         (ValueError, "65536 messages", MESSAGES * (2**16 + 1)),
         (TypeError, "input_ids", MESSAGES[0]),
+        (TypeError, "content", [{"role": "user", "text": "hi"}]),
         (TypeError, "message 1", [*MESSAGES, "hi"]),
         (ValueError, "not text", [{"role": "user", "content": [{"type": "image_url"}]}]),
         (ValueError, "surrogate", [{"role": "user", "content": "\ud800"}]),

@@ -7,7 +7,7 @@ from .. import _native
 from .._sampling.settings import Settings
 from .._speculation.modes import Speculate
 from .._speculation.ouroboros import Ouroboros
-from .._text.prompts import Prompt
+from .._text.prompts import Prompt, is_chat
 from ..backends._protocol import Backend
 from .results import Generation
 from .runner import Options, Runner
@@ -84,6 +84,10 @@ class Engine:
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise TypeError(f"prompts must be a list of prompts, got {type(prompts).__name__}")
         prompts = list(prompts)
+        if is_chat(prompts) and "role" in prompts[0]:
+            raise TypeError("prompts must be a list of prompts, got one chat: put it in a list")
+        if "seed" in options:
+            raise TypeError("unexpected keyword argument 'seed': for a list of prompts it is seeds")
         count = len(prompts)
         maker, clock = self._runner.read_options(dict(options))
         arguments = zip(

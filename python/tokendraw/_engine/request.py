@@ -43,7 +43,9 @@ def checked_prompt(model: ModelInfo, prompt: Prompt, longest: int | None) -> lis
     if not ids:
         raise ValueError("prompt must have at least one token, got none")
     if longest is not None and len(ids) > longest:
-        raise ValueError(f"prompt has {len(ids)} tokens, and the model's context holds {longest}")
+        raise ValueError(
+            f"prompt has {len(ids)} tokens, and the model's context or cache holds {longest}"
+        )
     return ids
 
 

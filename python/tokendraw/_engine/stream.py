@@ -61,6 +61,7 @@ class Stream:
     ) -> None:
         self._runner: Runner | None = runner
         self._ticket, self._clock = ticket, clock
+        self._was_cancelled = False
         self.seed: int = request.seed
         self.stats = Stats(prompt_tokens=request.prompt_tokens, reason=runner.reason)
         self.finish_reason: FinishReason | None = None if request.has_room else "length"
@@ -81,11 +82,15 @@ class Stream:
         # It takes long to import, and is loaded by now.
         import asyncio
 
+        if self._was_cancelled:
+            raise RuntimeError("the stream ended early, when a task that awaited it was cancelled")
         try:
             while (runner := self._runner) and not self._ticket.has_news:
                 step = runner.step_in_thread(self._ticket, self._clock)
                 await asyncio.shield(asyncio.wrap_future(step))
-        except BaseException:
+        except BaseException as error:
+            # A timeout cancels too, and reading on must not look like the text's own end.
+            self._was_cancelled = isinstance(error, asyncio.CancelledError)
             self.close()
             raise
         if chunk := self._take():
@@ -129,8 +134,13 @@ class Stream:
         self._ticket.update(self.stats)
         try:
             fields = self._ticket.take()
-        except BaseException:
+        except BaseException as error:
             self.finish_reason, self._runner = "error", None
+            if isinstance(error, StopIteration | StopAsyncIteration):
+                # As it is, it would end the reader's loop in silence.
+                raise RuntimeError(
+                    f"the model or a callback raised {type(error).__name__}"
+                ) from error
             raise
         if fields is None:
             return None

@@ -62,8 +62,9 @@ def _checked(place: int, message: Any) -> dict[str, Any]:
         if not all(isinstance(part, str) for part in parts):
             raise ValueError(f"message {place} has content that is not text")
         return {**message, "content": "".join(map(str, parts))}
-    if not isinstance(content, str | None):
-        raise TypeError(f"the content of message {place} must be text, got {content!r:.80}")
+    # An assistant's turn may hold tool calls alone.
+    if not (isinstance(content, str) or (content is None and message["role"] == "assistant")):
+        raise TypeError(f'the "content" of message {place} must be text, got {content!r:.80}')
     return {**message, "content": content or ""}
 
 

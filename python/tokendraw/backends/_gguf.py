@@ -125,13 +125,31 @@ class GgufTokenizer:
             pieces.append(buffer.raw[:size])
         return pieces
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    def special_token_texts(self) -> dict[int, str]:
+        """The tokens that `encode` takes a text for, unless it is told to split them."""
+        api = self._api
+        special = api.LLAMA_TOKEN_ATTR_CONTROL | api.LLAMA_TOKEN_ATTR_UNKNOWN
+        return {
+            token: piece.decode(errors="replace")
+            for token, piece in enumerate(self._pieces)
+            if piece and api.llama_vocab_get_attr(self.vocab, token) & special
+        }
+
+    def encode(
+        self, text: str, *, add_special_tokens: bool = True, split_special_tokens: bool = False
+    ) -> list[int]:
         data = text.encode()
         room = len(data) + 8
         while True:
             tokens = (self._api.llama_token * room)()
             count = self._api.llama_tokenize(
-                self.vocab, data, len(data), tokens, room, add_special_tokens, True
+                self.vocab,
+                data,
+                len(data),
+                tokens,
+                room,
+                add_special_tokens,
+                not split_special_tokens,
             )
             if count >= 0:
                 return list(tokens[:count])

@@ -82,7 +82,7 @@ class BatchBackend(Backend, Protocol):
     def keep_path(self, sequence: int, path: Sequence[int]) -> int:
         """Adds these nodes of its last feed to a sequence, and drops the rest.
 
-        Returns the sequence's length, which is less if it had to go back to a checkpoint.
+        Returns the sequence's length, which is less if, to drop some, it went back to a checkpoint.
         """
 
     @abstractmethod
@@ -119,8 +119,11 @@ def is_batched(backend: Backend) -> TypeGuard[BatchBackend]:
 
 def check_backend_type(name: str, value: object) -> None:
     if not isinstance(value, Backend):
+        members = (*Backend.__annotations__, "forward", "keep", "truncate")
+        missing = ", ".join(member for member in members if not hasattr(value, member))
         raise TypeError(
-            f"{name} must be a backend, such as tokendraw.load gives, got {type(value).__name__}"
+            f"{name} must be a backend, such as tokendraw.load gives, "
+            f"got {type(value).__name__}, which lacks {missing}"
         )
 
 

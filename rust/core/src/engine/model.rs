@@ -271,7 +271,15 @@ impl<'a> Model<'a> {
             self.change(
                 feed.sequence,
                 |tokens| tokens.extend(kept),
-                |backend, length| backend.keep(feed.sequence, &nodes, length),
+                |backend, length| {
+                    let reached = backend.keep(feed.sequence, &nodes, length)?;
+                    // A long prompt would else be fed for ever.
+                    ensure!(
+                        reached == length || nodes.len() < feed.tokens.len(),
+                        "the backend was to keep every node, and so {length} tokens, and says that it holds {reached}"
+                    );
+                    Ok(reached)
+                },
             )?;
         }
         Ok(())

@@ -92,7 +92,7 @@ impl StopStrings {
         let texts = convert::each("stop", EXPECTED, stops, MAX_STOP_BYTES, |stop| {
             let text = stop
                 .cast::<PyString>()
-                .map_err(|_| wrong_type("stop", EXPECTED, stop))?
+                .map_err(|_| wrong_type("each of stop", "a string", stop))?
                 .to_str()?;
             bytes += text.len();
             require!(
