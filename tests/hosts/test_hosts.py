@@ -155,6 +155,17 @@ def test_a_processor_starts_afresh_on_a_prompt_that_extends_the_last():
         assert not used(torch.tensor([[1, 2, *added]]), logits).any()
 
 
+def test_a_reset_makes_a_new_prompt_of_what_looks_like_the_same_text():
+    settings = td.Settings(frequency_penalty=1)
+    for processor, as_input in (
+        (LogitsProcessor(settings), lambda values: torch.tensor([values])),
+        (llamacpp.LogitsProcessor(settings, draw=False), np.array),
+    ):
+        rows = [processor(as_input([1] + [3] * count), as_input([0.0] * 9)) for count in range(2)]
+        processor.reset()
+        assert rows[-1].any() and not processor(as_input([1, 3, 3]), as_input([0.0] * 9)).any()
+
+
 @pytest.mark.parametrize("steering", [{"mirostat": 2, "mirostat_eta": 1}, {"adaptive_target": 0.2}])
 def test_an_assistant_changes_no_text_of_a_processor_with_state(steering):
     model, assistant = tiny_models.build("llama"), tiny_models.build("llama")

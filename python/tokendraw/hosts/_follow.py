@@ -32,6 +32,9 @@ class SamplerFollower:
         self._seen: Ids = np.zeros(0, np.int64)
         self._drawn: int | None = None
 
+    def reset(self) -> None:
+        self._sampler = None
+
     def follow(self, tokens: Ids) -> Sampler:
         common = min(len(tokens), len(self._seen))
         differences = np.flatnonzero(tokens[:common] != self._seen[:common])

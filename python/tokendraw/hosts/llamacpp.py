@@ -86,6 +86,10 @@ class LogitsProcessor:
     ) -> None:
         self._follower, self._draw = SamplerFollower(settings, seed, vocabulary), draw
 
+    def reset(self) -> None:
+        """Takes the next text for a new prompt, even if it looks like the last one going on."""
+        self._follower.reset()
+
     def __call__(
         self, input_ids: NDArray[np.intc], scores: NDArray[np.float32]
     ) -> NDArray[np.float32]:

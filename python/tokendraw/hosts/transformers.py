@@ -144,6 +144,11 @@ class LogitsProcessor:
             else _torch.as_tensor(attention_mask).bool().cpu().numpy()
         )
 
+    def reset(self) -> None:
+        """Takes the next text for a new prompt, even if it looks like the last one going on."""
+        for follower in self._followers:
+            follower.reset()
+
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         texts, logits = input_ids.cpu().numpy(), scores.cpu()
         self._followers += [
