@@ -134,13 +134,13 @@ pub const BAND_PRIOR: (f64, f64, f64) = (0.3, 0.65, 4.0);
 
 // Ouroboros
 
-/// The parts that "auto" uses: those that save time in `benches/ouroboros.py`.
+/// The parts that "auto" uses: those without which `benches/ouroboros.py` is slower.
 pub const AUTO_PARTS: Parts = Parts {
-    phrases: true,
+    phrases: false,
     jacobi: false,
     branches: 3,
     harvest: false,
-    refine: false,
+    refine: true,
     runners_up: 0,
 };
 /// The first chance of a pool's token, by how many tokens lead to it, and its weight in trials. By hand.
