@@ -1,5 +1,6 @@
 //! The fast paths against the oracle, on every instruction set of this machine.
 
+#[allow(dead_code, unused_imports, reason = "the text stream has a test of its own")]
 mod support;
 
 use std::f64::consts::LN_2;
