@@ -47,14 +47,28 @@ class TransformersBackend(CheckedBackend):
         # A sequence has a cache of ours, or the model's own if that cannot roll back.
         self._caches: dict[int, Any] = {}
         self._states: dict[int, Any] = {}
+        self._is_packed = False
+
+    def _pack_weights(self) -> None:
+        """Only for a model that nobody else holds."""
+        from ._linear import pack
+
+        pack(self._passes.model)
+        self._is_packed = True
 
     @property
     def model(self) -> Any:
+        """transformers' own model. Its taker may train, move or save it, so it is unpacked."""
+        if self._is_packed:
+            from ._linear import unpack
+
+            unpack(self._passes.model)
+            self._is_packed = False
         return self._passes.model
 
     @model.setter
     def model(self, model: Any) -> None:
-        self._passes.model = model
+        self._passes.model, self._is_packed = model, False
 
     def _run(self, feeds: Sequence[Feed]) -> Rows:
         torch = self._torch
@@ -140,8 +154,10 @@ def load_tokenizer(name: str) -> Any:
     return _from_pretrained("AutoTokenizer", name)
 
 
-def load(name: str, dtype: Any, device: str | None = None) -> Backend:
+def load(name: str, dtype: Any, device: str | None = None, pack_weights: bool = True) -> Backend:
     torch = require("torch", "transformers")
+    if not isinstance(pack_weights, bool):
+        raise TypeError(f"pack_weights must be True or False, got {pack_weights!r}")
     resolved = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
     if dtype != "auto" and not (isinstance(resolved, torch.dtype) and resolved.is_floating_point):
         raise ValueError(f'dtype must be "float32", "bfloat16", "float16" or "auto", got {dtype!r}')
@@ -150,7 +166,10 @@ def load(name: str, dtype: Any, device: str | None = None) -> Backend:
         model = model.to(device) if device else model
     except (AssertionError, RuntimeError) as error:
         raise ValueError(f"cannot use the device {device!r}: {error}") from error
-    return from_transformers(model, load_tokenizer(name))
+    backend = TransformersBackend(model, load_tokenizer(name))
+    if pack_weights:
+        backend._pack_weights()
+    return backend
 
 
 def _from_pretrained(kind: str, name: str, **options: Any) -> Any:
