@@ -1,143 +1,157 @@
-"""Whole generations, each method beside the others in one run.
+"""Whole generations beside plain decoding, prefill included. The methods take turns step by step.
 
-python benches/speculation.py peers --data FOLDER     beside transformers' own speculation
-python benches/speculation.py plain --model NAME      "auto" and "pool" beside plain decoding
-python benches/speculation.py steps --data FOLDER     tokens a step with 64 nodes, by category
+python benches/speculation.py --data FOLDER                            SmolLM2-135M, on transformers
+python benches/speculation.py --data FOLDER --model 360M-q8_0.gguf
+python benches/speculation.py --data FOLDER --model NAME --draft-model NAME --prompts 4
+
+"off" and "auto" each keep one engine, which starts with nothing learnt. "first" is "auto" on a new
+engine for every prompt. A draft model adds the methods that use it, and transformers' own two.
 """
 
 import argparse
 import statistics
 import time
-from collections import defaultdict
 from pathlib import Path
 
 import tokendraw as td
-import torch
 from corpus import MODEL
-from prompts import CODE_EDIT, STORY, by_category, chat
+from prompts import chat, two_dozen
 
-GREEDY = td.Settings(temperature=0)
-
-
-def six_prompts(data):
-    prompts = by_category(data)
-    categories = ("writing", "coding", "math", "extraction", "qa")
-    return {category: prompts[category][0] for category in categories} | {"code edit": CODE_EDIT}
+GREEDY, SAMPLED = {"temperature": 0}, {"temperature": 0.8, "top_p": 0.95}
 
 
-def ours(model, tokens, settings=GREEDY, seed=0, **options):
-    def run(prompt):
-        stats = td.generate(model, prompt, settings, seed, tokens, **options).stats
-        return stats.tokens, stats.steps
-
-    return run
-
-
-def theirs(model, tokens, **options):
-    def run(prompt):
-        ids = torch.tensor([prompt])
-        output = model.model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            do_sample=False,
-            max_new_tokens=tokens,
-            **options,
-        )
-        return output.shape[1] - len(prompt), None
-
-    return run
-
-
-def race(model, prompts, methods, repeats):
-    """Prints tokens a second, the prompt's time included, and tokens a step in brackets."""
-    print(f"{'':12}" + "".join(f"{name:>22}" for name in methods), flush=True)
-    speeds = defaultdict(list)
-    for label, text in prompts.items():
-        runs = defaultdict(list)
-        for _ in range(repeats):
-            for name, method in methods.items():
-                start = time.perf_counter()
-                tokens, steps = method(chat(model, text))
-                runs[name].append(
-                    (tokens / (time.perf_counter() - start), steps and tokens / steps)
-                )
-        cells = []
-        for name, results in runs.items():
-            speed, per_step = statistics.median_low(results)
-            speeds[name].append(speed)
-            cells.append(f"{speed:.2f}" + (f" ({per_step:.2f})" if per_step else ""))
-        print(f"{label:12}" + "".join(f"{cell:>22}" for cell in cells), flush=True)
-    print(
-        f"{'geom. mean':12}"
-        + "".join(f"{statistics.geometric_mean(found):22.2f}" for found in speeds.values())
-    )
-
-
-def peers(model, arguments):
-    draft, tokens = td.load(arguments.draft_model, arguments.dtype), arguments.tokens
-    methods = {
-        "prompt lookup": theirs(model, tokens, prompt_lookup_num_tokens=10),
-        "auto": ours(model, tokens),
-        "assisted": theirs(model, tokens, assistant_model=draft.model),
-        "ouroboros": ours(model, tokens, speculate="ouroboros", draft_model=draft),
-    }
-    race(model, six_prompts(arguments.data), methods, arguments.repeats)
-
-
-def plain(_, arguments):
-    """The modes take turns step by step, each on a backend of its own, so noise hits all alike."""
-    sampled = td.Settings(temperature=0.8, top_p=0.95, min_tokens=arguments.tokens)
-    for label, text, settings in (("story", STORY, sampled), ("code edit", CODE_EDIT, GREEDY)):
-        models = {mode: warmed(arguments) for mode in arguments.modes}
-        for seed in range(arguments.repeats):
-            streams = {
-                mode: td.stream(model, chat(model, text), settings, seed, arguments.tokens, mode)
-                for mode, model in models.items()
-            }
-            while going := [stream for stream in streams.values() if not stream.finish_reason]:
-                next(min(going, key=lambda stream: stream.stats.tokens))
-            base = streams["off"].stats.tokens_per_second
-            cells = (
-                f"{mode} {stream.stats.tokens_per_second:.1f}/s, "
-                f"{stream.stats.tokens_per_step:.2f}/step, "
-                f"{stream.stats.tokens_per_second / base:.2f}x"
-                for mode, stream in streams.items()
-            )
-            print(f"{label}, request {seed + 1}: {'; '.join(cells)}", flush=True)
-
-
-def warmed(arguments):
-    """A backend whose weights are in memory, and whose costs are still to be learnt."""
-    model = td.load(arguments.model, arguments.dtype)
-    td.score(model, [("Load the weights", " before the clock starts.")])
+def warmed(name):
+    model = td.load(name)
+    td.Engine(model).generate(["Load the weights before the clock starts."], max_tokens=2)
     return model
 
 
-def steps(model, arguments):
-    """One drafter serves all requests, as in a server. It starts empty."""
-    drafter, totals = td.Drafter(model.vocab_size), defaultdict(lambda: [0, 0])
-    run = ours(model, arguments.tokens, speculate=drafter, width=64)
-    for turn in range(arguments.repeats):
-        for category, prompts in by_category(arguments.data).items():
-            tokens, steps = run(chat(model, prompts[turn]))
-            for total in (totals[category], totals["all"]):
-                total[:] = total[0] + tokens, total[1] + steps
-    for category, (tokens, steps) in sorted(totals.items()):
-        print(f"{category:16}{tokens:6} tokens{tokens / steps:7.2f} a step")
+class Race:
+    def __init__(self, arguments):
+        self.tokens, self.peers = arguments.tokens, {}
+        self.model = warmed(arguments.model)
+        draft = arguments.draft_model and warmed(arguments.draft_model)
+        is_gguf = arguments.model.endswith(".gguf")
+
+        def engine(speculate, draft_model=None, is_kept=True):
+            # On llama.cpp a text would pay for the cells of the others.
+            model = warmed(arguments.model) if is_gguf else self.model
+            arguments_ = (model, 1, speculate, draft_model, False)
+            kept = td.Engine(*arguments_)
+            return lambda: kept if is_kept else td.Engine(*arguments_)
+
+        self.engines = {"off": engine("off"), "auto": engine("auto")}
+        if draft:
+            self.engines["auto, draft model"] = engine("auto", draft)
+            self.engines["ouroboros"] = engine("ouroboros", draft)
+        else:
+            self.engines["first"] = engine("auto", is_kept=False)
+        if not is_gguf:
+            self.hf_model, self.peers = warmed(arguments.model).model, {"generate": {}}
+            self.hf_model.generate(max_new_tokens=2)
+            if draft:
+                self.peers["prompt lookup"] = {"prompt_lookup_num_tokens": 10}
+                self.peers["assisted"] = {"assistant_model": warmed(arguments.draft_model).model}
+
+    def run(self, text, fields, seed):
+        """For each method: its tokens a second, and for ours the tokens a step."""
+        prompt, settings = chat(self.model, text), td.Settings(**fields)
+        streams = {
+            name: engine().stream(prompt, settings, seed, self.tokens)
+            for name, engine in self.engines.items()
+        }
+        seconds = dict.fromkeys(streams, 0.0)
+
+        def advance(tokens):
+            """Returns the length of the shortest text that has ended, if one has."""
+            while True:
+                stats = [(each.stats.tokens, name) for name, each in streams.items()]
+                ends = [count for count, name in stats if streams[name].finish_reason]
+                (count, name), end = min(stats), min(ends, default=None)
+                if count >= min(tokens, end or tokens):
+                    return end
+                start = time.perf_counter()
+                next(streams[name])
+                seconds[name] += time.perf_counter() - start
+
+        # Only one loop of transformers' can call ours between its steps. Any other runs afterwards.
+        results = {
+            name: (self.theirs(prompt, fields, seed, options, advance), None)
+            for name, options in self.peers.items()
+        }
+        advance(self.tokens)
+        for name, stream in streams.items():
+            results[name] = stream.stats.tokens / seconds[name], stream.stats.tokens_per_step
+            stream.close()
+        return results
+
+    def theirs(self, prompt, fields, seed, options, advance):
+        """Its text ends where ours does, since it draws other tokens."""
+        import torch
+        from transformers import StoppingCriteria
+
+        paused = 0.0
+
+        class Turn(StoppingCriteria):
+            def __call__(self, ids, scores, **_):
+                nonlocal paused
+                start, count = time.perf_counter(), ids.shape[1] - len(prompt)
+                end = advance(count)
+                paused += time.perf_counter() - start
+                return torch.tensor([end is not None and count >= end])
+
+        torch.manual_seed(seed)
+        sampling = {"do_sample": True, "top_k": 0, **fields} if fields is SAMPLED else {}
+        ids, start = torch.tensor([prompt]), time.perf_counter()
+        output = self.hf_model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=self.tokens,
+            eos_token_id=[],
+            stopping_criteria=[Turn()],
+            **sampling,
+            **options,
+        )
+        return (output.shape[1] - len(prompt)) / (time.perf_counter() - start - paused)
 
 
-if __name__ == "__main__":
-    runs = {run.__name__: run for run in (peers, plain, steps)}
+def report(label, races):
+    print(f"{label}, {len(races)} prompts: geometric mean (worst, best)")
+    for name in races[0]:
+        cells = []
+        for base in (base for base in ("generate", "off") if base in races[0]):
+            ratios = [race[name][0] / race[base][0] for race in races]
+            mean = statistics.geometric_mean(ratios)
+            cells.append(f"{mean:.2f} ({min(ratios):.2f}, {max(ratios):.2f}) over {base}")
+        speeds, steps = zip(*(race[name] for race in races), strict=True)
+        cells.append(f"{statistics.geometric_mean(speeds):.1f} a second")
+        cells += [f"{statistics.geometric_mean(steps):.2f} a step"] if steps[0] else []
+        print(f"  {name:18}{'; '.join(cells)}")
+
+
+def main(arguments):
+    race, races = Race(arguments), {"greedy": [], "sampled": []}
+    for seed, (label, text) in enumerate(two_dozen(arguments.data)[: arguments.prompts]):
+        kind, fields = ("sampled", SAMPLED) if seed % 2 else ("greedy", GREEDY)
+        races[kind].append(results := race.run(text, fields, seed))
+        cells = (f"{name} {speed:.1f}" for name, (speed, _) in results.items())
+        print(f"{label}, {kind}: {', '.join(cells)}", flush=True)
+    for label, found in (*races.items(), ("all", races["greedy"] + races["sampled"])):
+        if found:
+            report(label, found)
+
+
+def read_arguments():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("run", choices=runs)
-    parser.add_argument("--data", type=Path)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--draft-model", default=MODEL)
-    parser.add_argument("--dtype", default="bfloat16")
-    parser.add_argument("--modes", nargs="+", default=["off", "auto"])
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--draft-model")
+    parser.add_argument("--prompts", type=int, default=24)
     parser.add_argument("--tokens", type=int, default=96)
-    parser.add_argument("--repeats", type=int, default=1)
-    arguments = parser.parse_args()
-    runs[arguments.run](warmed(arguments), arguments)
+    return parser.parse_args()
+
+
+if __name__ == "__main__":
+    main(read_arguments())

@@ -155,7 +155,8 @@ pub const JACOBI_SLOWDOWN: f64 = 0.1;
 /// With a fixed width, one node in this many is left for the branches. By hand.
 pub const BRANCH_PART: usize = 3;
 
-// The drafter. All are by hand, and `benches/replay.py` shows their effect.
+// The drafter. These are by hand, or the best of a few on other text than the logs of `benches/replay.py`:
+// code, manuals, news, edits and a small model's answers.
 
 /// AdaGrad's step size in the calibrator.
 pub const LEARNING_RATE: f32 = 0.12;
@@ -168,5 +169,17 @@ pub const RECYCLED_DOUBT: [f32; 3] = [4.0, 2.5, 1.5];
 pub const EMPTY_CONTEXT_DOUBT: f32 = 40.0;
 pub const REQUEST_DOUBT: f32 = 1.5;
 pub const OTHER_DOUBT: f32 = 3.0;
+/// The same for a pattern. Other text.
+pub const PATTERN_DOUBT: f32 = 12.0;
+/// A token that was seen fewer times than this is rare. Other text.
+pub const RARE_COUNT: u32 = 63;
+/// Patterns are not asked where a context of this level, which is 4 tokens, matches. Other text.
+pub const LONG_MATCH: usize = 4;
+/// Below this chance, a node's children are looked up only once the draft has come down to this share
+/// of it. Other text: it saves a third of the look-ups.
+pub const LATE_CHILDREN: (f32, f32) = (0.1, 0.45);
+/// Evidence is passed over if it would give a node less than this chance, and its token less than this.
+/// Other text.
+pub const NEGLIGIBLE_EVIDENCE: (f32, f32) = (6e-4, 0.01);
 /// The share of a new row in what is known after its context.
 pub const RECYCLING_WEIGHT: f32 = 0.5;

@@ -1,58 +1,40 @@
 //! Turns evidence from several sources into calibrated chances for the next token.
 //!
 //! A fixed back-off rule gives a first estimate, so a new drafter is useful at once. A softmax
-//! regression then corrects it. That starts at zero and learns from every accepted token.
+//! regression then corrects it. That starts from a prior and learns from every accepted token.
 
-use super::ngrams::ORDERS;
+use super::evidence::{Context, Evidence, KINDS, LEVELS};
 use super::recycled::DEPTH;
-use super::successors::Successors;
 use crate::error::{Result, ensure};
 use crate::speculation::draft::Source;
-use crate::speculation::tuning::{self, EMPTY_CONTEXT_DOUBT, RECYCLED_DOUBT};
+use crate::speculation::tuning;
 use crate::storage::{Reader, Writer};
 
-/// What each source knows at one place, by its length of context, the shortest first.
-pub type Evidence<'a> = [[Option<&'a Successors>; LEVELS]; SOURCES];
-
-const SOURCES: usize = 4;
-const LEVELS: usize = ORDERS.len();
-const KINDS: usize = SOURCES * LEVELS;
-
-/// The back-off order: longer contexts first, and this request before the memory.
-const BACK_OFF: [(Source, usize); 2 * LEVELS + DEPTH + 1] = {
-    use Source::*;
-    [
-        (Request, 7),
-        (Memory, 7),
-        (Request, 6),
-        (Memory, 6),
-        (Request, 5),
-        (Memory, 5),
-        (Request, 4),
-        (Memory, 4),
-        (Request, 3),
-        (Recycled, 2),
-        (Memory, 3),
-        (Pool, 0),
-        (Request, 2),
-        (Recycled, 1),
-        (Memory, 2),
-        (Request, 1),
-        (Recycled, 0),
-        (Memory, 1),
-        (Request, 0),
-        (Memory, 0),
-    ]
-};
-
-// The weights are three tables. A token that a kind of evidence holds: by its count, its share and
+// The weights are several tables. A token that a kind of evidence holds: by its count, its share and
 // whether it came last. A token: by the longest context in which each source holds it. Any token
 // that none holds: by how much each kind of evidence has seen, and how varied that was.
 const HELD: usize = 4 * 6 * 2;
 const LONGEST_START: usize = KINDS * HELD;
 const OTHER_START: usize = LONGEST_START + (LEVELS + 1) * (LEVELS + 1) * (DEPTH + 1);
 const OTHER: usize = 6 * 4;
-const WEIGHTS: usize = OTHER_START + KINDS * OTHER;
+// The rest came with version 2 of the file. A token: by how long ago this request had it, with its
+// longest context and with its rarity; by its rarity and the last token's; and by its own id.
+const AGES: usize = 12;
+const RARITIES: usize = 6;
+const AGE_START: usize = OTHER_START + KINDS * OTHER;
+const AGE_RARITY_START: usize = AGE_START + AGES * 4;
+const RARITY_START: usize = AGE_RARITY_START + AGES * RARITIES;
+const ID_START: usize = RARITY_START + RARITIES * RARITIES * 9;
+const IDS: usize = 1021;
+const WEIGHTS: usize = ID_START + IDS;
+
+/// The weights of a new drafter, in 32nds, as `benches/prior.py` learns them.
+const PRIOR: &[u8] = include_bytes!("prior.bin");
+
+/// Most tokenizers number their tokens from the commonest. With any other, this is learnt to be no help.
+fn rarity(token: u32) -> usize {
+    bucket(token, &[256, 512, 1024, 4096, 16384])
+}
 
 fn bucket(count: u32, steps: &[u32]) -> usize {
     steps.iter().filter(|&&step| count >= step).count()
@@ -65,19 +47,26 @@ pub struct Candidate {
     /// The source that gave it the most, and how much.
     pub source: Source,
     most: f32,
+    logit: f32,
     /// For each source, the longest context in which it holds the token.
-    longest: [u8; SOURCES],
+    longest: [u8; 4],
 }
 
 /// The candidates at one place. Its buffers are reused from one place to the next.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Forecast {
     pub candidates: Vec<Candidate>,
-    tokens: Vec<u32>,
-    logits: Vec<f32>,
+    /// A hash table from a token to one more than its place. The evidence cannot fill it.
+    places: [u8; 256],
     /// Each weight in use, with its candidate. `None` stands for all other tokens.
     features: Vec<(Option<u8>, u16)>,
     other: f32,
+}
+
+impl Default for Forecast {
+    fn default() -> Self {
+        Self { candidates: Vec::new(), places: [0; 256], features: Vec::new(), other: 0.0 }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -91,42 +80,99 @@ pub struct Calibrator {
 
 impl Calibrator {
     pub const BYTES: usize = WEIGHTS * size_of::<[f32; 2]>();
+    /// What version 1 of the file had, by which a drafter's other parts are still sized.
+    pub const FIRST_BYTES: usize = AGE_START * size_of::<[f32; 2]>();
     const LIMIT: f32 = 4.0;
     /// Caps the sum of squared gradients, so that learning slows but never stops.
     const SETTLED: f32 = 400.0;
 
     pub fn new() -> Self {
-        Self { weights: vec![[0.0; 2]; WEIGHTS], novelty: 0.0 }
+        let mut weights = vec![[0.0; 2]; WEIGHTS];
+        for ([weight, _], &prior) in weights.iter_mut().zip(PRIOR) {
+            *weight = f32::from(prior.cast_signed()) / 32.0;
+        }
+        Self { weights, novelty: 0.0 }
     }
 
-    pub fn forecast(&self, evidence: &Evidence, out: &mut Forecast) {
-        let unexplained = out.back_off(evidence);
-        for (place, candidate) in out.candidates.iter().enumerate() {
-            let [request, memory, recycled, _] = candidate.longest.map(usize::from);
-            let longest = (request * (LEVELS + 1) + memory) * (DEPTH + 1) + recycled;
-            out.features.push((Some(place as u8), (LONGEST_START + longest) as u16));
-        }
-        out.logits.clear();
-        out.logits.resize(out.candidates.len() + 1, 0.0);
-        for &(place, feature) in &out.features {
-            out.logits[place.map_or(out.candidates.len(), usize::from)] +=
-                self.weights[usize::from(feature)][0];
+    /// `age` gives how many tokens ago the text last had a token. Evidence that would give a token less
+    /// than `negligible` is passed over. With none passed over, the forecast can be learnt from.
+    pub fn forecast(
+        &self,
+        evidence: &Evidence,
+        age: impl Fn(u32) -> Option<usize>,
+        negligible: f32,
+        out: &mut Forecast,
+    ) {
+        out.candidates.clear();
+        out.places.fill(0);
+        let mut features = std::mem::take(&mut out.features);
+        features.clear();
+        let mut weigh = |place: Option<usize>, feature: usize| {
+            if negligible == 0.0 {
+                features.push((place.map(|place| place as u8), feature as u16));
+            }
+            self.weights[feature][0]
+        };
+        let (mut left, mut passed_over, mut other_logit) = (1.0, 0.0, self.novelty);
+        for (kind, tally) in evidence.in_order() {
+            let (number, total, distinct) = (kind.number(), tally.total, tally.distinct());
+            let other = bucket(total, &[2, 3, 5, 10, 30]) * 4 + bucket(distinct, &[2, 3, 7]);
+            other_logit += weigh(None, OTHER_START + number * OTHER + other);
+            let unit = left / (total as f32 + kind.doubt(total, distinct));
+            let shares = [total, total * 4, total * 10, total * 20, total * 30];
+            for (rank, (token, count)) in tally.iter().enumerate() {
+                let gain = unit * count as f32;
+                left -= gain;
+                let entry = out.entry(token);
+                if out.places[entry] == 0 && gain < negligible {
+                    passed_over += gain;
+                    continue;
+                }
+                let place = out.place(entry, token);
+                let held = (bucket(count, &[2, 3, 6]) * 6 + bucket(count * 32, &shares)) * 2;
+                let candidate = &mut out.candidates[place];
+                candidate.chance += gain;
+                candidate.logit += weigh(Some(place), number * HELD + held + usize::from(rank == 0));
+                if let Context::Suffix(level) = kind.context {
+                    let longest = &mut candidate.longest[kind.source as usize];
+                    *longest = (*longest).max(level as u8 + 1);
+                }
+                if gain > candidate.most {
+                    (candidate.most, candidate.source) = (gain, kind.source);
+                }
+            }
+            left = left.max(1e-6);
         }
         let corrected = |chance: f32, logit: f32| chance * logit.clamp(-30.0, 30.0).exp();
-        out.other = corrected(unexplained, out.logits[out.candidates.len()] + self.novelty);
-        let mut total = out.other;
-        for (candidate, &logit) in out.candidates.iter_mut().zip(&out.logits) {
-            candidate.chance = corrected(candidate.chance, logit);
+        out.other = corrected(left, other_logit) + passed_over;
+        let (mut total, last_rarity) = (out.other, rarity(evidence.last_token));
+        for (place, candidate) in out.candidates.iter_mut().enumerate() {
+            let [request, memory, recycled, _] = candidate.longest.map(usize::from);
+            let longest = (request * (LEVELS + 1) + memory) * (DEPTH + 1) + recycled;
+            let age = age(candidate.token).map_or(0, |age| 1 + (age.ilog2() as usize).min(AGES - 2));
+            let own = rarity(candidate.token);
+            let pair = (last_rarity * RARITIES + own) * 9;
+            let [near, far] = [request, memory.max(recycled)].map(|longest| longest.clamp(1, 3) - 1);
+            for feature in [
+                LONGEST_START + longest,
+                AGE_START + age * 4 + request.max(memory).min(3),
+                AGE_RARITY_START + age * RARITIES + own,
+                RARITY_START + pair + near * 3 + far,
+                ID_START + candidate.token as usize % IDS,
+            ] {
+                candidate.logit += weigh(Some(place), feature);
+            }
+            candidate.chance = corrected(candidate.chance, candidate.logit);
             total += candidate.chance;
         }
         out.other /= total;
         out.candidates.iter_mut().for_each(|candidate| candidate.chance /= total);
+        out.features = features;
     }
 
     /// One AdaGrad step towards the token that really came.
     pub fn learn(&mut self, forecast: &Forecast, token: u32) {
-        let right =
-            forecast.tokens.iter().position(|&other| other == token).map(|place| place as u8);
+        let right = forecast.places[forecast.entry(token)].checked_sub(1);
         self.novelty = tuning::NOVELTY_MEMORY * self.novelty
             + tuning::NOVELTY_RATE * (f32::from(right.is_none()) - forecast.other);
         for &(place, feature) in &forecast.features {
@@ -159,71 +205,40 @@ impl Calibrator {
 
     pub fn read(reader: &mut Reader) -> Result<Self> {
         let bits = reader.list()?;
-        let weights: Vec<_> =
+        let count = if reader.version() == 1 { AGE_START } else { WEIGHTS };
+        let mut weights: Vec<_> =
             bits.as_chunks().0.iter().map(|pair: &[u32; 2]| pair.map(f32::from_bits)).collect();
         let fits = |[weight, squares]: &[f32; 2]| {
             weight.abs() <= Self::LIMIT && (0.0..=Self::SETTLED).contains(squares)
         };
         ensure!(
-            bits.len() == 2 * WEIGHTS && weights.iter().all(fits),
+            bits.len() == 2 * count && weights.iter().all(fits),
             "its calibration is not well formed"
         );
+        // The old weights were learnt with no others beside them.
+        weights.resize(WEIGHTS, [0.0; 2]);
         Ok(Self { weights, novelty: 0.0 })
     }
 }
 
 impl Forecast {
-    /// Gives each candidate its first estimate, and returns the chance that is left over.
-    fn back_off(&mut self, evidence: &Evidence) -> f32 {
-        self.candidates.clear();
-        self.tokens.clear();
-        self.features.clear();
-        let mut left = 1.0;
-        for (source, level) in BACK_OFF {
-            let Some(successors) = evidence[source as usize][level] else { continue };
-            let (kind, total, distinct) =
-                (source as usize * LEVELS + level, successors.total, successors.iter().count());
-            // Room is left for a new token: the more, the shorter the context and the more varied.
-            let doubt = match (source, level) {
-                (Source::Recycled, _) => total as f32 * RECYCLED_DOUBT[level],
-                (_, 0) => EMPTY_CONTEXT_DOUBT,
-                (Source::Request, 2..) => tuning::REQUEST_DOUBT + distinct as f32,
-                _ => tuning::OTHER_DOUBT + distinct as f32,
-            };
-            let unit = left / (total as f32 + doubt);
-            for (rank, (token, count)) in successors.iter().enumerate() {
-                let (gain, place) = (unit * count as f32, self.place(token, source));
-                left -= gain;
-                let candidate = &mut self.candidates[place];
-                candidate.chance += gain;
-                candidate.longest[source as usize] =
-                    candidate.longest[source as usize].max(level as u8 + 1);
-                if gain > candidate.most {
-                    (candidate.most, candidate.source) = (gain, source);
-                }
-                let share =
-                    bucket(count * 32, &[total, total * 4, total * 10, total * 20, total * 30]);
-                let held = (bucket(count, &[2, 3, 6]) * 6 + share) * 2 + usize::from(rank == 0);
-                self.features.push((Some(place as u8), (kind * HELD + held) as u16));
-            }
-            left = left.max(1e-6);
-            let other = bucket(total, &[2, 3, 5, 10, 30]) * 4 + bucket(distinct as u32, &[2, 3, 7]);
-            self.features.push((None, (OTHER_START + kind * OTHER + other) as u16));
+    /// Where in `places` the token is, or would go.
+    fn entry(&self, token: u32) -> usize {
+        let mut entry = (token.wrapping_mul(0x9e37_79b9) >> 24) as u8;
+        while let Some(place) = self.places[usize::from(entry)].checked_sub(1)
+            && self.candidates[usize::from(place)].token != token
+        {
+            entry = entry.wrapping_add(1);
         }
-        left
+        entry.into()
     }
 
-    fn place(&mut self, token: u32, source: Source) -> usize {
-        self.tokens.iter().position(|&other| other == token).unwrap_or_else(|| {
-            self.tokens.push(token);
-            self.candidates.push(Candidate {
-                token,
-                chance: 0.0,
-                source,
-                most: 0.0,
-                longest: [0; SOURCES],
-            });
-            self.tokens.len() - 1
-        })
+    fn place(&mut self, entry: usize, token: u32) -> usize {
+        if self.places[entry] == 0 {
+            let (source, longest) = (Source::Request, [0; 4]);
+            self.candidates.push(Candidate { token, chance: 0.0, source, most: 0.0, logit: 0.0, longest });
+            self.places[entry] = self.candidates.len() as u8;
+        }
+        usize::from(self.places[entry] - 1)
     }
 }

@@ -1,6 +1,8 @@
 //! Drafting with no model: from the request's text, earlier responses and the target's own rows.
 
 mod calibrator;
+mod contexts;
+mod evidence;
 mod growth;
 mod ngrams;
 mod recycled;

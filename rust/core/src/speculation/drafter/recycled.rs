@@ -67,19 +67,24 @@ impl Recycled {
         self.generations[0].insert(key, row);
     }
 
-    /// What is known after the last 1, 2 and 3 tokens of `text`, here or else in `shared`.
-    pub fn find<'a>(
-        &'a self,
-        shared: &'a Self,
-        text: &'a [u32],
-    ) -> impl Iterator<Item = &'a Successors> {
-        keys(text).map_while(|key| self.get(&key).or_else(|| shared.get(&key)))
+    /// What is known after the last 1, 2 and 3 tokens of `text`, each in the first table that has it.
+    pub fn find<'a>(tables: [&'a Self; 3], text: &[u32]) -> impl Iterator<Item = &'a Successors> {
+        keys(text).map_while(move |key| tables.iter().find_map(|table| table.get(&key)))
     }
 
-    /// Blends the target's `shares` after `text` into what was known, by `weight`.
-    pub fn record(&mut self, shared: &Self, text: &[u32], Shares(shares): &Shares, weight: f32) {
+    /// Blends the target's `shares` after `text` into what was known, by `weight`. The result also goes
+    /// to `siblings`, where there are any.
+    pub fn record(
+        &mut self,
+        mut siblings: Option<&mut Self>,
+        shared: &Self,
+        text: &[u32],
+        Shares(shares): &Shares,
+        weight: f32,
+    ) {
         for key in keys(text) {
-            let old = self.get(&key).or_else(|| shared.get(&key));
+            let tables = [siblings.as_deref(), Some(self), Some(shared)];
+            let old = tables.into_iter().find_map(|table| table?.get(&key));
             let weight = if old.is_some() { weight } else { 1.0 };
             let mut blend: Vec<_> =
                 shares.iter().map(|&(token, share)| (token, share * weight)).collect();
@@ -91,7 +96,9 @@ impl Recycled {
                 }
             }
             blend.sort_by(|a, b| b.1.total_cmp(&a.1));
-            self.put(key, Successors::from_shares(blend.into_iter()));
+            let row = Successors::from_shares(blend.into_iter());
+            siblings.iter_mut().for_each(|siblings| siblings.put(key, row));
+            self.put(key, row);
         }
     }
 

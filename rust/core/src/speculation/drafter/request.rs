@@ -1,7 +1,13 @@
 //! One request's side of the drafter. It changes nothing shared until it is finished.
 
-use super::calibrator::{Calibrator, Evidence, Forecast};
-use super::ngrams::{Contexts, Ngrams};
+use std::hash::BuildHasher;
+
+use foldhash::HashMap;
+
+use super::calibrator::{Calibrator, Forecast};
+use super::contexts::{Contexts, Pattern};
+use super::evidence::{Context, Evidence};
+use super::ngrams::Ngrams;
 use super::recycled::{DEPTH, Recycled, Shares};
 use super::store::{Drafter, ITEMS_AT_ONCE};
 use super::successors::Successors;
@@ -9,16 +15,42 @@ use crate::Row;
 use crate::error::{Result, ensure};
 use crate::limits::{MAX_HISTORY, check_ids};
 use crate::shared::{Detach, Shared};
+use crate::speculation::draft::Source;
 use crate::speculation::pool::CandidatePool;
 use crate::speculation::tree::{ROOT, Tree};
 use crate::speculation::tuning::RECYCLING_WEIGHT;
+
+const ROW_BYTES: usize = 8 << 20;
+
+/// What is known of a prompt and of its samples that are under way.
+struct Family {
+    ngrams: Ngrams,
+    /// Empty while there is only one sample.
+    recycled: Recycled,
+}
+
+impl Family {
+    fn count(&mut self, text: &[u32], from: usize) {
+        for (place, &token) in text.iter().enumerate().skip(from) {
+            if self.ngrams.is_full() {
+                self.ngrams.age();
+            }
+            self.ngrams.count(&Contexts::of(&text[..place]), token);
+        }
+    }
+}
 
 /// What a drafter knows of one request.
 pub struct Request {
     vocab_size: usize,
     text: Vec<u32>,
     prompt_len: usize,
-    ngrams: Ngrams,
+    prompt_hash: u64,
+    family: Shared<Family>,
+    /// How many of its tokens the family has counted.
+    counted: usize,
+    /// Where each token last stood.
+    last_places: HashMap<u32, u32>,
     recycled: Recycled,
     calibrator: Calibrator,
     first_calibrator: Calibrator,
@@ -32,14 +64,17 @@ impl Request {
     /// A request that has yet to take in its prompt, which needs no access to the drafter.
     pub fn new(shared: &Drafter) -> Self {
         // A request's own tables cover its last 50,000 tokens or more.
-        let (ngrams, recycled) = (Ngrams::new(64 << 20), Recycled::new(8 << 20));
+        let ngrams = Ngrams::new(64 << 20, &[Pattern::Gap, Pattern::WideGap]);
         let (calibrator, first_calibrator) = (shared.calibrator.clone(), shared.calibrator.clone());
         Self {
             vocab_size: shared.vocab_size(),
             text: Vec::new(),
             prompt_len: 0,
-            ngrams,
-            recycled,
+            prompt_hash: 0,
+            family: Shared::new(Family { ngrams, recycled: Recycled::new(ROW_BYTES) }),
+            counted: 0,
+            last_places: HashMap::default(),
+            recycled: Recycled::new(ROW_BYTES),
             calibrator,
             first_calibrator,
             forecast: Forecast::default(),
@@ -47,11 +82,29 @@ impl Request {
         }
     }
 
+    /// Makes it a sample of the prompt that `sibling` has, which it must then be given. They draft from
+    /// each other's text and rows.
+    pub fn beside(self, sibling: &Self) -> Self {
+        Self { family: sibling.family.clone(), counted: sibling.prompt_len, ..self }
+    }
+
     pub fn with_prompt(mut self, prompt: &[u32]) -> Result<Self> {
         self.check("prompt", prompt)?;
         prompt.iter().for_each(|&token| self.push(token));
-        self.prompt_len = self.text.len();
+        (self.prompt_len, self.prompt_hash) = (prompt.len(), Self::hash(prompt));
+        if self.counted == 0 {
+            // Nobody else has the family yet, so it may be locked during long work.
+            self.count();
+        }
         Ok(self)
+    }
+
+    pub fn hash(prompt: &[u32]) -> u64 {
+        foldhash::fast::FixedState::default().hash_one(prompt)
+    }
+
+    pub fn has_prompt(&self, prompt: &[u32], hash: u64) -> bool {
+        self.prompt_hash == hash && self.text[..self.prompt_len] == *prompt
     }
 
     /// How many tokens it has taken in.
@@ -81,11 +134,12 @@ impl Request {
     }
 
     fn push(&mut self, token: u32) {
-        if self.ngrams.is_full() {
-            self.ngrams.age();
-        }
-        self.ngrams.count(&Contexts::of(&self.text), token);
+        self.last_places.insert(token, self.text.len() as u32);
         self.text.push(token);
+    }
+
+    fn count(&mut self) {
+        self.family.lock().count(&self.text, std::mem::replace(&mut self.counted, self.text.len()));
     }
 
     /// The last `length` tokens of the text as it would be at `node`.
@@ -99,33 +153,27 @@ impl Request {
         out.reverse();
     }
 
+    /// `negligible` is as in [`Calibrator::forecast`].
     pub(super) fn predict(
         &self,
         shared: &Drafter,
         pool: Option<&CandidatePool>,
         text: &[u32],
+        negligible: f32,
         out: &mut Forecast,
     ) {
-        let contexts = Contexts::of(text);
         let pooled = pool.and_then(|pool| pool.continuation(text)).map(|(token, _)| token);
         let pooled =
             pooled.filter(|&token| (token as usize) < self.vocab_size).map(Successors::one);
-        let mut evidence: Evidence = Default::default();
-        let [request, memory, recycled, from_pool] = &mut evidence;
-        request
-            .iter_mut()
-            .zip(self.ngrams.find(&contexts))
-            .for_each(|(slot, found)| *slot = Some(found));
-        memory
-            .iter_mut()
-            .zip(shared.ngrams.find(&contexts))
-            .for_each(|(slot, found)| *slot = Some(found));
-        recycled
-            .iter_mut()
-            .zip(self.recycled.find(&shared.recycled, text))
-            .for_each(|(slot, found)| *slot = Some(found));
-        from_pool[0] = pooled.as_ref();
-        self.calibrator.forecast(&evidence, out);
+        let family = self.family.lock();
+        let mut evidence = Evidence::counted(&family.ngrams, &shared.ngrams, text);
+        let rows = Recycled::find([&family.recycled, &self.recycled, &shared.recycled], text);
+        for (level, row) in rows.enumerate() {
+            evidence.set(Source::Recycled, Context::Suffix(level), Some(row));
+        }
+        evidence.set(Source::Pool, Context::Suffix(0), pooled.as_ref().map(|tally| tally as _));
+        let age = |token| Some(self.text.len() - *self.last_places.get(&token)? as usize);
+        self.calibrator.forecast(&evidence, age, negligible, out);
     }
 
     /// Recycles the rows of a step, rejected nodes included. Call it before `accept`.
@@ -154,10 +202,18 @@ impl Request {
         }
     }
 
-    pub(super) fn recycle(&mut self, shared: &Drafter) {
+    fn recycle(&mut self, shared: &Drafter) {
+        let (has_siblings, mut family) = (self.family.is_shared(), self.family.lock());
         for (context, shares) in self.observed.drain(..) {
-            self.recycled.record(&shared.recycled, &context, &shares, RECYCLING_WEIGHT);
+            let siblings = (has_siblings || family.recycled.len() > 0).then_some(&mut family.recycled);
+            self.recycled.record(siblings, &shared.recycled, &context, &shares, RECYCLING_WEIGHT);
         }
+    }
+
+    /// Makes evidence of all that it has taken in. Call it before drafting, for it or for a sibling.
+    pub fn publish(&mut self, shared: &Drafter) {
+        self.count();
+        self.recycle(shared);
     }
 
     /// Takes in the tokens that really came, and learns how good the evidence for them was.
@@ -168,14 +224,21 @@ impl Request {
         tokens: &[u32],
     ) -> Result<()> {
         self.check("tokens", tokens)?;
+        // Siblings in step often get the same tokens. Each must judge its evidence without the others'.
+        let is_alone = !self.family.is_shared();
         let mut forecast = std::mem::take(&mut self.forecast);
         for &token in tokens {
-            self.predict(shared, pool, &self.text, &mut forecast);
+            self.predict(shared, pool, &self.text, 0.0, &mut forecast);
             self.calibrator.learn(&forecast, token);
             self.push(token);
+            if is_alone {
+                self.count();
+            }
         }
         self.forecast = forecast;
-        self.recycle(shared);
+        if is_alone {
+            self.recycle(shared);
+        }
         Ok(())
     }
 }

@@ -3,14 +3,17 @@
 use std::path::Path;
 
 use super::calibrator::Calibrator;
-use super::ngrams::{Contexts, Enlargement, LONGEST, Ngrams};
+use super::contexts::{Contexts, LONGEST, Pattern};
+use super::ngrams::{Enlargement, Ngrams};
 use super::recycled::Recycled;
 use crate::error::{Result, ensure};
 use crate::limits::{MAX_VOCABULARY, check_ids, check_size};
 use crate::shared::{Detach, Shared};
 use crate::storage::{Kind, Reader, Writer};
 
-const SAVED: Kind = Kind { name: "drafter", tag: *b"tdrawDFT", version: 1 };
+const SAVED: Kind = Kind { name: "drafter", tag: *b"tdrawDFT", version: 2 };
+
+const PATTERNS: [Pattern; 3] = [Pattern::Gap, Pattern::Rare, Pattern::Sequel];
 
 /// Stands between two responses in the text.
 const BOUNDARY: u32 = u32::MAX;
@@ -45,7 +48,7 @@ impl Drafter {
             "max_bytes must be from {least} to {most}, got {max_bytes}"
         );
         let sixteenth = Self::sixteenth(max_bytes);
-        let (ngrams, recycled) = (Ngrams::new(13 * sixteenth), Recycled::new(2 * sixteenth));
+        let (ngrams, recycled) = (Ngrams::new(13 * sixteenth, &PATTERNS), Recycled::new(2 * sixteenth));
         Ok(Self {
             vocab_size,
             max_bytes,
@@ -57,9 +60,10 @@ impl Drafter {
         })
     }
 
-    /// The counts may take 13 of these, the recycled rows 2, and the texts 1.
+    /// The counts may take 13 of these, the recycled rows 2, and the texts 1. Each has room for a copy as
+    /// it grows, and they never grow at once, which leaves enough for the rest of the calibrator.
     fn sixteenth(max_bytes: usize) -> usize {
-        (max_bytes - Calibrator::BYTES) / 16
+        (max_bytes - Calibrator::FIRST_BYTES) / 16
     }
 
     /// Two texts and a copy during growth fit their share.
@@ -142,7 +146,7 @@ impl Drafter {
     pub fn snapshot(&self) -> Self {
         let (texts, recycled, calibrator) =
             (self.texts.clone(), self.recycled.clone(), self.calibrator.clone());
-        Self { texts, recycled, calibrator, ngrams: Ngrams::new(0), ..*self }
+        Self { texts, recycled, calibrator, ngrams: Ngrams::new(0, &[]), ..*self }
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {

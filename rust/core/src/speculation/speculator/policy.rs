@@ -58,9 +58,11 @@ impl Speculator {
         detach: Detach,
     ) -> Result<Vec<Draft>> {
         let (mut supplies, mut fixed, count) = (Vec::new(), Vec::new(), texts.len());
+        for place in 0..count {
+            self.catch_up(texts, place, detach)?;
+        }
         for (place, text) in texts.iter_mut().enumerate() {
             text.drafting.chain = None;
-            self.catch_up(text, detach)?;
             // The pool's nodes have no chances to rank them by, so the texts get equal parts.
             let part = self.pool.as_ref().map(|_| (POOL_WIDTH + count - 1 - place) / count);
             let width = text.drafting.width.or(part.filter(|_| text.forced.is_empty()));
@@ -93,17 +95,27 @@ impl Speculator {
         Ok(supplies.into_iter().zip(counts).map(first).collect())
     }
 
-    /// Shows the drafter and the pool the text's prompt, when it first drafts.
-    fn catch_up(&self, text: &mut Text, detach: Detach) -> Result<()> {
+    /// Shows the drafter and the pool what they have not seen of a text: at first, its prompt.
+    fn catch_up(&self, texts: &mut [Text], place: usize, detach: Detach) -> Result<()> {
+        let text = &texts[place];
         if let (Some(drafter), None, 1..) = (&self.drafter, &text.drafting.request, text.room) {
-            let (empty, (prompt, output)) = (
-                Request::new(&drafter.lock()),
-                text.sampler.history().split_at(text.sampler.prompt_len()),
-            );
+            let (prompt, output) = text.sampler.history().split_at(text.sampler.prompt_len());
+            let (mut empty, hash) = (Request::new(&drafter.lock()), Request::hash(prompt));
+            // Texts that may not teach the drafter may not teach each other either.
+            let mut others = texts.iter().filter_map(|other| other.drafting.request.as_ref());
+            if self.remembers
+                && let Some(sibling) = others.find(|other| other.has_prompt(prompt, hash))
+            {
+                empty = empty.beside(sibling);
+            }
             let mut request =
                 detach.run(prompt.len() > LONG_PROMPT, || empty.with_prompt(prompt))?;
             request.accept(&drafter.lock(), None, output)?;
-            text.drafting.request = Some(request);
+            texts[place].drafting.request = Some(request);
+        }
+        let text = &mut texts[place];
+        if let (Some(drafter), Some(request)) = (&self.drafter, &mut text.drafting.request) {
+            request.publish(&drafter.lock());
         }
         self.fill_pool(text.sampler.history(), text.drafting)
     }
