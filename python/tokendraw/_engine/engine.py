@@ -1,5 +1,6 @@
 """Many texts at once, on a model that we run."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
@@ -133,3 +134,17 @@ class Engine:
         """As `tokendraw.score`. Its passes take turns with those of the engine's requests."""
         model = self._runner.model.backend
         return score(model, pairs, batch_tokens=batch_tokens, progress=progress)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes what it has learnt: the costs of passes, and its drafter and pool with their text.
+
+        An old file stays whole if that fails. The KV cache is not saved.
+        """
+        self._runner.native.save(path)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Replaces what it has learnt by what an engine with the same `speculate` saved.
+
+        A damaged file, or one of an engine with other parts, is a ValueError that changes nothing.
+        """
+        self._runner.native.load(path)

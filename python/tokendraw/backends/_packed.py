@@ -22,6 +22,8 @@ _MOVING = {"to", "contiguous"}
 # Up to this many nodes, the query heads that share a key head are run as rows of one head, which
 # reads the keys once but needs a mask that many times larger.
 _FEW_NODES = 64
+# Older releases repeat the keys for each query head, or lack the option.
+_HAS_GQA = torch.__version__ >= "2.9"
 
 
 class CannotPack(Exception):
@@ -50,7 +52,10 @@ class PackedCache(DynamicCache):  # type: ignore[misc]
     def update(self, keys: Any, values: Any, layer_idx: int, *_: Any, **__: Any) -> tuple[Any, Any]:
         if self._new is not None or keys.ndim != 4 or keys.shape[2] != self._nodes:
             raise CannotPack("a layer cached states that it did not attend to")
-        parts = keys.split_with_sizes(self._counts, 2), values.split_with_sizes(self._counts, 2)
+        parts = (
+            each.split_with_sizes(self._counts, 2) if self._runs[1:] else [each]
+            for each in (keys, values)
+        )
         self._states = [
             run.cache.layer(layer_idx).update(new_keys, new_values)
             for run, new_keys, new_values in zip(self._runs, *parts, strict=True)
@@ -80,6 +85,8 @@ class PackedCache(DynamicCache):  # type: ignore[misc]
             raise CannotPack("the states that reach attention are not the cached ones")
         heads, self._new = self._new[0].shape[1], None
         group = query.shape[1] // heads
+        if len(self._runs) == 1 and query.is_cpu and (group == 1 or _HAS_GQA):
+            return self._attend_alone(query, window, scale)
         # For each key head, a row for each node and each query head that shares it.
         rows = query.reshape(heads, group, self._nodes, -1).transpose(1, 2)
         rows = rows.reshape(1, heads, self._nodes * group, -1)
@@ -99,17 +106,30 @@ class PackedCache(DynamicCache):  # type: ignore[misc]
             torch.allclose(given, cached.repeat_interleave(group, 1).to(given), 0, 0, True)
         )
 
+    def _attend_alone(self, query: Any, window: int | None, scale: float | None) -> Any:
+        """For one text on a CPU, regrouping the query heads costs more than it saves."""
+        run, (keys, values) = self._runs[0], self._visible(0, window)
+        if (name := (window, query.dtype)) not in self._masks:
+            first = run.cache.length + self._nodes - keys.shape[2]
+            self._masks[name] = run.mask(window, first, query.dtype, query.device)
+        grouped = {"enable_gqa": True} if query.shape[1] > keys.shape[1] else {}
+        return _attention(query, keys, values, self._masks[name], scale=scale, **grouped)
+
+    def _visible(self, index: int, window: int | None) -> tuple[Any, Any]:
+        """The keys and values that some node of a run can see."""
+        keys, values = self._states[index]
+        first = 0 if window is None else max(self._runs[index].cache.length + 1 - window, 0)
+        return (keys[:, :, first:], values[:, :, first:]) if first else (keys, values)
+
     def _attend(self, index: int, rows: Any, window: int | None, scale: float | None) -> Any:
-        run, count, (keys, values) = self._runs[index], self._counts[index], self._states[index]
-        first = 0 if window is None else max(run.cache.length + 1 - window, 0)
-        if first:
-            keys, values = keys[:, :, first:], values[:, :, first:]
+        run, count, (keys, values) = self._runs[index], self._counts[index], self._visible(index, window)
         if count == 1:
             return _attention(rows, keys, values, scale=scale)
         _, heads, height, _ = rows.shape
         group, few = height // count, count <= _FEW_NODES
         if (name := (index, window, group, rows.device)) not in self._masks:
             if few or run.cache.length or count > (window or count) or not is_chain(run.parents):
+                first = run.cache.length + count - keys.shape[2]
                 mask = run.mask(window, first, rows.dtype, rows.device)
                 self._masks[name] = mask.repeat_interleave(group, 0) if few else mask
             else:

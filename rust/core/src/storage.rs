@@ -68,6 +68,16 @@ impl Writer {
         self.0.extend(value.to_le_bytes());
     }
 
+    pub fn f64(&mut self, value: f64) {
+        self.u64(value.to_bits());
+    }
+
+    /// Another saved thing, in its own envelope. It is empty if there is none.
+    pub fn nested(&mut self, bytes: &[u8]) {
+        self.size(bytes.len());
+        self.0.extend(bytes);
+    }
+
     pub fn list(&mut self, values: &[u32]) {
         self.size(values.len());
         self.0.extend(values.iter().flat_map(|value| value.to_le_bytes()));
@@ -137,6 +147,20 @@ impl<'a> Reader<'a> {
 
     pub fn u64(&mut self) -> Result<u64> {
         self.take().map(u64::from_le_bytes)
+    }
+
+    /// A time or a count, which is never negative, and never so large that arithmetic on it fails.
+    pub fn amount(&mut self) -> Result<f64> {
+        let value = f64::from_bits(self.u64()?);
+        if value == 0.0 || (1e-100..=1e100).contains(&value) {
+            return Ok(value);
+        }
+        Err(self.kind.damaged(format!("it has {value:e} for a time or a count")))
+    }
+
+    pub fn nested(&mut self) -> Result<&'a [u8]> {
+        let size = self.size()?;
+        self.rest.split_off(..size).ok_or_else(|| self.kind.damaged("it is cut short"))
     }
 
     pub fn size(&mut self) -> Result<usize> {

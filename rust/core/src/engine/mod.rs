@@ -2,6 +2,7 @@
 
 mod backend;
 mod cache;
+mod learnt;
 mod model;
 mod pass;
 mod schedule;
@@ -10,6 +11,7 @@ mod ticket;
 
 pub use backend::{Abilities, Backend, Feed};
 pub use cache::KvCache;
+pub use learnt::Learnt;
 pub use model::{Clock, Runtime};
 pub use pass::{Config, Engine};
 pub use score::Scoring;

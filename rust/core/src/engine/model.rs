@@ -299,6 +299,10 @@ impl DraftModel for Model<'_> {
         self.seconds
     }
 
+    fn cached_length(&self, text: &[u32]) -> usize {
+        Model::cached_length(self, text)
+    }
+
     fn seat(
         &mut self,
         id: u64,

@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use foldhash::HashSet;
+
 use super::cache::Tenant;
 use super::model::{Clock, Model, Part, Runtime};
 use super::schedule::{Arrival, Queue, Turn, take_turns};
@@ -136,9 +138,10 @@ impl Engine {
 
     /// Frees the slots of all but the first `admitted` jobs that go on.
     fn release(&self, admitted: usize, model: &Model, draft_model: Option<&Model>) {
-        let jobs = &self.queue.jobs[..admitted];
+        let going = self.queue.jobs[..admitted].iter().filter(|job| !job.ticket.lock().is_over);
+        let going: HashSet<_> = going.map(|job| job.id).collect();
         for model in [Some(model), draft_model].into_iter().flatten() {
-            model.release(|id| jobs.iter().any(|job| job.id == id && !job.ticket.lock().is_over));
+            model.release(|id| going.contains(&id));
         }
     }
 
@@ -232,10 +235,13 @@ impl Engine {
     }
 
     fn parts<'a>(&'a self, turns: &Turns, step: &'a Step, no_draft: &'a Tree) -> Vec<Part<'a>> {
+        // The entries are in the order of their turns, as are the outputs.
+        let mut entries = step.entries.iter().peekable();
         let part = |(place, turn): &(usize, Turn)| {
+            let entry = entries.next_if(|entry| entry.id == self.queue.jobs[*place].id);
             let Turn::Feeds { slot, start, end } = *turn else { return None };
             let tokens = &self.text(*place)[start..end];
-            Some(match step.entries.iter().find(|entry| entry.id == self.queue.jobs[*place].id) {
+            Some(match entry {
                 Some(entry) => Part::to_verify(slot, tokens, &entry.draft.tree),
                 None => Part { slot, tokens, tree: no_draft, wanted: Vec::new() },
             })
@@ -244,17 +250,12 @@ impl Engine {
     }
 
     fn paths<'a>(&self, turns: &Turns, outputs: &'a [Output]) -> Vec<&'a [usize]> {
-        let path = |place: usize| {
-            outputs
-                .iter()
-                .find(|output| output.id == self.queue.jobs[place].id)
-                .map(|output| &output.path[..])
+        let mut outputs = outputs.iter().peekable();
+        let path = |(place, turn): &(usize, Turn)| {
+            let output = outputs.next_if(|output| output.id == self.queue.jobs[*place].id);
+            matches!(turn, Turn::Feeds { .. }).then(|| output.map_or(&[][..], |output| &output.path))
         };
-        turns
-            .iter()
-            .filter(|(_, turn)| matches!(turn, Turn::Feeds { .. }))
-            .map(|(place, _)| path(*place).unwrap_or_default())
-            .collect()
+        turns.iter().filter_map(path).collect()
     }
 
     fn account(&self, turns: &Turns, [seconds, backend_seconds, draft_model_seconds]: [f64; 3]) {

@@ -2,8 +2,8 @@
 //! a token under the rule `match`.
 //!
 //! "By hand" is a first choice that was kept. "Fake clock" is a value set by hand until the cost curves
-//! of `tests/speculation/test_sizing.py` passed. "Replay" is the best of a few values on 72 recorded
-//! texts of SmolLM2-135M, none a benchmark's, timed by the measured curves of both backends with noise.
+//! of `tests/speculation/test_sizing.py` passed. "Replay" is the best of a few values on some 70 recorded
+//! texts of SmolLM2, none a benchmark's, timed by the measured curves of both backends with noise.
 
 use super::parts::Parts;
 
@@ -92,7 +92,12 @@ pub const MOST_PROBE_BUDGET: f64 = 3.0;
 pub const BATCH_PROBE_PRICE: usize = 8;
 /// A node of chance p counts as p (1 - this (1 - p)). Near break-even little is lost by that, and the
 /// best of many noisy estimates is too hopeful. Replay.
-pub const CAUTION: f64 = 0.3;
+pub const CAUTION: f64 = 0.5;
+/// A step may take this many plain steps longer than one with a single node, and this many more for each
+/// that drafts have just saved, of which this much is kept at each step. Replay.
+pub const FIRST_STAKE: f64 = 0.6;
+pub const STAKE_RAISE: f64 = 3.0;
+pub const STREAK_MEMORY: f64 = 0.9;
 /// A batch's step with at least this many nodes shows what a node costs, and moves the estimate by this
 /// share. By hand.
 pub const NODE_TIMING: (usize, f64) = (4, 0.3);
@@ -116,6 +121,10 @@ pub const FIRST_TRIAL_WEIGHT: f64 = 5.0;
 pub const LATER_TRIAL_WEIGHT: f64 = 2.0;
 /// Steps between trials of a draft model that does not pay: at first, the factor, and at most. Fake clock.
 pub const PATIENCE: (u32, u32, u32) = (4, 4, 256);
+/// A text is taken to have this many tokens to go, and as many more as it has had. By hand.
+pub const TOKENS_TO_COME: usize = 96;
+/// A trial waits while the draft model's prefill would add more than this share to their time. By hand.
+pub const TRIAL_CATCH_UP: f64 = 0.02;
 /// This many accepted tokens restore the first patience, and this many drafts in a row with none end a
 /// trial. Fake clock.
 pub const CONVINCING_TOKENS: usize = 16;

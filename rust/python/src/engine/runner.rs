@@ -1,5 +1,6 @@
 //! An engine that threads share. It has no thread of its own: whoever needs a token runs a step.
 
+use std::path::PathBuf;
 use std::sync::Mutex;
 
 use pyo3::prelude::*;
@@ -7,12 +8,14 @@ use pyo3::{PyTraverseError, PyVisit};
 use tokendraw_core::batch::{Batch, Request};
 use tokendraw_core::engine::{self as core, Config};
 use tokendraw_core::shared::Shared;
+use tokendraw_core::speculation::budget::CostModel;
+use tokendraw_core::speculation::speculator;
 
 use super::model::Model;
 use super::ticket::Ticket;
 use crate::batch::request::NewRequest;
 use crate::convert::count;
-use crate::errors::{call_back, run};
+use crate::errors::{call_back, run, run_long};
 use crate::locks::{DETACH, exclusive};
 use crate::speculation::speculator::{Learnt, Speculator};
 
@@ -22,6 +25,9 @@ pub struct Engine {
     inner: Mutex<core::Engine>,
     /// Requests that came since the last step began, each with its ticket and whether it is a stream.
     arrivals: Shared<Vec<(Request, core::Ticket, bool)>>,
+    /// What `inner` learns into, which can be reached while it steps.
+    costs: Shared<CostModel>,
+    speculator: speculator::Speculator,
     model: Py<Model>,
     draft_model: Option<Py<Model>>,
 }
@@ -55,7 +61,7 @@ impl Engine {
         let engine = run(|| {
             core::Engine::new(Batch::new(vocab_size, speculator.0.clone(), DETACH)?, config)
         })?;
-        Ok(Self { inner: engine.into(), arrivals: Shared::default(), model, draft_model })
+        Ok(Self { inner: engine.into(), arrivals: Shared::default(), costs: learnt.costs.clone(), speculator: speculator.0.clone(), model, draft_model })
     }
 
     /// They join together, at the next step. One with no room for a token is over at once.
@@ -106,6 +112,16 @@ impl Engine {
             self.take_in_arrivals(&mut engine);
             engine.prune();
         }
+    }
+
+    fn save(&self, py: Python, path: PathBuf) -> PyResult<()> {
+        let learnt = core::Learnt::snapshot(&self.costs, &self.speculator);
+        run_long(py, true, || learnt.save(&path))
+    }
+
+    fn load(&self, py: Python, path: PathBuf) -> PyResult<()> {
+        let mut learnt = run_long(py, true, || core::Learnt::load(&path))?;
+        run(|| learnt.exchange(&self.costs, &self.speculator))
     }
 
     fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {

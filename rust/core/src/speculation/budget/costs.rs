@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::curve::{Curve, Estimate, Point, width_index};
+use crate::error::{Result, ensure};
+use crate::limits::MAX_SEQUENCES;
 use crate::speculation::tuning::{self, WIDTHS};
+use crate::storage::{Reader, Writer};
 
 /// A step that is wider than seems best, to find out.
 #[derive(Clone, Copy)]
@@ -20,6 +23,8 @@ pub struct CostModel {
     curves: BTreeMap<usize, Curve>,
     /// Follows what slows all steps alike, such as a growing context or a busy machine.
     slowdown: f64,
+    /// Whether its times were loaded, perhaps from another machine, and no step has been timed since.
+    is_loaded: bool,
     prefill: Option<Point>,
     /// What a node has lately added to a batch's step, whatever the batch's size.
     node_seconds: Option<f64>,
@@ -31,6 +36,8 @@ pub struct CostModel {
     last_width: usize,
     /// The time that drafts have lately saved, in plain steps. Below 0, they have lost it.
     savings: f64,
+    /// The same over the last few steps alone, and never below 0.
+    streak: f64,
 }
 
 impl Default for CostModel {
@@ -38,6 +45,7 @@ impl Default for CostModel {
         Self {
             curves: BTreeMap::new(),
             slowdown: 1.0,
+            is_loaded: false,
             prefill: None,
             node_seconds: None,
             possible_gain: 0.0,
@@ -45,6 +53,7 @@ impl Default for CostModel {
             probe: None,
             last_width: 0,
             savings: 0.0,
+            streak: 0.0,
         }
     }
 }
@@ -73,6 +82,9 @@ impl CostModel {
         if !(seconds > 0.0 && seconds.is_finite()) || width > WIDTHS[WIDTHS.len() - 1] {
             return;
         }
+        if let Some(expected) = self.seconds(texts, width).filter(|_| self.is_loaded) {
+            (self.slowdown, self.is_loaded) = ((seconds / expected).clamp(1e-6, 1e6), false);
+        }
         let (curve, rows) =
             (self.curves.entry(rounded(texts)).or_default(), (rounded(texts) + width) as f64);
         if let Some(usual) = curve.usual(width, rows) {
@@ -96,6 +108,7 @@ impl CostModel {
             } else {
                 0.0
             };
+            self.streak = (self.streak * tuning::STREAK_MEMORY + saved).max(0.0);
             let forgiven = (-self.savings).clamp(0.0, tuning::PROBE_SHARE);
             self.savings = (self.savings + saved + forgiven)
                 .clamp(-tuning::MOST_PROBE_BUDGET, tuning::MOST_PROBE_BUDGET);
@@ -117,7 +130,7 @@ impl CostModel {
         let is_quicker = |old: Point| new.seconds / new.rows < old.seconds / old.rows;
         let is_usable =
             tokens >= tuning::SHORTEST_TIMED_PREFILL && seconds > 0.0 && seconds.is_finite();
-        if is_usable && self.prefill.is_none_or(is_quicker) {
+        if is_usable && !self.is_loaded && self.prefill.is_none_or(is_quicker) {
             self.prefill = Some(new);
         }
     }
@@ -185,7 +198,11 @@ impl CostModel {
             let width = width.min(probs.len());
             (width, texts as f64 + probs[..width].iter().sum::<f64>(), estimate(width))
         };
-        let options: Vec<_> = WIDTHS[..=width_index(probs.len())].iter().map(option).collect();
+        let mut options: Vec<_> = WIDTHS[..=width_index(probs.len())].iter().map(option).collect();
+        // Chances err together, so a long draft is a large bet. It has to be earned by shorter ones.
+        let stake = tuning::FIRST_STAKE + tuning::STAKE_RAISE * self.streak;
+        let most = estimate(1).expected.max(options[0].2.expected) + stake * options[0].2.expected;
+        options.retain(|option| option.2.least <= most);
         drop(estimate);
         type Choice = (usize, f64, Estimate);
         let expected = |(_, tokens, time): Choice| tokens / time.expected;
@@ -206,6 +223,38 @@ impl CostModel {
             .map(|(width, tokens, _)| Probe { width, break_even: tokens / rate });
         self.last_width = self.probe.map_or(best.0, |probe| probe.width);
         (self.last_width, rate)
+    }
+
+    /// The time that feeding this many tokens takes, if any prefill was timed.
+    pub fn prefill_seconds(&self, tokens: usize) -> Option<f64> {
+        self.prefill.map(|point| tokens as f64 * point.seconds / point.rows * self.slowdown)
+    }
+
+    /// Its measured times. A prefill is filed under no texts.
+    pub(crate) fn write(&self, writer: &mut Writer) {
+        let steps = self.curves.iter().flat_map(|(&texts, curve)| curve.points().map(move |point| (texts, point)));
+        let passes: Vec<_> = self.prefill.map(|point| (0, point)).into_iter().chain(steps).collect();
+        writer.size(passes.len());
+        for (texts, point) in passes {
+            writer.size(texts);
+            Point { seconds: point.seconds * self.slowdown, ..point }.write(writer);
+        }
+    }
+
+    pub(crate) fn read(reader: &mut Reader) -> Result<Self> {
+        let mut costs = Self::default();
+        for _ in 0..reader.count()? {
+            let (texts, point) = (reader.size()?, Point::read(reader)?);
+            if texts == 0 {
+                costs.prefill = Some(point);
+                continue;
+            }
+            let width = (point.rows as usize).checked_sub(texts).filter(|_| texts <= MAX_SEQUENCES);
+            ensure!(width.is_some(), "it has a step of {texts} texts in {} rows", point.rows);
+            costs.curves.entry(rounded(texts)).or_default().record(width.unwrap_or(0), point);
+            costs.is_loaded = true;
+        }
+        Ok(costs)
     }
 
     /// The widest width whose step takes at most `tolerance` longer, as a share, than `width`'s.

@@ -1,11 +1,26 @@
 //! The time of a step by its rows, for one number of texts.
 
+use crate::error::{Result, ensure};
 use crate::speculation::tuning::{self, WIDTHS};
+use crate::storage::{Reader, Writer};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Point {
     pub rows: f64,
     pub seconds: f64,
+}
+
+impl Point {
+    pub fn write(self, writer: &mut Writer) {
+        writer.f64(self.rows);
+        writer.f64(self.seconds);
+    }
+
+    pub fn read(reader: &mut Reader) -> Result<Self> {
+        let (rows, seconds) = (reader.amount()?, reader.amount()?);
+        ensure!(rows >= 1.0 && seconds > 0.0, "it has a pass of {rows} rows in {seconds} seconds");
+        Ok(Self { rows, seconds })
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -54,6 +69,11 @@ impl Curve {
         let mut sorted = timings.recent.clone();
         sorted.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
         (timings.typical, timings.last_step) = (Some(sorted[(sorted.len() - 1) / 2]), self.steps);
+    }
+
+    /// The times that it goes by.
+    pub fn points(&self) -> impl Iterator<Item = Point> {
+        self.timings.iter().flat_map(|timings| timings.recent.iter().copied())
     }
 
     /// The time of a step with no draft, if one was measured.

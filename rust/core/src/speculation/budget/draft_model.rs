@@ -1,7 +1,9 @@
 //! Whether a draft model saves time, and for how many tokens.
 
 use super::costs::CostModel;
+use crate::error::{Result, ensure};
 use crate::speculation::tuning::{self, ASSUMED_ACCEPTANCE, PATIENCE, WIDEST_DRAFT, WIDTHS};
+use crate::storage::{Reader, Writer};
 
 const BANDS: usize = 8;
 
@@ -129,18 +131,20 @@ impl DraftModelStats {
     }
 
     /// Whether to draft this step: if that beats plain decoding and `rival_rate`, or ever more seldom to
-    /// see whether things have changed.
-    pub fn should_run(&mut self, target: &CostModel, texts: usize, rival_rate: f64) -> bool {
+    /// see whether things have changed. `catch_up` is the time that the draft model first needs for text
+    /// that it has not seen, for each token that is likely still to come.
+    pub fn should_run(&mut self, target: &CostModel, texts: usize, rival_rate: f64, catch_up: f64) -> bool {
         if target.lacks_plain_step(texts) {
             return false;
         }
         let plain = target.seconds(texts, 0).map_or(0.0, |seconds| texts as f64 / seconds);
-        let pays = self.rate(target, texts).is_none_or(|rate| rate > rival_rate.max(plain));
+        let beats_rivals = |rate: f64| 1.0 / (1.0 / rate + catch_up) > rival_rate.max(plain);
+        let pays = self.rate(target, texts).is_none_or(beats_rivals);
         if pays && self.misses < tuning::MOST_MISSES * texts as u32 {
             return true;
         }
-        self.idle += 1;
-        let is_due = self.idle > self.patience;
+        self.idle = self.idle.saturating_add(1);
+        let is_due = self.idle > self.patience && catch_up * plain <= tuning::TRIAL_CATCH_UP;
         if is_due {
             self.begin_trial(
                 tuning::LATER_TRIAL_WEIGHT,
@@ -179,6 +183,26 @@ impl DraftModelStats {
     /// token, which would bias the rules for sampled drafts.
     pub fn next_chance(&self, own: &[f64]) -> f64 {
         self.chances(own).last().unwrap_or(1.0) * self.overall.share()
+    }
+
+    /// What outlasts a request: the shares of hits, and the time of a token.
+    pub(crate) fn write(&self, writer: &mut Writer) {
+        let averages = self.bands.iter().chain(&self.phrases);
+        averages
+            .flat_map(|average| [average.hits, average.trials])
+            .chain([self.seconds, self.tokens, self.passes])
+            .for_each(|value| writer.f64(if value < 1e-100 { 0.0 } else { value }));
+    }
+
+    pub(crate) fn read(reader: &mut Reader) -> Result<Self> {
+        let mut stats = Self::default();
+        for average in stats.bands.iter_mut().chain(&mut stats.phrases) {
+            let (hits, trials) = (reader.amount()?, reader.amount()?);
+            ensure!(trials > 0.0 && hits <= trials, "it has {hits} hits in {trials} trials");
+            *average = Average { hits, trials };
+        }
+        (stats.seconds, stats.tokens, stats.passes) = (reader.amount()?, reader.amount()?, reader.amount()?);
+        Ok(stats)
     }
 
     /// The chance of a pool's token, given its parent, by how many tokens lead to it.

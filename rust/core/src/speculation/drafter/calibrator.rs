@@ -1,7 +1,7 @@
 //! Turns evidence from several sources into calibrated chances for the next token.
 //!
 //! A fixed back-off rule gives a first estimate, so a new drafter is useful at once. A softmax
-//! regression then corrects it. That starts from a prior and learns from every accepted token.
+//! regression then corrects it. That starts at zero and learns from every accepted token.
 
 use super::evidence::{Context, Evidence, KINDS, LEVELS};
 use super::recycled::DEPTH;
@@ -27,9 +27,6 @@ const RARITY_START: usize = AGE_RARITY_START + AGES * RARITIES;
 const ID_START: usize = RARITY_START + RARITIES * RARITIES * 9;
 const IDS: usize = 1021;
 const WEIGHTS: usize = ID_START + IDS;
-
-/// The weights of a new drafter, in 32nds, as `benches/prior.py` learns them.
-const PRIOR: &[u8] = include_bytes!("prior.bin");
 
 /// Most tokenizers number their tokens from the commonest. With any other, this is learnt to be no help.
 fn rarity(token: u32) -> usize {
@@ -87,11 +84,7 @@ impl Calibrator {
     const SETTLED: f32 = 400.0;
 
     pub fn new() -> Self {
-        let mut weights = vec![[0.0; 2]; WEIGHTS];
-        for ([weight, _], &prior) in weights.iter_mut().zip(PRIOR) {
-            *weight = f32::from(prior.cast_signed()) / 32.0;
-        }
-        Self { weights, novelty: 0.0 }
+        Self { weights: vec![[0.0; 2]; WEIGHTS], novelty: 0.0 }
     }
 
     /// `age` gives how many tokens ago the text last had a token. Evidence that would give a token less
@@ -215,7 +208,6 @@ impl Calibrator {
             bits.len() == 2 * count && weights.iter().all(fits),
             "its calibration is not well formed"
         );
-        // The old weights were learnt with no others beside them.
         weights.resize(WEIGHTS, [0.0; 2]);
         Ok(Self { weights, novelty: 0.0 })
     }

@@ -142,6 +142,12 @@ impl Drafter {
         self.texts[0].clear();
     }
 
+    /// Changes places with a drafter that is in use. A response that is half way into it sees the change.
+    pub(crate) fn take_over_from(&mut self, used: &mut Self) {
+        self.parts = used.parts + 1;
+        std::mem::swap(self, used);
+    }
+
     /// A copy of all that a file holds, which is quick to make. It is good only for `to_bytes`.
     pub fn snapshot(&self) -> Self {
         let (texts, recycled, calibrator) =

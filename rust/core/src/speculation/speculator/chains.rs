@@ -8,7 +8,7 @@ use crate::speculation::budget::{CostModel, DraftModelStats};
 use crate::speculation::draft::{Draft, Source};
 use crate::speculation::logits::Logits;
 use crate::speculation::tree::Tree;
-use crate::speculation::tuning::{BRANCH_PART, LONGEST_DRAFT_FEED, LONGEST_PREFILL_WITH_TREE};
+use crate::speculation::tuning::{BRANCH_PART, LONGEST_DRAFT_FEED, LONGEST_PREFILL_WITH_TREE, TOKENS_TO_COME, WIDEST_DRAFT};
 use crate::speculation::verify::{Rows, Rule, Verification, Verified, verify};
 use crate::{Error, Result};
 
@@ -28,6 +28,9 @@ pub trait DraftModel {
 
     /// The time in its calls so far.
     fn seconds(&self) -> f64;
+
+    /// How much of the start of a new text it could have without feeding it.
+    fn cached_length(&self, text: &[u32]) -> usize;
 
     /// Makes a place for `text` and up to `nodes` more, if there is one. Its first `unchanged` tokens
     /// are as they were in its last pass.
@@ -170,6 +173,23 @@ impl<'a, 'b> Drawing<'a, 'b> {
 }
 
 impl DraftModelSpeculator {
+    /// The time for feeding what it has not seen of these texts, for each token that is likely to come.
+    pub(super) fn catch_up<'a, 'b: 'a>(&self, model: &dyn DraftModel, texts: impl Iterator<Item = &'a Text<'b>>) -> f64 {
+        let (mut missing, mut to_come) = (0, 0);
+        for Text { sampler, drafting, room, .. } in texts {
+            let history = sampler.history();
+            let seen = match drafting.drafted_at {
+                0 => model.cached_length(history),
+                seen => seen,
+            };
+            // A step's own tokens ride along in its first pass.
+            missing += history.len().saturating_sub(seen + WIDEST_DRAFT * usize::from(seen > 0));
+            let so_far = history.len() - sampler.prompt_len();
+            to_come += if *room < WIDEST_DRAFT { *room } else { TOKENS_TO_COME + so_far };
+        }
+        self.record.costs.lock().prefill_seconds(missing).unwrap_or(0.0) / to_come.max(1) as f64
+    }
+
     /// Gives each text a chain, which may be empty, and returns what its tokens were drawn from.
     ///
     /// `break_even(nodes)` is the chance that one more token needs, when the chains have that many.

@@ -49,6 +49,12 @@ impl Speculator {
         self.drafter.is_some() || self.pool.is_some() || self.draft_model.is_some()
     }
 
+    /// Its own pool, or Ouroboros's.
+    pub fn any_pool(&self) -> Option<&Shared<CandidatePool>> {
+        let ouroboros = self.draft_model.as_ref().and_then(|model| model.ouroboros.as_ref());
+        self.pool.as_ref().or(ouroboros.map(|ouroboros| &ouroboros.pool))
+    }
+
     /// A draft for each text. Their samplers end as they began.
     pub(crate) fn propose(
         &self,
@@ -122,10 +128,7 @@ impl Speculator {
 
     /// Inserts the phrases that the text's new tokens have completed.
     fn fill_pool(&self, history: &[u32], drafting: &mut Drafting) -> Result<()> {
-        let ouroboros = self.draft_model.as_ref().and_then(|model| model.ouroboros.as_ref());
-        let Some(pool) = self.pool.as_ref().or(ouroboros.map(|ouroboros| &ouroboros.pool)) else {
-            return Ok(());
-        };
+        let Some(pool) = self.any_pool() else { return Ok(()) };
         let mut pool = pool.lock();
         let start = std::mem::replace(&mut drafting.pooled, history.len())
             .saturating_sub(pool.phrase_length());
@@ -194,7 +197,10 @@ impl Speculator {
         let is_open = |text: &Text| text.room > 0 && text.forced.is_empty();
         let stats = &speculator.record.stats;
         let is_sized = texts.iter().any(|text| is_open(text) && text.drafting.width.is_none());
-        let pays = is_sized && stats.lock().should_run(&costs.lock(), pass_texts, rival_rate);
+        let pays = is_sized && {
+            let catch_up = speculator.catch_up(model, texts.iter().filter(|text| is_open(text)));
+            stats.lock().should_run(&costs.lock(), pass_texts, rival_rate, catch_up)
+        };
         let runs = |text: &Text| is_open(text) && (pays || text.drafting.width.is_some());
         let break_even = |nodes| stats.lock().break_even(&costs.lock(), pass_texts, nodes);
         let mut distributions = speculator
