@@ -139,8 +139,15 @@ def test_ten_times_max_bytes_stays_within_it(max_bytes, vocab_size, tmp_path):
             16, tree=True
         )
     if vocab_size > 2:
-        assert drafter.start(texts[-1][-12:-4]).propose(2).tokens == texts[-1][-4:-2]
-        assert drafter.start(texts[0][-12:-4]).propose(2).tokens != texts[0][-4:-2]
+        newest, oldest = (
+            [
+                drafter.start(text[end - 8 : end]).propose(2).tokens == text[end : end + 2]
+                for end in range(-24, -3, 4)
+            ]
+            for text in (texts[-1], texts[0])
+        )
+        # No context spans two generations, and the newer may begin in any one of these places.
+        assert newest.count(False) <= 1 and not any(oldest)
 
 
 def test_a_long_response_is_remembered_across_its_parts():
