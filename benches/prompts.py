@@ -45,5 +45,7 @@ def mixed(data, longest=400):
 
 def two_dozen(data):
     """The first prompt of each category, a code edit, and then second prompts, with their labels."""
-    first, second = ([(name, texts[turn]) for name, texts in by_category(data).items()] for turn in (0, 1))
+    first, second = (
+        [(name, texts[turn]) for name, texts in by_category(data).items()] for turn in (0, 1)
+    )
     return [*first, ("code edit", CODE_EDIT), *second[1:]][:24]

@@ -113,7 +113,9 @@ def _is_offered() -> bool:
 def _can_pack(layer: Any) -> bool:
     if type(layer) is not nn.Linear or type(layer.weight) is not nn.Parameter:
         return False
-    return bool(layer.weight.is_cpu and layer.weight.dtype == torch.float32 and layer.weight.numel())
+    return bool(
+        layer.weight.is_cpu and layer.weight.dtype == torch.float32 and layer.weight.numel()
+    )
 
 
 def _release_memory() -> None:

@@ -22,7 +22,9 @@ _MOVING = {"to", "contiguous"}
 # Up to this many nodes, the query heads that share a key head are run as rows of one head, which
 # reads the keys once but needs a mask that many times larger.
 _FEW_NODES = 64
-# Older releases repeat the keys for each query head, or lack the option.
+# Up to this many keys, reading them once for each query head is quicker still on a CPU.
+_FEW_KEYS = 1024
+# Older releases lack the option, or may serve it by a slower kernel.
 _HAS_GQA = torch.__version__ >= "2.9"
 
 
@@ -85,7 +87,8 @@ class PackedCache(DynamicCache):  # type: ignore[misc]
             raise CannotPack("the states that reach attention are not the cached ones")
         heads, self._new = self._new[0].shape[1], None
         group = query.shape[1] // heads
-        if len(self._runs) == 1 and query.is_cpu and (group == 1 or _HAS_GQA):
+        is_short = len(self._runs) == 1 and self._runs[0].cache.length <= _FEW_KEYS
+        if is_short and query.is_cpu and (group == 1 or _HAS_GQA):
             return self._attend_alone(query, window, scale)
         # For each key head, a row for each node and each query head that shares it.
         rows = query.reshape(heads, group, self._nodes, -1).transpose(1, 2)
@@ -107,7 +110,7 @@ class PackedCache(DynamicCache):  # type: ignore[misc]
         )
 
     def _attend_alone(self, query: Any, window: int | None, scale: float | None) -> Any:
-        """For one text on a CPU, regrouping the query heads costs more than it saves."""
+        """For one short text on a CPU, regrouping the query heads costs more than it saves."""
         run, (keys, values) = self._runs[0], self._visible(0, window)
         if (name := (window, query.dtype)) not in self._masks:
             first = run.cache.length + self._nodes - keys.shape[2]
@@ -122,7 +125,11 @@ class PackedCache(DynamicCache):  # type: ignore[misc]
         return (keys[:, :, first:], values[:, :, first:]) if first else (keys, values)
 
     def _attend(self, index: int, rows: Any, window: int | None, scale: float | None) -> Any:
-        run, count, (keys, values) = self._runs[index], self._counts[index], self._visible(index, window)
+        run, count, (keys, values) = (
+            self._runs[index],
+            self._counts[index],
+            self._visible(index, window),
+        )
         if count == 1:
             return _attention(rows, keys, values, scale=scale)
         _, heads, height, _ = rows.shape

@@ -22,7 +22,11 @@ pub struct Learnt {
 }
 
 fn describe_drafter(drafter: &Drafter) -> String {
-    format!("a drafter of vocab_size {} and max_bytes {}", drafter.vocab_size(), drafter.max_bytes())
+    format!(
+        "a drafter of vocab_size {} and max_bytes {}",
+        drafter.vocab_size(),
+        drafter.max_bytes()
+    )
 }
 
 fn describe_pool(pool: &CandidatePool) -> String {
@@ -40,7 +44,8 @@ fn describe(drafter: Option<String>, pool: Option<String>, has_draft_model: bool
 impl Learnt {
     /// It is good only for saving.
     pub fn snapshot(costs: &Shared<CostModel>, speculator: &Speculator) -> Self {
-        let copy = |record: &DraftModelRecord| (record.stats.lock().clone(), record.costs.lock().clone());
+        let copy =
+            |record: &DraftModelRecord| (record.stats.lock().clone(), record.costs.lock().clone());
         Self {
             costs: costs.lock().clone(),
             drafter: speculator.drafter.as_ref().map(|drafter| drafter.lock().snapshot()),
@@ -69,7 +74,8 @@ impl Learnt {
         if let (Some(saved), Some(own)) = (&mut self.pool, speculator.any_pool()) {
             swap(saved, &mut own.lock());
         }
-        if let (Some((stats, costs)), Some(own)) = (&mut self.draft_model, &speculator.draft_model) {
+        if let (Some((stats, costs)), Some(own)) = (&mut self.draft_model, &speculator.draft_model)
+        {
             swap(stats, &mut own.record.stats.lock());
             swap(costs, &mut own.record.costs.lock());
         }

@@ -253,7 +253,8 @@ impl Engine {
         let mut outputs = outputs.iter().peekable();
         let path = |(place, turn): &(usize, Turn)| {
             let output = outputs.next_if(|output| output.id == self.queue.jobs[*place].id);
-            matches!(turn, Turn::Feeds { .. }).then(|| output.map_or(&[][..], |output| &output.path))
+            matches!(turn, Turn::Feeds { .. })
+                .then(|| output.map_or(&[][..], |output| &output.path))
         };
         turns.iter().filter_map(path).collect()
     }

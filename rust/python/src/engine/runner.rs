@@ -61,7 +61,14 @@ impl Engine {
         let engine = run(|| {
             core::Engine::new(Batch::new(vocab_size, speculator.0.clone(), DETACH)?, config)
         })?;
-        Ok(Self { inner: engine.into(), arrivals: Shared::default(), costs: learnt.costs.clone(), speculator: speculator.0.clone(), model, draft_model })
+        Ok(Self {
+            inner: engine.into(),
+            arrivals: Shared::default(),
+            costs: learnt.costs.clone(),
+            speculator: speculator.0.clone(),
+            model,
+            draft_model,
+        })
     }
 
     /// They join together, at the next step. One with no room for a token is over at once.

@@ -232,8 +232,12 @@ impl CostModel {
 
     /// Its measured times. A prefill is filed under no texts.
     pub(crate) fn write(&self, writer: &mut Writer) {
-        let steps = self.curves.iter().flat_map(|(&texts, curve)| curve.points().map(move |point| (texts, point)));
-        let passes: Vec<_> = self.prefill.map(|point| (0, point)).into_iter().chain(steps).collect();
+        let steps = self
+            .curves
+            .iter()
+            .flat_map(|(&texts, curve)| curve.points().map(move |point| (texts, point)));
+        let passes: Vec<_> =
+            self.prefill.map(|point| (0, point)).into_iter().chain(steps).collect();
         writer.size(passes.len());
         for (texts, point) in passes {
             writer.size(texts);

@@ -133,7 +133,13 @@ impl DraftModelStats {
     /// Whether to draft this step: if that beats plain decoding and `rival_rate`, or ever more seldom to
     /// see whether things have changed. `catch_up` is the time that the draft model first needs for text
     /// that it has not seen, for each token that is likely still to come.
-    pub fn should_run(&mut self, target: &CostModel, texts: usize, rival_rate: f64, catch_up: f64) -> bool {
+    pub fn should_run(
+        &mut self,
+        target: &CostModel,
+        texts: usize,
+        rival_rate: f64,
+        catch_up: f64,
+    ) -> bool {
         if target.lacks_plain_step(texts) {
             return false;
         }
@@ -201,7 +207,8 @@ impl DraftModelStats {
             ensure!(trials > 0.0 && hits <= trials, "it has {hits} hits in {trials} trials");
             *average = Average { hits, trials };
         }
-        (stats.seconds, stats.tokens, stats.passes) = (reader.amount()?, reader.amount()?, reader.amount()?);
+        (stats.seconds, stats.tokens, stats.passes) =
+            (reader.amount()?, reader.amount()?, reader.amount()?);
         Ok(stats)
     }
 

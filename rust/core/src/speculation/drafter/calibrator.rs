@@ -125,7 +125,8 @@ impl Calibrator {
                 let held = (bucket(count, &[2, 3, 6]) * 6 + bucket(count * 32, &shares)) * 2;
                 let candidate = &mut out.candidates[place];
                 candidate.chance += gain;
-                candidate.logit += weigh(Some(place), number * HELD + held + usize::from(rank == 0));
+                candidate.logit +=
+                    weigh(Some(place), number * HELD + held + usize::from(rank == 0));
                 if let Context::Suffix(level) = kind.context {
                     let longest = &mut candidate.longest[kind.source as usize];
                     *longest = (*longest).max(level as u8 + 1);
@@ -142,10 +143,12 @@ impl Calibrator {
         for (place, candidate) in out.candidates.iter_mut().enumerate() {
             let [request, memory, recycled, _] = candidate.longest.map(usize::from);
             let longest = (request * (LEVELS + 1) + memory) * (DEPTH + 1) + recycled;
-            let age = age(candidate.token).map_or(0, |age| 1 + (age.ilog2() as usize).min(AGES - 2));
+            let age =
+                age(candidate.token).map_or(0, |age| 1 + (age.ilog2() as usize).min(AGES - 2));
             let own = rarity(candidate.token);
             let pair = (last_rarity * RARITIES + own) * 9;
-            let [near, far] = [request, memory.max(recycled)].map(|longest| longest.clamp(1, 3) - 1);
+            let [near, far] =
+                [request, memory.max(recycled)].map(|longest| longest.clamp(1, 3) - 1);
             for feature in [
                 LONGEST_START + longest,
                 AGE_START + age * 4 + request.max(memory).min(3),
@@ -228,7 +231,14 @@ impl Forecast {
     fn place(&mut self, entry: usize, token: u32) -> usize {
         if self.places[entry] == 0 {
             let (source, longest) = (Source::Request, [0; 4]);
-            self.candidates.push(Candidate { token, chance: 0.0, source, most: 0.0, logit: 0.0, longest });
+            self.candidates.push(Candidate {
+                token,
+                chance: 0.0,
+                source,
+                most: 0.0,
+                logit: 0.0,
+                longest,
+            });
             self.places[entry] = self.candidates.len() as u8;
         }
         usize::from(self.places[entry] - 1)

@@ -94,7 +94,8 @@ pub struct Evidence<'a> {
 
 impl<'a> Evidence<'a> {
     pub fn counted(request: &'a Ngrams, memory: &'a Ngrams, text: &[u32]) -> Self {
-        let mut evidence = Self { last_token: text.last().copied().unwrap_or(0), ..Self::default() };
+        let mut evidence =
+            Self { last_token: text.last().copied().unwrap_or(0), ..Self::default() };
         let contexts = Contexts::of(text);
         let (own, remembered) = (request.find(&contexts), memory.find(&contexts));
         let is_broken = own[LONG_MATCH].or(remembered[LONG_MATCH]).is_none();

@@ -15,7 +15,11 @@ use crate::speculation::tuning::{self, WORTHLESS_CHANCE};
 
 #[derive(Clone, Copy)]
 enum Offer {
-    Child { parent: i32, token: u32, source: Source },
+    Child {
+        parent: i32,
+        token: u32,
+        source: Source,
+    },
     /// The children of a node, which are looked up only when their turn may have come.
     ChildrenOf(i32),
 }

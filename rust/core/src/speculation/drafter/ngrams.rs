@@ -118,7 +118,9 @@ impl Ngrams {
             is_foreseen = is_foreseen || count_wide(key);
         }
         for &pattern in self.patterns {
-            contexts.pattern(pattern, after_last.as_ref().map(|tally| tally as _)).map(&mut count_wide);
+            contexts
+                .pattern(pattern, after_last.as_ref().map(|tally| tally as _))
+                .map(&mut count_wide);
         }
     }
 

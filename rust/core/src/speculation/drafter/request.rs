@@ -205,7 +205,8 @@ impl Request {
     fn recycle(&mut self, shared: &Drafter) {
         let (has_siblings, mut family) = (self.family.is_shared(), self.family.lock());
         for (context, shares) in self.observed.drain(..) {
-            let siblings = (has_siblings || family.recycled.len() > 0).then_some(&mut family.recycled);
+            let siblings =
+                (has_siblings || family.recycled.len() > 0).then_some(&mut family.recycled);
             self.recycled.record(siblings, &shared.recycled, &context, &shares, RECYCLING_WEIGHT);
         }
     }

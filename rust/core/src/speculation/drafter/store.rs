@@ -48,7 +48,8 @@ impl Drafter {
             "max_bytes must be from {least} to {most}, got {max_bytes}"
         );
         let sixteenth = Self::sixteenth(max_bytes);
-        let (ngrams, recycled) = (Ngrams::new(13 * sixteenth, &PATTERNS), Recycled::new(2 * sixteenth));
+        let (ngrams, recycled) =
+            (Ngrams::new(13 * sixteenth, &PATTERNS), Recycled::new(2 * sixteenth));
         Ok(Self {
             vocab_size,
             max_bytes,

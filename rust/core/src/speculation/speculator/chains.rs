@@ -8,7 +8,9 @@ use crate::speculation::budget::{CostModel, DraftModelStats};
 use crate::speculation::draft::{Draft, Source};
 use crate::speculation::logits::Logits;
 use crate::speculation::tree::Tree;
-use crate::speculation::tuning::{BRANCH_PART, LONGEST_DRAFT_FEED, LONGEST_PREFILL_WITH_TREE, TOKENS_TO_COME, WIDEST_DRAFT};
+use crate::speculation::tuning::{
+    BRANCH_PART, LONGEST_DRAFT_FEED, LONGEST_PREFILL_WITH_TREE, TOKENS_TO_COME, WIDEST_DRAFT,
+};
 use crate::speculation::verify::{Rows, Rule, Verification, Verified, verify};
 use crate::{Error, Result};
 
@@ -174,7 +176,11 @@ impl<'a, 'b> Drawing<'a, 'b> {
 
 impl DraftModelSpeculator {
     /// The time for feeding what it has not seen of these texts, for each token that is likely to come.
-    pub(super) fn catch_up<'a, 'b: 'a>(&self, model: &dyn DraftModel, texts: impl Iterator<Item = &'a Text<'b>>) -> f64 {
+    pub(super) fn catch_up<'a, 'b: 'a>(
+        &self,
+        model: &dyn DraftModel,
+        texts: impl Iterator<Item = &'a Text<'b>>,
+    ) -> f64 {
         let (mut missing, mut to_come) = (0, 0);
         for Text { sampler, drafting, room, .. } in texts {
             let history = sampler.history();
