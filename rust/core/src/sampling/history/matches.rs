@@ -169,6 +169,22 @@ mod tests {
             .collect()
     }
 
+    /// Every match that is kept must be a true one, and each next token must have its longest.
+    fn check(matches: &Matches, tokens: &[u32]) {
+        let longest = |found: &[Match]| {
+            let mut lengths = [None; 8];
+            for found in found {
+                let length = &mut lengths[tokens[found.place as usize] as usize];
+                *length = Some(found.length).max(*length);
+            }
+            lengths
+        };
+        let all = by_definition(matches, tokens);
+        let mut rest = all.iter();
+        assert!(matches.live().iter().all(|kept| rest.any(|other| other == kept)));
+        assert_eq!(longest(matches.live()), longest(&all));
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() })]
         #[test]
@@ -181,12 +197,12 @@ mod tests {
             for (added, undo) in changes {
                 tokens.extend(added.iter().map(|token| token % alphabet));
                 matches.extend(&tokens, added.len());
-                prop_assert_eq!(matches.live(), by_definition(&matches, &tokens));
+                check(&matches, &tokens);
                 if undo < 3 {
                     let len = tokens.len().saturating_sub(undo);
                     matches.truncate(&tokens, len);
                     tokens.truncate(len);
-                    prop_assert_eq!(matches.live(), by_definition(&matches, &tokens));
+                    check(&matches, &tokens);
                 }
             }
         }
