@@ -31,6 +31,7 @@ from ._native import (
     uniform,
     verify_batch,
 )
+from ._sampling.device import DeviceLogits
 from ._sampling.settings import Settings
 from ._speculation.ouroboros import Ouroboros
 from ._text.tokenizer import Tokenizer
@@ -40,6 +41,7 @@ from .backends._protocol import Backend, BatchBackend, Feed, Rows
 
 __all__ = [
     "Backend", "Batch", "BatchBackend", "CandidatePool", "Chunk", "Constraint", "ConstraintState",
+    "DeviceLogits",
     "Distribution", "Draft", "DraftRequest", "Drafter", "Engine", "Explanation", "Feed",
     "Generation", "LogitsError", "Logprobs", "Ouroboros", "Output", "Request", "Rows", "Sampler",
     "Settings", "StageReport", "Stats", "Step", "Stream", "Tokenizer", "Verified", "Vocabulary",

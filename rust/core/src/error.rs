@@ -28,6 +28,9 @@ pub enum Error {
     /// A panic that was caught.
     #[error("a bug in tokendraw: {0}")]
     Bug(String),
+    /// A row on a device waits for the next transfer. The call that shares the transfer tries again.
+    #[error("a bug in tokendraw: a row is still on its way from the device")]
+    Deferred,
     /// A caller's error, where the fault is no request's own, such as Ctrl-C.
     #[error("{0}")]
     Interrupt(Box<dyn std::error::Error + Send + Sync>),

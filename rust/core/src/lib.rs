@@ -13,6 +13,7 @@
 #![forbid(unsafe_code)]
 
 pub mod batch;
+pub mod device;
 pub mod engine;
 mod error;
 mod kernels;
@@ -26,6 +27,7 @@ pub mod speculation;
 mod storage;
 pub mod text;
 
+pub use device::AnyRow;
 pub use error::{Error, Result};
 pub use kernels::{Format, Mask, Row, SimdLevel};
 pub use storage::write_atomically;

@@ -33,25 +33,50 @@ pub fn ln(x: f64) -> f64 {
     exponent as f64 * LN_2 + s * series
 }
 
+// ln 2 in two parts, of which the first has so few bits that its multiples are exact.
+const LN_2_HIGH: f64 = 0.693_359_375;
+const LN_2_LOW: f64 = -2.121_944_400_546_905_8e-4;
+const INVERSE_FACTORIALS: [f64; 14] = {
+    let mut terms = [1.0; 14];
+    let mut n = 1;
+    while n < terms.len() {
+        terms[n] = terms[n - 1] / n as f64;
+        n += 1;
+    }
+    terms
+};
+
 /// The exponential, to within a few units in the last place.
 pub fn exp(x: f64) -> f64 {
-    // ln 2 in two parts, of which the first has so few bits that its multiples are exact.
-    const LN_2_HIGH: f64 = 0.693_359_375;
-    const LN_2_LOW: f64 = -2.121_944_400_546_905_8e-4;
-    const INVERSE_FACTORIALS: [f64; 14] = {
-        let mut terms = [1.0; 14];
-        let mut n = 1;
-        while n < terms.len() {
-            terms[n] = terms[n - 1] / n as f64;
-            n += 1;
-        }
-        terms
-    };
     let x = x.clamp(-800.0, 800.0);
     let twos = (x * LOG2_E + 0.5f64.copysign(x)) as i64;
     let rest = x - twos as f64 * LN_2_HIGH - twos as f64 * LN_2_LOW;
     let series = INVERSE_FACTORIALS.iter().rev().fold(0.0, |sum, term| sum * rest + term);
     series * power_of_two(twos / 2) * power_of_two(twos - twos / 2)
+}
+
+/// The very bits of [`exp`] for many numbers that are not positive, in loops that vectorise.
+#[inline(always)]
+pub(crate) fn exp_of_each<const N: usize>(values: &mut [f64; N]) {
+    // A power of two is made from the low bits of this sum. It is 2^200 too large, so that it is normal.
+    const SHIFT: f64 = ((1i64 << MANTISSA_BITS) + EXPONENT_BIAS + 200) as f64;
+    let (mut rests, mut powers) = ([0.0; N], [0.0; N]);
+    for index in 0..N {
+        let x = if values[index] > -800.0 { values[index] } else { -800.0 };
+        let twos = (x * LOG2_E - 0.5).trunc();
+        rests[index] = x - twos * LN_2_HIGH - twos * LN_2_LOW;
+        powers[index] = f64::from_bits((twos + SHIFT).to_bits() << MANTISSA_BITS);
+    }
+    let mut series = [INVERSE_FACTORIALS[13]; N];
+    // Unrolled, each number's steps would stand together and wait for each other.
+    for term in std::hint::black_box(&INVERSE_FACTORIALS[..13]).iter().rev() {
+        for index in 0..N {
+            series[index] = series[index] * rests[index] + term;
+        }
+    }
+    for index in 0..N {
+        values[index] = series[index] * powers[index] * power_of_two(-200);
+    }
 }
 
 /// `base` to any power, for a base of 0 or more.
@@ -62,6 +87,36 @@ pub fn pow(base: f64, exponent: f64) -> f64 {
         base
     } else {
         exp(ln(base) * exponent)
+    }
+}
+
+/// What a number is known to lie between.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Bounds {
+    pub low: f64,
+    pub high: f64,
+}
+
+impl Bounds {
+    /// All that is known of a mass that has not been summed.
+    pub const ANY: Self = Self { low: 0.0, high: f64::INFINITY };
+
+    pub fn exactly(value: f64) -> Self {
+        Self { low: value, high: value }
+    }
+
+    pub fn is_exact(self) -> bool {
+        self.low == self.high
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        Self { low: self.low + other.low, high: self.high + other.high }
+    }
+
+    /// `function` must only rise or only fall.
+    pub fn map(self, function: impl Fn(f64) -> f64) -> Self {
+        let (first, second) = (function(self.low), function(self.high));
+        Self { low: first.min(second), high: first.max(second) }
     }
 }
 
@@ -102,6 +157,17 @@ mod tests {
             for y in [x.exp(), 1.0 + x * 1e-9] {
                 assert!((ln(y) - y.ln()).abs() <= 1e-15 * y.ln().abs(), "ln {y}");
             }
+        }
+    }
+
+    #[test]
+    fn many_exponentials_have_the_bits_of_one() {
+        for step in 0..300_000 {
+            let x = f64::from(step) * -0.002_713;
+            let inputs = [x, x * 1e-9, -x.abs(), x * 1e300];
+            let mut outputs = inputs;
+            exp_of_each(&mut outputs);
+            assert_eq!(outputs.map(f64::to_bits), inputs.map(|x| exp(x).to_bits()), "{x}");
         }
     }
 

@@ -1,9 +1,9 @@
 //! Scoring continuations: each shared token is fed once, and many pairs share a forward pass.
 
-use crate::Row;
+use crate::AnyRow;
 use crate::error::{Result, ensure};
 use crate::limits::{MAX_HISTORY, check_ids, check_size};
-use crate::sampling::log_softmax;
+use crate::sampling::{each_row, log_softmax};
 use crate::speculation::tree::{ROOT, Tree};
 
 #[derive(Clone, Copy, Debug)]
@@ -168,7 +168,7 @@ impl Scorer {
     }
 
     /// Scores the rows of the wanted nodes of the last pass.
-    pub fn absorb(&mut self, rows: &[Row]) -> Result<()> {
+    pub fn absorb(&mut self, rows: &[AnyRow]) -> Result<()> {
         let count = self.queries[self.answered..].partition_point(|query| query.node < self.fed);
         let groups = || self.queries[self.answered..][..count].chunk_by(|a, b| a.node == b.node);
         ensure!(
@@ -177,9 +177,13 @@ impl Scorer {
             groups().count(),
             rows.len()
         );
-        for (queries, row) in groups().zip(rows) {
-            let tokens: Vec<_> = queries.iter().map(|query| query.token).collect();
-            let (logprobs, best) = log_softmax(row.truncated(self.limits.vocab_size), &tokens)?;
+        let tokens = |queries: &[Query]| queries.iter().map(|query| query.token).collect();
+        let (tokens, vocab_size): (Vec<Vec<_>>, _) =
+            (groups().map(tokens).collect(), self.limits.vocab_size);
+        let scored =
+            each_row(rows, |index, row| log_softmax(row.truncated(vocab_size), &tokens[index]))?;
+        for (queries, scored) in groups().zip(scored) {
+            let (logprobs, best) = scored?;
             for (query, logprob) in queries.iter().zip(logprobs) {
                 self.scores[query.pair].logprob += logprob;
                 self.scores[query.pair].is_greedy &= query.token == best;

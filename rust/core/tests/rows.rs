@@ -58,8 +58,10 @@ fn nan_and_inf_are_found_anywhere_even_under_a_mask() {
             let bytes = encode(&values, format);
             everywhere(|| {
                 for mask in [None, Some(Mask::Bits(&only_first))] {
-                    let result = sampler(Settings { temperature: 0.0, ..Settings::default() })
-                        .sample(Input { row: Row::contiguous(&bytes, format), mask, ids: None });
+                    let result =
+                        sampler(Settings { temperature: 0.0, ..Settings::default() }).sample(
+                            Input { row: Row::contiguous(&bytes, format).into(), mask, ids: None },
+                        );
                     assert!(
                         matches!(result, Err(Error::Logits(why)) if why.ends_with(&format!("token {place}")))
                     );

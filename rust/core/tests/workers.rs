@@ -53,9 +53,10 @@ fn a_panic_in_a_batch_rolls_every_sampler_back() {
             let mut borrowed: Vec<_> = samplers.iter_mut().collect();
             Workers::new(threads).run(
                 &mut borrowed,
+                None,
                 (0..4).collect(),
                 OnError::Skip,
-                |sampler, row| sampler.sample(ROW).inspect(|_| assert_ne!(row, 2, "planted")),
+                |sampler, &mut row| sampler.sample(ROW).inspect(|_| assert_ne!(row, 2, "planted")),
             )
         }));
         assert!(outcome.is_err());

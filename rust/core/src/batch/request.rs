@@ -160,14 +160,19 @@ impl Request {
             }
             other => (other?, false),
         };
-        let mut recycled = Vec::new();
+        let (mut recycled, mut is_deferred) = (Vec::new(), false);
         for row in entry.recycling.rows(entry.draft.tree.len(), &verified.path) {
             // Only rows that the text reaches may fail it, as in plain decoding.
             match logits.row(entry.first_row + row).and_then(|row| Shares::of(row, vocab_size)) {
                 Ok(shares) => recycled.push((row, shares)),
                 Err(interrupt @ Error::Interrupt(_)) => return Err(interrupt),
+                Err(Error::Deferred) => is_deferred = true,
                 Err(_) => {}
             }
+        }
+        if is_deferred {
+            self.sampler.restore(entry.position);
+            return Err(Error::Deferred);
         }
         Ok(Drawn { verified, recycled, is_complete })
     }

@@ -190,27 +190,26 @@ impl Batch {
                 request.tokens().len() == step.entries[place].position,
                 "this step is out of date: one of its requests has moved on"
             );
-            jobs.push((place, request, Ok(Drawn::default())));
+            jobs.push((place, request));
         }
         let (workers, vocab_size) = (Workers::new(threads), self.vocab_size);
-        self.detach.run(jobs.len() > FEW_REQUESTS || (threads > 1 && jobs.len() > 1), || {
-            workers.for_each(&mut jobs, |(place, request, drawn)| {
-                let draw =
-                    AssertUnwindSafe(|| request.draw(&step.entries[*place], logits, vocab_size));
-                *drawn = catch_unwind(draw).unwrap_or_else(|panic| Err(Error::from_panic(&*panic)));
-            })
-        });
-        if let Some(interrupted) =
-            jobs.iter().position(|job| matches!(job.2, Err(Error::Interrupt(_))))
-        {
-            jobs.iter_mut().for_each(|(place, request, _)| {
-                request.sampler.restore(step.entries[*place].position)
+        let drawn =
+            self.detach.run(jobs.len() > FEW_REQUESTS || (threads > 1 && jobs.len() > 1), || {
+                workers.map(logits.device(), jobs.iter_mut(), |(place, request)| {
+                    let draw = AssertUnwindSafe(|| {
+                        request.draw(&step.entries[*place], logits, vocab_size)
+                    });
+                    catch_unwind(draw).unwrap_or_else(|panic| Err(Error::from_panic(&*panic)))
+                })
             });
-            return jobs.swap_remove(interrupted).2.map(|_| Vec::new());
-        }
+        let drawn = drawn.and_then(unless_interrupted).inspect_err(|_| {
+            for (place, request) in &mut jobs {
+                request.sampler.restore(step.entries[*place].position);
+            }
+        })?;
 
         let mut outputs = Vec::with_capacity(jobs.len());
-        for (place, request, drawn) in jobs {
+        for ((place, request), drawn) in jobs.into_iter().zip(drawn) {
             let entry = &step.entries[place];
             let output = drawn.and_then(|drawn| {
                 conclude(&self.speculator, request, entry, drawn, logits, self.detach)
@@ -225,6 +224,14 @@ impl Batch {
             self.requests.remove(&output.id);
         }
         Ok(outputs)
+    }
+}
+
+/// An interrupt is no request's own error, and fails the call.
+fn unless_interrupted(mut drawn: Vec<Result<Drawn>>) -> Result<Vec<Result<Drawn>>> {
+    match drawn.iter().position(|drawn| matches!(drawn, Err(Error::Interrupt(_)))) {
+        Some(place) => drawn.swap_remove(place).map(|_| Vec::new()),
+        None => Ok(drawn),
     }
 }
 

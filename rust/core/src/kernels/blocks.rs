@@ -1,5 +1,7 @@
 //! A row as the kernels see it: blocks of 128 `f32`, with the mask and the overlay applied on load.
 
+use std::ops::Range;
+
 use fearless_simd::prelude::*;
 
 use super::decode::{Block, Buffer, decode, lanes, pad, splat, vector};
@@ -45,6 +47,8 @@ pub struct Blocks<'a> {
     pub(super) allowed: &'a [u32],
     edited: &'a [u32],
     edits: &'a [f32],
+    /// The row's whole blocks, if they are `f32` with no mask and no edits.
+    plain: &'a [Block],
 }
 
 #[inline(always)]
@@ -60,19 +64,24 @@ pub(super) fn block_words(words: &[u32], block: usize) -> Option<&Words> {
 /// The bits for the vector that starts `offset` tokens into a block.
 #[inline(always)]
 pub(super) fn lane_mask<S: Simd>(simd: S, words: &Words, offset: usize) -> S::mask32s {
-    S::mask32s::from_bitmask(simd, u64::from(words[offset / 32] >> (offset % 32)))
+    // Each lane moves its own bit into the sign, so all the vectors of a word share one broadcast.
+    let shifts = S::u32s::from_fn(simd, |lane| 31 - ((offset + lane) % 32) as u32);
+    (S::u32s::splat(simd, words[offset / 32]) << shifts).bitcast::<S::i32s>().simd_lt(0)
 }
 
 impl<'a> From<&'a [f32]> for Blocks<'a> {
     fn from(values: &'a [f32]) -> Self {
-        Self { row: values.into(), allowed: &[], edited: &[], edits: &[] }
+        let plain = bytemuck::cast_slice(values).as_chunks().0;
+        Self { row: values.into(), allowed: &[], edited: &[], edits: &[], plain }
     }
 }
 
 impl<'a> Blocks<'a> {
     #[inline(always)]
     pub fn new(row: Row<'a>, allowed: &'a [u32], overlay: &'a Overlay) -> Self {
-        Self { row, allowed, edited: &overlay.edited, edits: &overlay.values }
+        let is_plain = row.format == Format::F32 && allowed.is_empty() && overlay.edited.is_empty();
+        let plain = row.bytes[..if is_plain { row.len() * 4 } else { 0 }].as_chunks().0;
+        Self { row, allowed, edited: &overlay.edited, edits: &overlay.values, plain }
     }
 
     #[inline(always)]
@@ -94,14 +103,57 @@ impl<'a> Blocks<'a> {
         block: usize,
         buffer: &'b mut Buffer,
     ) -> &'b Block {
-        let is_plain = self.row.format == Format::F32
-            && self.allowed.is_empty()
-            && self.edited_bits(block) == 0;
-        if is_plain && (block + 1) * BLOCK <= self.row.len() {
-            return bytemuck::from_bytes(&self.row.bytes[block * BLOCK * 4..][..BLOCK * 4]);
+        if let Some(values) = self.plain.get(block) {
+            return values;
+        }
+        let is_plain = self.allowed.is_empty() && self.edited_bits(block) == 0;
+        if is_plain && let Some(values) = self.in_place(block) {
+            return values;
         }
         self.copy_adjusted(simd, block, buffer);
         buffer.block()
+    }
+
+    /// All of `run` if it can be read in place, and else its first block.
+    #[inline(always)]
+    pub(super) fn load_run<'b, S: Simd>(
+        &'b self,
+        simd: S,
+        run: Range<usize>,
+        buffer: &'b mut Buffer,
+    ) -> &'b [u8] {
+        match self.plain.get(run.clone()) {
+            Some(blocks) => blocks.as_flattened(),
+            None => self.load(simd, run.start, buffer),
+        }
+    }
+
+    /// Shows `visit` the blocks whose maximum reaches `floor`, up to `most` of them at a time.
+    #[inline(always)]
+    pub(super) fn each_open<S: Simd>(
+        &self,
+        simd: S,
+        maxima: &[f32],
+        floor: f32,
+        most: usize,
+        mut visit: impl FnMut(&[u8]),
+    ) {
+        let (mut open, mut buffer) = (OpenBlocks::new(simd, maxima, floor), Buffer::default());
+        while let Some((mut block, count)) = open.next_run(most) {
+            let end = block + count;
+            while block < end {
+                let values = self.load_run(simd, block..end, &mut buffer);
+                block += values.len() / (4 * BLOCK);
+                visit(values);
+            }
+        }
+    }
+
+    /// The row's own bytes, if they are a whole block of `f32`.
+    #[inline(always)]
+    fn in_place(&self, block: usize) -> Option<&Block> {
+        (self.row.format == Format::F32 && (block + 1) * BLOCK <= self.row.len())
+            .then(|| bytemuck::from_bytes(&self.row.bytes[block * BLOCK * 4..][..BLOCK * 4]))
     }
 
     #[inline(always)]
@@ -127,21 +179,33 @@ impl<'a> Blocks<'a> {
         }
     }
 
+    #[inline(always)]
+    fn copy_allowed<S: Simd>(&self, simd: S, block: usize, words: &Words, buffer: &mut Buffer) {
+        let (banned, width) = (splat(simd, f32::NEG_INFINITY), lanes::<S>());
+        if let Some(values) = self.in_place(block) {
+            for index in 0..BLOCK / width {
+                let values = vector(simd, values, index * width);
+                buffer
+                    .set::<S>(index, lane_mask(simd, words, index * width).select(values, banned));
+            }
+            return;
+        }
+        self.copy_raw(simd, block, buffer);
+        for index in 0..BLOCK / width {
+            let values = vector(simd, buffer.block(), index * width);
+            buffer.set::<S>(index, lane_mask(simd, words, index * width).select(values, banned));
+        }
+    }
+
     /// The same with the mask and the edits. It stays out of line, to keep every kernel small.
     #[inline(never)]
     fn copy_adjusted<S: Simd>(&self, simd: S, block: usize, buffer: &mut Buffer) {
         simd.vectorize(
             #[inline(always)]
             || {
-                self.copy_raw(simd, block, buffer);
-                if let Some(words) = block_words(self.allowed, block) {
-                    let banned = splat(simd, f32::NEG_INFINITY);
-                    for index in 0..BLOCK / lanes::<S>() {
-                        let offset = index * lanes::<S>();
-                        let values = vector(simd, buffer.block(), offset);
-                        buffer
-                            .set::<S>(index, lane_mask(simd, words, offset).select(values, banned));
-                    }
+                match block_words(self.allowed, block) {
+                    Some(words) => self.copy_allowed(simd, block, words, buffer),
+                    None => self.copy_raw(simd, block, buffer),
                 }
                 for offset in set_bits(self.edited_bits(block)) {
                     buffer.0[offset] = self.edits[block * BLOCK + offset];
@@ -189,6 +253,15 @@ impl<'a, S: Simd> OpenBlocks<'a, S> {
     #[inline(always)]
     pub fn new(simd: S, maxima: &'a [f32], floor: f32) -> Self {
         Self { simd, maxima: maxima.as_chunks().0, floor, next_group: 0, pending: 0 }
+    }
+
+    /// The next block, and how many in a row are open from there, up to `most`.
+    #[inline(always)]
+    pub fn next_run(&mut self, most: usize) -> Option<(usize, usize)> {
+        let first = self.next()?;
+        let more = ((self.pending >> 1 >> (first % 64)).trailing_ones() as usize).min(most - 1);
+        self.pending &= (u64::MAX << more) << 1 << (first % 64);
+        Some((first, more + 1))
     }
 }
 

@@ -1,10 +1,12 @@
-//! Writing sparse edits into the overlay, and keeping the block maxima exact.
+//! Changing logits: a few in the overlay, with the block maxima kept exact, or all at once.
 
 use fearless_simd::prelude::*;
 
+use super::decode::Buffer;
 use super::level::dispatch;
 use super::scan::repair_maxima;
-use super::{BLOCK, Blocks, Overlay, Row, SimdLevel};
+use super::softmax::write_weights;
+use super::{BLOCK, Blocks, Overlay, Row, SimdLevel, Softmax};
 
 /// Reading, changing and writing a batch in turn lets the loads overlap and the change vectorise.
 const BATCH: usize = 64;
@@ -50,4 +52,30 @@ pub fn edit<A: Copy + Default>(
         }
     }
     repair_maxima(level, &Blocks::new(row, allowed, overlay), maxima);
+}
+
+/// Writes `new(its weight)` for each token that reaches `floor`, and -inf for the others and as padding.
+/// `new` runs in a loop that the compiler may vectorise.
+#[inline]
+pub fn rewrite(
+    level: SimdLevel,
+    blocks: &Blocks,
+    floor: f32,
+    softmax: Softmax,
+    out: &mut Vec<f32>,
+    new: impl Fn(f32) -> f32,
+) {
+    out.resize(blocks.row.len().next_multiple_of(BLOCK), 0.0);
+    dispatch!(level, simd => {
+        let (mut buffer, mut logits) = (Buffer::default(), Buffer::default());
+        for (block, out) in out.as_chunks_mut::<BLOCK>().0.iter_mut().enumerate() {
+            let values = blocks.load(simd, block, &mut buffer);
+            logits.0 = bytemuck::pod_read_unaligned(values);
+            write_weights(simd, std::slice::from_ref(values), softmax, out);
+            for (out, &logit) in out.iter_mut().zip(&logits.0) {
+                let value = new(*out);
+                *out = if logit >= floor { value } else { f32::NEG_INFINITY };
+            }
+        }
+    })
 }

@@ -1,11 +1,12 @@
 //! Passes over a row: the only SIMD in the project.
 //!
 //! Each is written once, over the machine's own vectors, and compiled for every instruction set. All
-//! give the same bits everywhere: sums are in fixed point, and multiply-adds are always fused.
+//! give the same bits everywhere: sums that decide a cut are in fixed point, and multiply-adds are always fused.
 
 mod blocks;
 mod decode;
 mod edit;
+pub mod estimate;
 mod level;
 mod row;
 mod scan;
@@ -14,10 +15,15 @@ mod softmax;
 mod sums;
 
 pub use blocks::{Blocks, Overlay};
-pub use edit::edit;
+pub use edit::{edit, rewrite};
 pub use level::{SimdLevel, with_simd_level};
 pub use row::{BLOCK, Format, Mask, Row};
-pub use scan::{block_maxima, largest, map_indexed, smallest};
-pub use select::{Cut, List, Order, count, first_at_least, gather, leaders, visit_block};
-pub use softmax::{Softmax, row_mass, weights};
-pub use sums::{Fixed, LOG_UNSEEN, deviation, fixed, mass, mass_and_gap, mass_of, to_float};
+pub use scan::{block_maxima, largest, map_indexed, smallest, smallest_of};
+pub use select::{
+    Cut, List, Order, any_between, count, count_of, count_ties, first_at_least, gather, leaders,
+    visit_block,
+};
+pub use softmax::{Softmax, probabilities, weight, weights};
+pub use sums::{
+    Fixed, LOG_UNSEEN, deviation, fixed, mass, mass_and_gap, mass_and_head, mass_of, to_float,
+};

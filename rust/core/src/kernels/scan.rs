@@ -83,10 +83,16 @@ fn scan<S: Simd>(simd: S, blocks: &Blocks, format: Format, maxima: &mut [f32]) -
     total.reduce_sum()
 }
 
-/// Writes each block's maximum, padded with -inf to whole blocks, and returns the largest.
+pub struct Scanned {
+    pub best: f32,
+    /// Whether the row is sure to hold no -inf.
+    pub is_dense: bool,
+}
+
+/// Writes each block's maximum, padded with -inf to whole blocks.
 ///
 /// `None` means NaN or +inf in the row, whether or not the mask allows that token.
-pub fn block_maxima(level: SimdLevel, blocks: &Blocks, maxima: &mut Vec<f32>) -> Option<f32> {
+pub fn block_maxima(level: SimdLevel, blocks: &Blocks, maxima: &mut Vec<f32>) -> Option<Scanned> {
     let count = blocks.row.len().div_ceil(BLOCK);
     maxima.truncate(count);
     maxima.resize(count.next_multiple_of(BLOCK), f32::NEG_INFINITY);
@@ -97,7 +103,10 @@ pub fn block_maxima(level: SimdLevel, blocks: &Blocks, maxima: &mut Vec<f32>) ->
         Format::F32 | Format::F64 => scan(simd, blocks, Format::F32, maxima),
     });
     // NaN and +inf both show in the sum, but so does an overflow of finite values.
-    (sum < f32::INFINITY || blocks.row.first_unusable().is_none()).then(|| largest(level, maxima))
+    (sum < f32::INFINITY || blocks.row.first_unusable().is_none()).then(|| Scanned {
+        best: largest(level, maxima),
+        is_dense: sum.is_finite() && blocks.allowed.is_empty(),
+    })
 }
 
 /// Recomputes every maximum that is marked stale by +inf.
@@ -128,17 +137,27 @@ pub fn largest(level: SimdLevel, values: &[f32]) -> f32 {
 /// The smallest value that reaches `floor`.
 pub fn smallest(level: SimdLevel, blocks: &Blocks, maxima: &[f32], floor: f32) -> f32 {
     dispatch!(level, simd => {
-        let (none, mut buffer) = (splat(simd, f32::INFINITY), Buffer::default());
-        let mut least = none;
+        let (mut least, mut buffer) = (splat(simd, f32::INFINITY), Buffer::default());
         for block in OpenBlocks::new(simd, maxima, floor) {
-            let mut in_block = none;
-            for value in vectors(simd, blocks.load(simd, block, &mut buffer)) {
-                in_block = in_block.min(value.simd_ge(floor).select(value, none));
-            }
-            least = least.min(in_block);
+            least = least.min(smallest_in(simd, blocks.load(simd, block, &mut buffer), floor));
         }
         least.reduce_min()
     })
+}
+
+/// The same for bare values, padded to whole blocks.
+pub fn smallest_of(level: SimdLevel, values: &[f32], floor: f32) -> f32 {
+    dispatch!(level, simd => smallest_in(simd, bytemuck::cast_slice(values), floor).reduce_min())
+}
+
+#[inline(always)]
+fn smallest_in<S: Simd>(simd: S, bytes: &[u8], floor: f32) -> S::f32s {
+    let none = splat(simd, f32::INFINITY);
+    let mut least = none;
+    for value in vectors(simd, bytes) {
+        least = least.min(value.simd_ge(floor).select(value, none));
+    }
+    least
 }
 
 /// Writes `map(index, value)` for each value, in a loop that the compiler may vectorise.

@@ -13,6 +13,8 @@ use crate::math::{from_ordinal, ordinal, saturate};
 pub enum Order {
     /// The key is minus the logit.
     Likely,
+    /// The key is the logit.
+    Unlikely,
     /// The key is how far a logit is from their mean under the softmax, which is `best` - `gap`.
     /// All of these are halved, so that no difference overflows.
     Typical { best: f32, gap: f32 },
@@ -23,16 +25,25 @@ impl Order {
     pub fn key(&self, value: f32) -> f32 {
         match *self {
             Self::Likely => -value,
+            Self::Unlikely => value,
             Self::Typical { best, gap } => (value * 0.5 - best + gap).abs(),
         }
     }
 
     #[inline(always)]
-    fn keys<S: Simd>(&self, values: S::f32s) -> S::f32s {
+    fn keys<S: Simd>(&self, _: S, values: S::f32s) -> S::f32s {
         match *self {
             Self::Likely => -values,
+            Self::Unlikely => values,
             Self::Typical { best, gap } => (values * 0.5 - best + gap).abs(),
         }
+    }
+
+    /// Which of `values` have a key from the first of `range` to the second.
+    #[inline(always)]
+    fn holds<S: Simd>(&self, simd: S, range: [f32; 2], values: S::f32s) -> S::mask32s {
+        let keys = self.keys(simd, values);
+        keys.simd_ge(range[0]) & keys.simd_le(range[1])
     }
 }
 
@@ -53,6 +64,7 @@ impl Cut {
     fn lowest(&self) -> f32 {
         match self.order {
             Order::Likely => -self.key,
+            Order::Unlikely => f32::MIN,
             Order::Typical { best, gap } => {
                 // The margins cover the rounding of the key.
                 let reach = (f64::from(self.key) + f64::from(gap)) * 1.001 + 1e-30;
@@ -73,6 +85,11 @@ pub struct List {
 impl List {
     pub fn len(&self) -> usize {
         self.indices.len()
+    }
+
+    pub fn reserve(&mut self, len: usize) {
+        self.indices.reserve(len);
+        self.values.reserve(len + BLOCK);
     }
 
     pub fn clear(&mut self) {
@@ -139,7 +156,7 @@ fn at_least<S: Simd>(simd: S, values: &Block, floor: f32) -> u128 {
 fn admitted<S: Simd>(simd: S, values: &Block, cut: Cut, early: usize) -> u128 {
     let (mut below, mut tied) = (0, 0);
     for (index, value) in vectors(simd, values).enumerate() {
-        let keys = cut.order.keys::<S>(value);
+        let keys = cut.order.keys(simd, value);
         below |= u128::from(keys.simd_lt(cut.key).to_bitmask()) << (index * lanes::<S>());
         tied |= u128::from(keys.simd_eq(cut.key).to_bitmask()) << (index * lanes::<S>());
     }
@@ -228,11 +245,71 @@ pub fn gather(
 /// How many tokens reach `floor`.
 pub fn count(level: SimdLevel, blocks: &Blocks, maxima: &[f32], floor: f32) -> usize {
     dispatch!(level, simd => {
+        let mut total = 0;
+        blocks.each_open(simd, maxima, floor, 64, #[inline(always)] |values| {
+            total += count_reaching(simd, values, floor)
+        });
+        total
+    })
+}
+
+/// The same for bare values, padded to whole blocks.
+pub fn count_of(level: SimdLevel, values: &[f32], floor: f32) -> usize {
+    dispatch!(level, simd => count_reaching(simd, bytemuck::cast_slice(values), floor))
+}
+
+/// How many tokens before index `end` have this very logit.
+pub fn count_ties(
+    level: SimdLevel,
+    blocks: &Blocks,
+    maxima: &[f32],
+    logit: f32,
+    end: usize,
+) -> usize {
+    dispatch!(level, simd => {
         let (mut total, mut buffer) = (0, Buffer::default());
-        for block in OpenBlocks::new(simd, maxima, floor) {
-            total += count_reaching(simd, blocks.load(simd, block, &mut buffer), floor);
+        for block in OpenBlocks::new(simd, maxima, logit).take_while(|&block| block * BLOCK < end) {
+            let values = blocks.load(simd, block, &mut buffer);
+            let mut any = vector(simd, values, 0).simd_eq(logit);
+            for value in vectors(simd, values) {
+                any |= value.simd_eq(logit);
+            }
+            if any.any_true() {
+                let ties = at_least(simd, values, logit) & !at_least(simd, values, logit.next_up());
+                total += (ties << ((block + 1) * BLOCK).saturating_sub(end)).count_ones() as usize;
+            }
         }
         total
+    })
+}
+
+/// Whether a token that reaches `floor` has a key in `keys`, and a logit other than `except`.
+pub fn any_between(
+    level: SimdLevel,
+    blocks: &Blocks,
+    maxima: &[f32],
+    floor: f32,
+    (order, keys): (Order, [f32; 2]),
+    except: f32,
+) -> bool {
+    let lowest = Cut { order, key: keys[1], before: 0 }.lowest().max(floor);
+    dispatch!(level, simd => {
+        let mut buffer = Buffer::default();
+        for block in OpenBlocks::new(simd, maxima, lowest) {
+            let values = blocks.load(simd, block, &mut buffer);
+            let mut any = order.holds(simd, keys, vector(simd, values, 0));
+            for value in vectors(simd, values) {
+                any |= order.holds(simd, keys, value);
+            }
+            if any.any_true() {
+                for value in vectors(simd, values) {
+                    if (order.holds(simd, keys, value) & value.simd_ge(floor) & !value.simd_eq(except)).any_true() {
+                        return true;
+                    }
+                }
+            }
+        }
+        false
     })
 }
 

@@ -5,13 +5,11 @@ use std::hint::black_box;
 
 use fearless_simd::prelude::*;
 
-use super::blocks::OpenBlocks;
-use super::decode::{Block, Buffer, lanes, splat, vector, vectors};
+use super::decode::{Block, lanes, splat, vector};
 use super::level::dispatch;
-use super::{Blocks, SimdLevel};
+use super::{BLOCK, SimdLevel};
+use crate::math::exp_of_each;
 
-/// The most lanes of any instruction set.
-const MOST_LANES: usize = 16;
 /// A weight with this log2 is too small for any sum to see.
 const NOTHING: f32 = -60.0;
 
@@ -51,100 +49,161 @@ impl Softmax {
         (shifted.to_bits() << 23, gap.mul_sub_precise(self.fine, shifted - ROUNDER))
     }
 
-    /// Fills `out` for one block. The weight of a token below `floor` sums as 0.
-    ///
-    /// In one loop with a fixed-point sum, each vector's steps would wait too long for each other.
-    /// The `black_box`es keep the compiler from joining the loops.
-    #[inline(always)]
-    pub(super) fn weigh<S: Simd>(&self, simd: S, block: &Block, floor: f32, out: &mut Weighed) {
-        let nothing = splat(simd, NOTHING / self.fine);
-        if floor == f32::MIN && self.coarse == 1.0 {
-            for (index, value) in vectors(simd, block).enumerate() {
-                self.begin::<S>(index, (value - self.best).max(nothing), out);
-            }
-        } else {
-            for (index, value) in vectors(simd, block).enumerate() {
-                let gap = ((value - self.best) * self.coarse).max(nothing);
-                self.begin::<S>(index, value.simd_ge(floor).select(gap, nothing), out);
-            }
-        }
-        black_box(&mut *out);
-        for (index, fraction) in vectors(simd, out.fractions.block()).enumerate() {
-            let whole = vector(simd, out.weights.block(), index * lanes::<S>()).to_bits();
-            out.weights.set::<S>(index, power_of_two(simd, whole, fraction));
-        }
-        black_box(&mut *out);
+    /// The rate, unless it takes two factors.
+    pub(super) fn plain_rate(&self) -> Option<f32> {
+        (self.coarse == 1.0).then_some(self.fine)
     }
 
+    /// Shows `each` the vectors of whole blocks in order. The weight of a token below `floor` sums as 0.
     #[inline(always)]
-    fn begin<S: Simd>(&self, index: usize, gap: S::f32s, out: &mut Weighed) {
-        let (whole, fraction) = self.split::<S>(gap);
-        out.gaps.set::<S>(index, gap);
-        out.fractions.set::<S>(index, fraction);
-        out.weights.set::<S>(index, whole.bitcast());
+    pub(super) fn weigh<S: Simd>(
+        &self,
+        simd: S,
+        block: &[u8],
+        floor: f32,
+        each: impl FnMut(Weighed<S>),
+    ) {
+        let nothing = splat(simd, NOTHING / self.fine);
+        if self.coarse != 1.0 {
+            self.weigh_gaps(
+                simd,
+                block,
+                each,
+                #[inline(always)]
+                |logits| {
+                    let gaps = ((logits - self.best) * self.coarse).max(nothing);
+                    logits.simd_ge(floor).select(gaps, nothing)
+                },
+            )
+        } else if (floor - self.best) * self.fine > NOTHING {
+            self.weigh_gaps(
+                simd,
+                block,
+                each,
+                #[inline(always)]
+                |logits| logits.simd_ge(floor).select(logits - self.best, nothing),
+            )
+        } else {
+            self.weigh_gaps(
+                simd,
+                block,
+                each,
+                #[inline(always)]
+                |logits| (logits - self.best).max(nothing),
+            )
+        }
+    }
+
+    /// Each step is taken for four vectors at once, or they would wait too long for each other.
+    #[inline(always)]
+    fn weigh_gaps<S: Simd>(
+        &self,
+        simd: S,
+        block: &[u8],
+        mut each: impl FnMut(Weighed<S>),
+        gaps_of: impl Fn(S::f32s) -> S::f32s,
+    ) {
+        let zero = splat(simd, 0.0);
+        // Hiding the length keeps the compiler from unrolling the loop and undoing that.
+        for group in black_box(block).chunks_exact(16 * lanes::<S>()) {
+            let (mut wholes, mut fractions) = ([zero.to_bits(); 4], [zero; 4]);
+            for index in 0..4 {
+                let gaps = gaps_of(vector(simd, group, index * lanes::<S>()));
+                (wholes[index], fractions[index]) = self.split::<S>(gaps);
+            }
+            let weights = powers_of_two(simd, wholes, fractions);
+            for (index, &weights) in weights.iter().enumerate() {
+                let logits = vector(simd, group, index * lanes::<S>());
+                each(Weighed { logits, gaps: gaps_of(logits), weights });
+            }
+        }
     }
 }
 
 #[inline(always)]
-fn power_of_two<S: Simd>(simd: S, whole: S::u32s, fraction: S::f32s) -> S::f32s {
-    // The minimax fit of 2^f on -0.5..=0.5 that is exact at 0. It is within 2e-7 of it.
+pub(super) fn powers_of_two<S: Simd, const N: usize>(
+    simd: S,
+    wholes: [S::u32s; N],
+    fractions: [S::f32s; N],
+) -> [S::f32s; N] {
+    // The minimax fit of 2^f on -0.5..=0.5 that is exact at 0. It is within 3e-7 of it.
     #[expect(clippy::approx_constant)]
     const POLYNOMIAL: [f32; 6] = [0.001326473, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0];
-    let mut power = splat(simd, POLYNOMIAL[0]);
+    let mut powers = [splat(simd, POLYNOMIAL[0]); N];
     for &coefficient in &POLYNOMIAL[1..] {
-        power = power.mul_add_precise(fraction, coefficient);
+        for (power, &fraction) in powers.iter_mut().zip(&fractions) {
+            *power = power.mul_add_precise(fraction, coefficient);
+        }
     }
-    (power.to_bits() + whole).bitcast()
+    for (power, &whole) in powers.iter_mut().zip(&wholes) {
+        *power = (power.to_bits() + whole).bitcast();
+    }
+    powers
 }
 
-/// A block on its way to its weights.
-#[derive(Default)]
-pub(super) struct Weighed {
+pub(super) struct Weighed<S: Simd> {
+    pub logits: S::f32s,
     /// Times the fine factor, these are the log2 of the weights.
-    pub gaps: Buffer,
-    fractions: Buffer,
-    pub weights: Buffer,
+    pub gaps: S::f32s,
+    pub weights: S::f32s,
+}
+
+/// The weight of one logit, as any sum sees it.
+pub fn weight(level: SimdLevel, logit: f32, softmax: Softmax) -> f32 {
+    let (values, mut out) = ([logit; BLOCK], [0.0; BLOCK]);
+    dispatch!(level, simd => write_weights(simd, &[bytemuck::cast(values)], softmax, &mut out));
+    out[0]
 }
 
 /// Writes the weight of each of `values`, which is padded to whole blocks.
 pub fn weights(level: SimdLevel, values: &[f32], softmax: Softmax, out: &mut Vec<f32>) {
-    out.clear();
-    dispatch!(level, simd => {
-        let mut weighed = Weighed::default();
-        for block in bytemuck::cast_slice(values) {
-            softmax.weigh(simd, block, f32::MIN, &mut weighed);
-            out.extend(&weighed.weights.0);
-        }
-    })
-}
-
-/// The mass of a whole row at temperature 1, for reports.
-///
-/// It adds in floating point, which is quicker than [`mass`](super::mass) and the same on every
-/// instruction set. Its last bits depend on where each token lies, so it must never decide a cut.
-pub fn row_mass(level: SimdLevel, blocks: &Blocks, maxima: &[f32], best: f32) -> f64 {
-    dispatch!(level, simd => sum_row(simd, blocks, maxima, Softmax::new(best, 1.0)))
+    out.resize(values.len(), 0.0);
+    dispatch!(level, simd => write_weights(simd, bytemuck::cast_slice(values), softmax, out))
 }
 
 #[inline(always)]
-fn sum_row<S: Simd>(simd: S, blocks: &Blocks, maxima: &[f32], softmax: Softmax) -> f64 {
-    let nothing = splat(simd, NOTHING / softmax.fine);
-    let (mut buffer, mut totals) = (Buffer::default(), [0.0; MOST_LANES]);
-    for block in OpenBlocks::new(simd, maxima, f32::MIN) {
-        let mut sums = [0.0; MOST_LANES];
-        for values in blocks.load(simd, block, &mut buffer).as_chunks::<{ 4 * MOST_LANES }>().0 {
-            for index in 0..MOST_LANES / lanes::<S>() {
-                let offset = index * lanes::<S>();
-                let gap = (vector(simd, values, offset) - softmax.best).max(nothing);
-                let (whole, fraction) = softmax.split::<S>(gap);
-                let sums = &mut sums[offset..][..lanes::<S>()];
-                let sum = S::f32s::from_slice(simd, sums) + power_of_two(simd, whole, fraction);
-                sum.store_slice(sums);
+pub(super) fn write_weights<S: Simd>(simd: S, blocks: &[Block], softmax: Softmax, out: &mut [f32]) {
+    let mut out = out.chunks_exact_mut(lanes::<S>());
+    softmax.weigh(
+        simd,
+        blocks.as_flattened(),
+        f32::MIN,
+        #[inline(always)]
+        |weighed| weighed.weights.store_slice(out.next().expect("there is room for each")),
+    );
+}
+
+/// Writes the softmax, in `f64`, of the first `len` of `logits`, which is padded to whole blocks.
+/// Their sum is taken in their order. Returns whether every probability is above 0.
+pub fn probabilities(
+    level: SimdLevel,
+    logits: &[f32],
+    len: usize,
+    best: f32,
+    scale: f64,
+    out: &mut Vec<f64>,
+) -> bool {
+    const GROUP: usize = 32;
+    out.clear();
+    out.reserve_exact(len.next_multiple_of(GROUP));
+    dispatch!(level, simd => {
+        let (mut sum, mut weights) = (0.0, [0.0; GROUP]);
+        for logits in &logits.as_chunks::<GROUP>().0[..len.div_ceil(GROUP)] {
+            // Each addition waits for the last, so those of one group run beside the next one's weights.
+            sum = weights.iter().fold(sum, |sum, weight| sum + weight);
+            for (weight, &logit) in weights.iter_mut().zip(logits) {
+                *weight = (f64::from(logit) - f64::from(best)) * scale;
             }
+            exp_of_each(&mut weights);
+            out.extend(weights);
         }
-        for (total, sum) in totals.iter_mut().zip(sums) {
-            *total += f64::from(sum);
+        sum = weights.iter().fold(sum, |sum, weight| sum + weight);
+        out.truncate(len);
+        let mut zeros = 0;
+        for prob in out.iter_mut() {
+            *prob /= sum;
+            zeros += usize::from(*prob == 0.0);
         }
-    }
-    totals.iter().sum()
+        zeros == 0
+    })
 }

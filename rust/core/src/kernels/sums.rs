@@ -2,14 +2,15 @@
 
 use fearless_simd::prelude::*;
 
-use super::blocks::OpenBlocks;
-use super::decode::{Buffer, lanes, splat, vectors};
+use super::decode::{lanes, splat, vectors};
 use super::level::dispatch;
 use super::softmax::Weighed;
 use super::{BLOCK, Blocks, SimdLevel, Softmax};
 
 /// A sum of terms in 0..=1, each rounded to the nearest multiple of 2^-44.
 pub type Fixed = u128;
+/// So many blocks are summed at a time.
+const RUN: usize = 8;
 const ONE: f64 = (1u64 << 44) as f64;
 /// The log of a term that is safely below half a step, and so adds nothing.
 pub const LOG_UNSEEN: f64 = -46.0 * std::f64::consts::LN_2;
@@ -37,8 +38,8 @@ impl<S: Simd> Accumulator<S> {
     /// Adding these rounds to multiples of 2^-22 and 2^-44, and leaves the count in the low bits.
     const HIGH: f32 = 2.0;
     const LOW: f32 = 1.5 / (1 << 21) as f32;
-    /// So many terms of 2^22 still fit in a lane.
-    const MOST_PENDING: i32 = 256;
+    /// Up to 511 terms of 2^22 fit in a lane, and a run of blocks adds 256 at most.
+    const MOST_PENDING: i32 = 255;
 
     #[inline(always)]
     fn new(simd: S) -> Self {
@@ -55,9 +56,9 @@ impl<S: Simd> Accumulator<S> {
     }
 
     #[inline(always)]
-    fn end_block(&mut self) {
-        self.pending += (BLOCK / lanes::<S>()) as i32;
-        if self.pending == Self::MOST_PENDING {
+    fn end(&mut self, bytes: &[u8]) {
+        self.pending += (bytes.len() / (4 * lanes::<S>())) as i32;
+        if self.pending > Self::MOST_PENDING {
             self.flush();
         }
     }
@@ -75,26 +76,6 @@ impl<S: Simd> Accumulator<S> {
     }
 }
 
-#[inline(always)]
-fn sum_weights<S: Simd>(
-    simd: S,
-    blocks: &Blocks,
-    open: impl Iterator<Item = usize>,
-    floor: f32,
-    softmax: Softmax,
-) -> Fixed {
-    let (mut buffer, mut weighed) = Default::default();
-    let mut mass = Accumulator::new(simd);
-    for block in open {
-        softmax.weigh(simd, blocks.load(simd, block, &mut buffer), floor, &mut weighed);
-        for weight in vectors(simd, weighed.weights.block()) {
-            mass.add(weight);
-        }
-        mass.end_block();
-    }
-    mass.flush()
-}
-
 /// The weight of the tokens that reach `floor`.
 pub fn mass(
     level: SimdLevel,
@@ -104,14 +85,60 @@ pub fn mass(
     softmax: Softmax,
 ) -> Fixed {
     dispatch!(level, simd => {
-        sum_weights(simd, blocks, OpenBlocks::new(simd, maxima, floor), floor, softmax)
+        let mut mass = Accumulator::new(simd);
+        blocks.each_open(simd, maxima, floor, RUN, #[inline(always)] |logits| {
+            softmax.weigh(simd, logits, floor, #[inline(always)] |weighed| mass.add(weighed.weights));
+            mass.end(logits);
+        });
+        mass.flush()
     })
 }
 
 /// The same for bare values, padded to whole blocks.
 pub fn mass_of(level: SimdLevel, values: &[f32], floor: f32, softmax: Softmax) -> Fixed {
-    let open = 0..values.len() / BLOCK;
-    dispatch!(level, simd => sum_weights(simd, &values.into(), open, floor, softmax))
+    dispatch!(level, simd => {
+        let mut mass = Accumulator::new(simd);
+        for logits in bytemuck::cast_slice(values).chunks(4 * BLOCK * RUN) {
+            softmax.weigh(simd, logits, floor, #[inline(always)] |weighed| mass.add(weighed.weights));
+            mass.end(logits);
+        }
+        mass.flush()
+    })
+}
+
+/// The mass, and the sum of another term for each token.
+#[inline(always)]
+fn mass_and<S: Simd>(
+    simd: S,
+    blocks: &Blocks,
+    maxima: &[f32],
+    floor: f32,
+    softmax: Softmax,
+    term: impl Fn(Weighed<S>) -> S::f32s,
+) -> [Fixed; 2] {
+    let (mut mass, mut other) = (Accumulator::new(simd), Accumulator::new(simd));
+    blocks.each_open(
+        simd,
+        maxima,
+        floor,
+        RUN,
+        #[inline(always)]
+        |logits| {
+            softmax.weigh(
+                simd,
+                logits,
+                floor,
+                #[inline(always)]
+                |weighed| {
+                    mass.add(weighed.weights);
+                    other.add(term(weighed));
+                },
+            );
+            mass.end(logits);
+            other.end(logits);
+        },
+    );
+    [mass.flush(), other.flush()]
 }
 
 /// The same mass, and the sum of -w log2 w over the weights w.
@@ -122,21 +149,27 @@ pub fn mass_and_gap(
     floor: f32,
     softmax: Softmax,
 ) -> [Fixed; 2] {
-    dispatch!(level, simd => {
-        let (mut buffer, mut weighed) = Default::default();
-        let (mut mass, mut spread) = (Accumulator::new(simd), Accumulator::new(simd));
-        for block in OpenBlocks::new(simd, maxima, floor) {
-            softmax.weigh(simd, blocks.load(simd, block, &mut buffer), floor, &mut weighed);
-            let Weighed { gaps, weights, .. } = &weighed;
-            for (weight, gap) in vectors(simd, weights.block()).zip(vectors(simd, gaps.block())) {
-                mass.add(weight);
-                spread.add(weight * (gap * -softmax.fine));
-            }
-            mass.end_block();
-            spread.end_block();
-        }
-        [mass.flush(), spread.flush()]
-    })
+    dispatch!(level, simd => mass_and(
+        simd, blocks, maxima, floor, softmax,
+        #[inline(always)] |Weighed { gaps, weights, .. }| weights * (gaps * -softmax.fine),
+    ))
+}
+
+/// The same mass, and that of the tokens that reach `least`.
+pub fn mass_and_head(
+    level: SimdLevel,
+    blocks: &Blocks,
+    maxima: &[f32],
+    floor: f32,
+    softmax: Softmax,
+    least: f32,
+) -> [Fixed; 2] {
+    dispatch!(level, simd => mass_and(
+        simd, blocks, maxima, floor, softmax,
+        #[inline(always)] |Weighed { logits, weights, .. }| {
+            logits.simd_ge(least).select(weights, splat(simd, 0.0))
+        },
+    ))
 }
 
 /// The sums of |d| and of d², where d = `center` - value * `unit` must lie in -1..=1.
@@ -149,17 +182,17 @@ pub fn deviation(
     center: f32,
 ) -> [Fixed; 2] {
     dispatch!(level, simd => {
-        let (mut buffer, zero) = (Buffer::default(), splat(simd, 0.0));
+        let zero = splat(simd, 0.0);
         let (mut distances, mut squares) = (Accumulator::new(simd), Accumulator::new(simd));
-        for block in OpenBlocks::new(simd, maxima, floor) {
-            for value in vectors(simd, blocks.load(simd, block, &mut buffer)) {
+        blocks.each_open(simd, maxima, floor, RUN, #[inline(always)] |logits| {
+            for value in vectors(simd, logits) {
                 let distance = value.simd_ge(floor).select((value * unit - center).abs(), zero);
                 distances.add(distance);
                 squares.add(distance * distance);
             }
-            distances.end_block();
-            squares.end_block();
-        }
+            distances.end(logits);
+            squares.end(logits);
+        });
         [distances.flush(), squares.flush()]
     })
 }

@@ -94,6 +94,23 @@ impl Noise {
         minus_ln_at_most((shared / BLOCK as f64 + own) as f32)
     }
 
+    /// The ids below `len`, ascending, whose E may be `most` or less. E is at least the sum of their
+    /// two uniforms, so a block that cannot be is passed over for one hash.
+    pub(crate) fn luckier_than(self, most: f64, len: usize) -> impl Iterator<Item = u32> {
+        const BITS: f64 = (1u128 << 64) as f64;
+        let most_shared = (most * BLOCK as f64 * BITS) as u64 | 0xfff;
+        let blocks =
+            (0..len.div_ceil(BLOCK) as u64).map(move |block| (block, hash(self.blocks, block)));
+        blocks.filter(move |&(_, bits)| bits <= most_shared).flat_map(move |(block, bits)| {
+            let most_own = ((most - unit(bits) / BLOCK as f64) * BITS) as u64 | 0xfff;
+            let (first, end) = (block * BLOCK as u64, len.min((block as usize + 1) * BLOCK) as u64);
+            let holder = first + bits % BLOCK as u64;
+            (first..end)
+                .filter(move |&token| hash(self.tokens, token) <= most_own || token == holder)
+                .map(|token| token as u32)
+        })
+    }
+
     /// The same bound for every token of a block.
     #[inline(always)]
     pub(crate) fn block_bound(&self, block: usize) -> f32 {
@@ -109,6 +126,24 @@ mod tests {
     #[test]
     fn the_hash_is_splitmix64() {
         assert_eq!([hash(0, 0), hash(0, 1)], [0xe220_a839_7b1d_cdaf, 0x6e78_9e6a_a1b9_65f4]);
+    }
+
+    #[test]
+    fn no_lucky_token_is_missed() {
+        for position in 0..300 {
+            let (noise, len) = (Noise::new(3, position), 1000);
+            // A token's own value is the hardest limit for it to meet.
+            let least = (0..len).map(|token| noise.exponential(token)).fold(9.0, f64::min);
+            for most in [least, noise.exponential(5), 0.004, 0.3, 50.0] {
+                let found: Vec<_> = noise.luckier_than(most, len as usize).collect();
+                let lucky = (0..len).filter(|&token| noise.exponential(token) <= most);
+                assert!(lucky.clone().all(|token| found.binary_search(&token).is_ok()));
+                assert!(
+                    most > 0.004
+                        || found.iter().all(|&token| noise.exponential(token) < 2.0 * most)
+                );
+            }
+        }
     }
 
     #[test]

@@ -1,27 +1,55 @@
 //! A plan at work on one row: mask, bans, stages, draw. Nothing here changes a sampler.
 
-use super::candidates::input::Input;
+use super::candidates::buffers::Buffers;
+use super::candidates::input::HostInput;
 use super::candidates::nucleus::Nucleus;
+use super::candidates::selection::Selection;
 use super::candidates::survivors::Survivors;
 use super::draw::adaptive::AdaptiveDraw;
-use super::draw::{deferred, race};
+use super::draw::head::{Head, Rest};
+use super::draw::outline::{FirstCut, NearBest, Opening, head_for};
+use super::draw::{deferred, lowering, race};
 use super::history::History;
 use super::noise::Noise;
 use super::plan::Plan;
 use super::reports::distribution::Distribution;
 use super::reports::explain::Explanation;
-use super::reports::logprobs::{LogprobMode, LogprobRequest, Logprobs, Summary};
-use super::stages::rule::Context;
+use super::reports::logprobs::{LogSoftmax, LogprobMode, LogprobRequest, Logprobs};
+use super::stages::rule::{Context, Effect};
 use super::stages::{self, Active, bans};
 use super::workspace::Workspace;
 use crate::error::{Result, ensure};
-use crate::math::{exp, saturate};
+use crate::kernels::Cut;
+use crate::math::{ln, saturate};
+
+/// What a caller wants of a row.
+#[derive(Clone, Copy, Default)]
+pub struct Wanted {
+    /// A token that could be drawn, to take in place of a draw.
+    pub given: Option<u32>,
+    pub logprobs: Option<LogprobRequest>,
+    pub distribution: bool,
+}
+
+impl Wanted {
+    pub fn report(self, mode: LogprobMode) -> Option<LogprobRequest> {
+        self.logprobs.filter(|request| request.mode == mode)
+    }
+}
 
 /// A token, and the adaptive draw as committing it would leave it.
+#[derive(Default)]
 pub struct Choice {
     pub token: u32,
     pub adaptive: Option<AdaptiveDraw>,
     pub logprobs: Option<Logprobs>,
+    pub distribution: Option<Distribution>,
+}
+
+impl From<u32> for Choice {
+    fn from(token: u32) -> Self {
+        Self { token, ..Self::default() }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -37,7 +65,9 @@ struct Flow<'a> {
     survivors: Survivors<'a>,
     context: Context<'a>,
     vocab_size: usize,
-    probabilities: &'a mut Vec<f32>,
+    head: &'a mut Buffers,
+    /// How many of the needed stages have run.
+    done: usize,
 }
 
 impl Flow<'_> {
@@ -45,15 +75,21 @@ impl Flow<'_> {
         stages::run(stages, self.context, &mut self.survivors);
     }
 
-    fn reshape(&mut self, adaptive: AdaptiveDraw) -> Option<f64> {
-        adaptive.reshape(self.vocab_size, &mut self.survivors, self.probabilities)
+    /// Runs those of the first `count` of the needed stages that have not run yet.
+    fn run_up_to(&mut self, needed: &[Active], count: usize) {
+        self.run(&needed[self.done..count.max(self.done)]);
+        self.done = count.max(self.done);
     }
 }
 
 impl Pipeline<'_> {
-    fn check_width(&self, input: Input) -> Result<()> {
-        let (settings, width) = (&self.plan.settings, input.row.len());
-        if input.ids.is_some() {
+    pub fn noise(&self) -> Noise {
+        Noise::new(self.seed, self.history.position())
+    }
+
+    pub fn check_width(&self, width: usize, has_ids: bool) -> Result<()> {
+        let settings = &self.plan.settings;
+        if has_ids {
             ensure!(
                 settings.mirostat != 1 || settings.vocab_size.is_some(),
                 "mirostat 1 needs the size of the vocabulary: with ids, set vocab_size"
@@ -69,16 +105,17 @@ impl Pipeline<'_> {
 
     /// Reads the row, and runs `work` on the tokens that the mask allows.
     #[inline]
-    fn read<T>(&self, input: Input, work: impl FnOnce(&mut Flow) -> Result<T>) -> Result<T> {
+    fn read<T>(&self, input: HostInput, work: impl FnOnce(&mut Flow) -> Result<T>) -> Result<T> {
         let settings = &self.plan.settings;
-        self.check_width(input)?;
-        Workspace::with(|Workspace { candidates, repeats, probabilities }| {
+        self.check_width(input.row.len(), input.ids.is_some())?;
+        Workspace::with(|Workspace { candidates, head, repeats }| {
             self.history.find_repeats(settings, repeats);
             work(&mut Flow {
                 survivors: Survivors::read(input, settings.vocab_size, candidates)?,
                 context: Context { history: self.history, repeats, seed: self.seed },
                 vocab_size: settings.vocab_size.unwrap_or(input.row.len()),
-                probabilities,
+                head,
+                done: 0,
             })
         })
     }
@@ -88,121 +125,208 @@ impl Pipeline<'_> {
     }
 
     /// Runs `work` on exactly the tokens that the draw comes from.
-    fn with_final<T>(&self, input: Input, work: impl FnOnce(&mut Survivors) -> T) -> Result<T> {
+    fn with_final<T>(&self, input: HostInput, work: impl FnOnce(&mut Survivors) -> T) -> Result<T> {
         self.read(input, |flow| {
             self.ban(flow)?;
             flow.run(&self.plan.needed);
-            self.adaptive.map(|adaptive| flow.reshape(adaptive));
+            self.adaptive.map(|adaptive| adaptive.reshape(flow.vocab_size, &mut flow.survivors));
             Ok(work(&mut flow.survivors))
         })
     }
 
-    /// Draws a token, or takes `given`, which must be one that could be drawn.
-    pub fn choose(
-        &self,
-        input: Input,
-        given: Option<u32>,
-        request: Option<LogprobRequest>,
-    ) -> Result<Choice> {
-        self.history.check_room(1)?;
-        // Raw logprobs come from the same read of the row, unless a mask hides a part of it.
-        let in_same_read = request.filter(|request| {
-            request.mode == LogprobMode::Raw && input.mask.is_none() && input.ids.is_none()
-        });
-        let mut choice = match (given, self.adaptive, in_same_read) {
-            (Some(token), None, None) => self.check_width(input).map(|()| Choice {
-                token,
-                adaptive: None,
-                logprobs: None,
-            })?,
+    /// Whether the choice needs every survivor, and not the winner alone.
+    pub fn needs_survivors(&self, wanted: Wanted) -> bool {
+        self.adaptive.is_some()
+            || wanted.distribution
+            || wanted.report(LogprobMode::Final).is_some()
+    }
+
+    pub fn choose(&self, input: HostInput, wanted: Wanted) -> Result<Choice> {
+        // A report comes from the draw's own read of the row, where that passes by what it needs.
+        let raw =
+            wanted.report(LogprobMode::Raw).filter(|_| input.mask.is_none() && input.ids.is_none());
+        let adjusted = wanted.report(LogprobMode::Adjusted).filter(|_| self.plan.adjusts_first);
+        let mut choice = match (wanted.given, raw.or(adjusted)) {
+            (Some(token), None) if !self.needs_survivors(wanted) => token.into(),
             _ => self.read(input, |flow| {
-                let summary = in_same_read
+                let raw = raw
                     .map(|request| {
-                        Summary::raw(&mut flow.survivors, request.top, request.logsumexp)
+                        LogSoftmax::raw(&mut flow.survivors, request.top, request.logsumexp)
                     })
                     .transpose()?;
                 self.ban(flow)?;
-                let (token, adaptive) = self.pick(flow, given);
-                let logprobs =
-                    summary.map(|summary| summary.report(token, input.row.get(token as usize)));
-                Ok(Choice { token, adaptive, logprobs })
+                let adjusted = adjusted.map(|request| {
+                    flow.run_up_to(&self.plan.needed, self.plan.adjusting.len());
+                    LogSoftmax::of(&mut flow.survivors, request.top)
+                });
+                let mut choice = self.pick(flow, wanted);
+                let token = choice.token;
+                if let Some(raw) = raw {
+                    choice.logprobs = Some(raw.report(token, input.row.get(token as usize)));
+                } else if let Some(adjusted) = adjusted {
+                    choice.logprobs = Some(adjusted.report(token, flow.survivors.logit(token)));
+                }
+                Ok(choice)
             })?,
         };
-        if let (Some(request), None) = (request, in_same_read) {
+        if let (Some(request), None) = (wanted.logprobs, &choice.logprobs) {
             choice.logprobs = Some(self.logprobs(input, choice.token, request)?);
         }
         Ok(choice)
     }
 
-    fn pick(&self, flow: &mut Flow, given: Option<u32>) -> (u32, Option<AdaptiveDraw>) {
-        let (stages, noise) = (&self.plan.needed, Noise::new(self.seed, self.history.position()));
-        if let Some(shortlist) = self.plan.shortlist {
-            shortlist.apply(stages, flow.context, &mut flow.survivors);
+    #[inline]
+    fn pick(&self, flow: &mut Flow, wanted: Wanted) -> Choice {
+        let needs_survivors = self.needs_survivors(wanted);
+        if let Some(token) = wanted.given.filter(|_| !needs_survivors) {
+            token.into()
+        } else if let Some(choice) = self.pick_before_penalties(flow, wanted) {
+            choice
+        } else if needs_survivors {
+            flow.run_up_to(&self.plan.needed, self.plan.needed.len());
+            self.pick_among(&mut flow.survivors, flow.vocab_size, wanted)
+        } else {
+            self.draw(flow).into()
         }
-        let Some(adaptive) = self.adaptive else {
-            return (given.unwrap_or_else(|| self.draw(flow, noise)), None);
+    }
+
+    /// Chooses among the survivors of all the stages.
+    pub fn pick_among(
+        &self,
+        survivors: &mut Survivors,
+        vocab_size: usize,
+        wanted: Wanted,
+    ) -> Choice {
+        let reshaped = self.adaptive.map(|draw| (draw, draw.reshape(vocab_size, survivors)));
+        let token = wanted.given.unwrap_or_else(|| race::run(survivors, self.noise()).token);
+        Choice {
+            token,
+            adaptive: reshaped.map(|(draw, reshaped)| draw.after(token, survivors, reshaped)),
+            logprobs: wanted.report(LogprobMode::Final).map(|request| {
+                // An adaptive draw reports the very surprise that it steers by.
+                let mass =
+                    if reshaped.is_some() { survivors.mass() } else { survivors.reported_mass() };
+                LogSoftmax::new(survivors, request.top, ln(mass))
+                    .report(token, survivors.logit(token))
+            }),
+            distribution: wanted.distribution.then(|| Distribution::of(survivors)),
+        }
+    }
+
+    /// Chooses from a head that has been through all the stages, if no other token is left.
+    pub fn pick_in(&self, head: &mut Head, vocab_size: usize, wanted: Wanted) -> Option<Choice> {
+        if self.needs_survivors(wanted) {
+            head.finish().map(|()| self.pick_among(&mut head.survivors, vocab_size, wanted))
+        } else {
+            head.is_closed().then(|| head.leader(self.noise()))?.map(|winner| winner.token.into())
+        }
+    }
+
+    /// Where top_k or min_p follows a long history's penalties, they are looked up for a head alone.
+    #[inline]
+    fn pick_before_penalties(&self, flow: &mut Flow, wanted: Wanted) -> Option<Choice> {
+        let Some(Opening { cut: FirstCut::Near(k), only_lowers: true, .. }) = self.plan.opening
+        else {
+            return None;
         };
-        flow.run(stages);
-        let log_mass = flow.reshape(adaptive);
-        let token = given.unwrap_or_else(|| race::run(&mut flow.survivors, noise).token);
-        (token, Some(adaptive.after(token, &flow.survivors, flow.probabilities, log_mass)))
+        let stages = &self.plan.needed[flow.done..];
+        let (mut size, most) = (head_for(k), lowering::lowered_tokens(stages, flow.context) / 2);
+        while size < most && flow.survivors.list().is_none() {
+            let top = Selection::top(&mut flow.survivors, size);
+            let ceiling = top.iter().fold(f32::INFINITY, |least, other| least.min(other.logit));
+            let mut head = Head::new(top.copy_to(flow.head), Rest::below(ceiling));
+            let ran = head.run(stages, flow.context);
+            if let Some(choice) =
+                ran.and_then(|()| self.pick_in(&mut head, flow.vocab_size, wanted))
+            {
+                return Some(choice);
+            }
+            size *= 4;
+        }
+        None
+    }
+
+    /// Draws from the head that is above min_p, whose count and mass mostly settle the other cuts.
+    #[inline]
+    fn draw_near_best(&self, flow: &mut Flow, near: NearBest) -> Option<u32> {
+        flow.run_up_to(&self.plan.needed, near.start);
+        let survivors = &mut flow.survivors;
+        let least = survivors.threshold_at(near.scale.unwrap_or(survivors.scale), near.log_ratio);
+        let near_best = Selection::at_most(survivors, Cut::at_least(least), near.most)?;
+        // The best token survives every such cut, and most draws need to know no more.
+        let scale = near.last_scale.unwrap_or(near_best.survivors().scale);
+        let winner = race::among_at(scale, &near_best, self.noise());
+        if !near.has_other_cuts
+            || near_best.iter().all(|other| other == winner || other.logit < winner.logit)
+        {
+            return Some(winner.token);
+        }
+        let mut head = Head::new(near_best.copy_to(flow.head), Rest::below(least.next_down()));
+        head.run(&self.plan.needed[near.start..], flow.context)?;
+        head.is_closed().then(|| head.leader(self.noise()))?.map(|winner| winner.token)
     }
 
     /// Runs as few of the stages as it takes to know the winner.
-    fn draw(&self, flow: &mut Flow, noise: Noise) -> u32 {
-        let (stages, mut done) = (&self.plan.needed, 0);
-        if let Some(early) = &self.plan.early_draw {
-            flow.run(&stages[..early.start]);
-            if let Some(token) = early.attempt(stages, flow.context, &mut flow.survivors, noise) {
-                return token;
-            }
-            done = early.start;
+    fn draw(&self, flow: &mut Flow) -> u32 {
+        let (Plan { needed, near_best, lowered_draw, .. }, noise) = (self.plan, self.noise());
+        let early = near_best.and_then(|near| self.draw_near_best(flow, near)).or_else(|| {
+            lowered_draw.filter(|_| flow.done == 0)?.attempt(
+                needed,
+                flow.context,
+                &mut flow.survivors,
+                noise,
+            )
+        });
+        if let Some(token) = early {
+            return token;
         }
-        let Some(deferred) = self.plan.deferred else {
-            flow.run(&stages[done..]);
-            return race::run(&mut flow.survivors, noise).token;
-        };
-        flow.run(&stages[done..deferred.place]);
-        let nucleus = Nucleus::new(deferred.cut, &flow.survivors);
-        flow.run(&stages[deferred.place + 1..]);
-        deferred::draw(nucleus, &mut flow.survivors, noise).token
+        if let Some(deferred) = self.plan.deferred {
+            flow.run_up_to(needed, deferred.place);
+            let nucleus = Nucleus::new(deferred.cut, &flow.survivors);
+            flow.run(&needed[deferred.place + 1..]);
+            return deferred::draw(nucleus, &mut flow.survivors, noise).token;
+        }
+        if let Some(Effect::ScalesByRow(stage)) = needed.last().map(Active::effect) {
+            flow.run_up_to(needed, needed.len() - 1);
+            // A score is linear in the scale, so a token that wins at both bounds wins between them.
+            if let Some(scale) = stage.bound_scale(&flow.survivors) {
+                let [low, high] = [scale.low, scale.high]
+                    .map(|scale| race::run_at(scale, &mut flow.survivors, noise).token);
+                if low == high {
+                    return low;
+                }
+            }
+        }
+        flow.run_up_to(needed, needed.len());
+        race::run(&mut flow.survivors, noise).token
     }
 
     /// Reports on `token` as the next one, from a read of its own.
-    fn logprobs(&self, input: Input, token: u32, request: LogprobRequest) -> Result<Logprobs> {
-        let report = |survivors: &mut Survivors| {
-            Summary::of(survivors, request.top).report(token, survivors.logit(token))
-        };
-        match request.mode {
-            LogprobMode::Raw => {
-                ensure!(
-                    Shape: input.ids.is_none() || request.logsumexp.is_some(),
-                    "raw logprobs over ids need the whole row's logsumexp: pass it, or choose the \
-                     mode \"adjusted\" or \"final\""
-                );
-                self.read(Input { mask: None, ..input }, |Flow { survivors, .. }| {
-                    let summary = Summary::raw(survivors, request.top, request.logsumexp)?;
-                    Ok(summary.report(token, survivors.logit(token)))
-                })
-            }
-            LogprobMode::Adjusted => self.read(input, |flow| {
+    fn logprobs(&self, input: HostInput, token: u32, request: LogprobRequest) -> Result<Logprobs> {
+        if request.mode == LogprobMode::Adjusted {
+            return self.read(input, |flow| {
                 self.ban(flow)?;
                 flow.run(&self.plan.adjusting);
-                Ok(report(&mut flow.survivors))
-            }),
-            LogprobMode::Final => self.with_final(input, report),
+                let survivors = &mut flow.survivors;
+                Ok(LogSoftmax::of(survivors, request.top).report(token, survivors.logit(token)))
+            });
         }
-    }
-
-    pub fn distribution(&self, input: Input) -> Result<Distribution> {
-        self.with_final(input, |survivors| {
-            let (best, scale) = (f64::from(survivors.best), survivors.scale);
-            let weight = |(token, logit)| (token, exp((f64::from(logit) - best) * scale));
-            Distribution::from_weights(survivors.compact().iter().map(weight).collect())
+        ensure!(
+            Shape: input.ids.is_none() || request.logsumexp.is_some(),
+            "raw logprobs over ids need the whole row's logsumexp: pass it, or choose the \
+             mode \"adjusted\" or \"final\""
+        );
+        self.read(HostInput { mask: None, ..input }, |Flow { survivors, .. }| {
+            let raw = LogSoftmax::raw(survivors, request.top, request.logsumexp)?;
+            Ok(raw.report(token, survivors.logit(token)))
         })
     }
 
-    pub fn process(&self, input: Input) -> Result<Vec<f32>> {
+    pub fn distribution(&self, input: HostInput) -> Result<Distribution> {
+        self.with_final(input, Distribution::of)
+    }
+
+    pub fn process(&self, input: HostInput) -> Result<Vec<f32>> {
         ensure!(input.ids.is_none(), "process takes a full row, without ids");
         self.with_final(input, |survivors| {
             let (best, scale) = (f64::from(survivors.best), survivors.scale);
@@ -217,8 +341,8 @@ impl Pipeline<'_> {
         })
     }
 
-    pub fn explain(&self, input: Input) -> Result<Explanation> {
-        let unmasked = Input { mask: None, ..input };
+    pub fn explain(&self, input: HostInput) -> Result<Explanation> {
+        let unmasked = HostInput { mask: None, ..input };
         let mut explanation =
             self.read(unmasked, |flow| Ok(Explanation::of_row(&mut flow.survivors)))?;
         self.read(input, |flow| {
@@ -232,7 +356,7 @@ impl Pipeline<'_> {
             }
             stages::run_watched(&self.plan.stages, flow.context, &mut flow.survivors, &mut record);
             if let Some(adaptive) = self.adaptive {
-                flow.reshape(adaptive);
+                adaptive.reshape(flow.vocab_size, &mut flow.survivors);
                 record(adaptive.name(), &flow.survivors);
             }
             Ok(())

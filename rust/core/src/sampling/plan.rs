@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::draw::adaptive::AdaptiveDraw;
 use super::draw::deferred::DeferredCut;
-use super::draw::early::EarlyDraw;
-use super::draw::shortlist::Shortlist;
+use super::draw::lowering::LoweredDraw;
+use super::draw::outline::{NearBest, Opening};
 use super::settings::{Settings, Stage};
 use super::stages::Active;
 use super::stages::rule::Effect;
@@ -21,9 +21,12 @@ pub struct Plan {
     pub(super) needed: Vec<Active>,
     /// Those that change logits by the text.
     pub(super) adjusting: Vec<Active>,
+    /// Whether those come first, and nothing after them changes a logit.
+    pub(super) adjusts_first: bool,
     pub(super) adaptive: Option<AdaptiveDraw>,
-    pub(super) shortlist: Option<Shortlist>,
-    pub(super) early_draw: Option<EarlyDraw>,
+    pub(super) opening: Option<Opening>,
+    pub(super) near_best: Option<NearBest>,
+    pub(super) lowered_draw: Option<LoweredDraw>,
     pub(super) deferred: Option<DeferredCut>,
     /// The highest id that bias or bans name. A full row must reach it.
     pub(super) highest_named: Option<(u32, &'static str)>,
@@ -42,28 +45,29 @@ impl Plan {
         let stages: Vec<_> =
             settings.order.iter().filter_map(|&stage| Active::new(stage, &settings)).collect();
         let needed = without_idle_cuts(&stages);
-        // An adaptive draw needs every survivor, so it can take no short cut to the winner.
         let adaptive = AdaptiveDraw::new(&settings);
-        let early_draw = EarlyDraw::plan(&needed).filter(|_| adaptive.is_none());
-        let start = early_draw.map_or(0, |early| early.start);
+        let is_adjusting = |stage: &&Active| stage.adjustment().is_some();
+        let adjusting: Vec<_> = stages.iter().filter(is_adjusting).cloned().collect();
+        let changes_logits =
+            |stage: &Active| matches!(stage.effect(), Effect::Adjusts(_) | Effect::Reshapes);
+        let near_best = NearBest::of(&needed);
         let biased = settings.logit_bias.iter().map(|&(token, _)| (token, "logit_bias"));
         let banned =
             settings.banned_sequences.iter().flatten().map(|&token| (token, "banned_sequences"));
         Ok(Arc::new(Self {
-            adjusting: stages
-                .iter()
-                .filter(|stage| stage.adjustment().is_some())
-                .cloned()
-                .collect(),
-            shortlist: Shortlist::plan(&needed),
+            adjusts_first: adaptive.is_none()
+                && !needed[adjusting.len()..].iter().any(changes_logits),
+            opening: Opening::of(&needed),
+            lowered_draw: LoweredDraw::plan(&needed),
             deferred: DeferredCut::plan(&needed)
-                .filter(|cut| adaptive.is_none() && cut.place >= start),
+                .filter(|cut| near_best.is_none_or(|near| cut.place >= near.start)),
             highest_named: biased.chain(banned).max(),
             settings,
             stages,
             needed,
             adaptive,
-            early_draw,
+            adjusting,
+            near_best,
         }))
     }
 

@@ -7,12 +7,13 @@ use super::draw::adaptive::AdaptiveDraw;
 use super::history::History;
 use super::history::breakers::Breakers;
 use super::noise::{Purpose, key};
-use super::pipeline::{Choice, Pipeline};
+use super::pipeline::{Choice, Pipeline, Wanted};
 use super::plan::Plan;
 use super::reports::distribution::Distribution;
 use super::reports::explain::Explanation;
 use super::reports::logprobs::{LogprobRequest, Logprobs};
 use super::settings::Settings;
+use super::summarized;
 use crate::error::{Result, ensure};
 use crate::storage::{Kind, Reader, Writer};
 
@@ -82,17 +83,22 @@ impl Sampler {
 
     /// Exactly what the next draw comes from.
     pub fn distribution<'a>(&self, input: impl Into<Input<'a>>) -> Result<Distribution> {
-        self.pipeline().distribution(input.into())
+        let (pipeline, input) = (self.pipeline(), input.into());
+        let wanted = Wanted { distribution: true, ..Wanted::default() };
+        match summarized::choose(pipeline, input, wanted)?.and_then(|choice| choice.distribution) {
+            Some(distribution) => Ok(distribution),
+            None => pipeline.distribution(input.on_host()?),
+        }
     }
 
     /// The row after every stage, with removed tokens at -inf. Its softmax is the distribution.
     pub fn process<'a>(&self, input: impl Into<Input<'a>>) -> Result<Vec<f32>> {
-        self.pipeline().process(input.into())
+        self.pipeline().process(input.into().on_host()?)
     }
 
     /// Shows what survives each stage.
     pub fn explain<'a>(&self, input: impl Into<Input<'a>>) -> Result<Explanation> {
-        self.pipeline().explain(input.into())
+        self.pipeline().explain(input.into().on_host()?)
     }
 
     /// Draws the next token and commits it.
@@ -117,10 +123,38 @@ impl Sampler {
         given: Option<u32>,
         request: Option<LogprobRequest>,
     ) -> Result<Drawn> {
-        let Choice { token, adaptive, logprobs } = self.pipeline().choose(input, given, request)?;
-        self.history.extend(&[token]);
-        self.states.extend(adaptive.map(|state| (self.history.tokens().len(), state)));
-        Ok((token, logprobs))
+        let choice =
+            self.commit(input, Wanted { given, logprobs: request, distribution: false })?;
+        Ok((choice.token, choice.logprobs))
+    }
+
+    /// Draws a token and commits it, and from the same read gives what it was drawn from.
+    pub(crate) fn sample_with_distribution(
+        &mut self,
+        input: Input,
+        request: Option<LogprobRequest>,
+    ) -> Result<(Drawn, Distribution)> {
+        let Choice { token, logprobs, distribution, .. } =
+            self.commit(input, Wanted { given: None, logprobs: request, distribution: true })?;
+        Ok(((token, logprobs), distribution.expect("it was wanted")))
+    }
+
+    #[inline]
+    fn commit(&mut self, input: Input, wanted: Wanted) -> Result<Choice> {
+        let pipeline = self.pipeline();
+        self.history.check_room(1)?;
+        pipeline.check_width(input.row.len(), input.ids.is_some())?;
+        let needs_row = wanted.logprobs.is_some() || pipeline.needs_survivors(wanted);
+        let choice = match wanted.given.filter(|_| !needs_row) {
+            Some(token) => token.into(),
+            None => match summarized::choose(pipeline, input, wanted)? {
+                Some(choice) => choice,
+                None => pipeline.choose(input.on_host()?, wanted)?,
+            },
+        };
+        self.history.extend(&[choice.token]);
+        self.states.extend(choice.adaptive.map(|state| (self.history.tokens().len(), state)));
+        Ok(choice)
     }
 
     /// Commits tokens that came from elsewhere. With no row, mirostat and adaptive state stay put.

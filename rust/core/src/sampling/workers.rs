@@ -9,6 +9,7 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 use super::candidates::input::Input;
 use super::reports::logprobs::LogprobRequest;
 use super::sampler::{Drawn, Sampler};
+use crate::device::DeviceRows;
 use crate::{Error, Result};
 
 /// What a bad row does to its batch.
@@ -59,13 +60,36 @@ impl Workers {
         });
     }
 
+    /// The same for jobs that read rows of `device`. One that returns [`Error::Deferred`] must have
+    /// changed nothing: it runs again after a transfer, which all such jobs share.
+    pub fn map<I: Send, T: Send>(
+        self,
+        device: Option<&DeviceRows>,
+        items: impl Iterator<Item = I>,
+        job: impl Fn(&mut I) -> Result<T> + Sync,
+    ) -> Result<Vec<Result<T>>> {
+        let mut jobs: Vec<_> = items.map(|item| (item, Err(Error::Deferred))).collect();
+        let is_deferred = |result: &Result<T>| matches!(result, Err(Error::Deferred));
+        let mut round = || {
+            let mut left: Vec<_> = jobs.iter_mut().filter(|job| is_deferred(&job.1)).collect();
+            self.for_each(&mut left, |(item, result)| *result = job(item));
+            !left.iter().any(|job| is_deferred(&job.1))
+        };
+        match device {
+            Some(device) => device.in_rounds(round)?,
+            None => _ = round(),
+        }
+        Ok(jobs.into_iter().map(|job| job.1).collect())
+    }
+
     /// Runs `job` on each sampler with its item. A job that fails must leave its sampler as it was.
     pub fn run<I: Send, T: Send>(
         self,
         samplers: &mut [&mut Sampler],
+        device: Option<&DeviceRows>,
         items: Vec<I>,
         on_error: OnError,
-        job: impl Fn(&mut Sampler, I) -> Result<T> + Sync,
+        job: impl Fn(&mut Sampler, &mut I) -> Result<T> + Sync,
     ) -> Result<Vec<Option<T>>> {
         crate::error::ensure!(
             Shape: items.len() == samplers.len(),
@@ -74,16 +98,9 @@ impl Workers {
             items.len()
         );
         let lengths: Vec<_> = samplers.iter().map(|sampler| sampler.history().len()).collect();
-        let mut rows: Vec<_> = samplers
-            .iter_mut()
-            .zip(items)
-            .map(|(sampler, item)| (sampler, Some(item), None))
-            .collect();
-        let outcome = catch_unwind(AssertUnwindSafe(move || {
-            self.for_each(&mut rows, |(sampler, item, result)| {
-                *result = item.take().map(|item| job(sampler, item));
-            });
-            settle(rows.into_iter().filter_map(|(.., result)| result).collect(), on_error)
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            let rows = samplers.iter_mut().zip(items);
+            settle(self.map(device, rows, |(sampler, item)| job(sampler, item))?, on_error)
         }));
         if !matches!(outcome, Ok(Ok(_))) {
             samplers.iter_mut().zip(lengths).for_each(|(sampler, len)| sampler.restore(len));
@@ -98,7 +115,8 @@ impl Workers {
         rows: Vec<(Input, Option<LogprobRequest>)>,
         on_error: OnError,
     ) -> Result<Vec<Option<Drawn>>> {
-        self.run(samplers, rows, on_error, |sampler, (input, request)| {
+        let device = rows.first().and_then(|row| row.0.row.device());
+        self.run(samplers, device, rows, on_error, |sampler, &mut (input, request)| {
             sampler.advance(input, None, request)
         })
     }

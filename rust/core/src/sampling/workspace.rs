@@ -8,9 +8,9 @@ use super::history::Repeats;
 #[derive(Default)]
 pub struct Workspace {
     pub candidates: Buffers,
+    /// For the head of those candidates.
+    pub head: Buffers,
     pub repeats: Repeats,
-    /// Each survivor's probability before the adaptive target reshaped it.
-    pub probabilities: Vec<f32>,
 }
 
 thread_local!(static WORKSPACE: RefCell<Workspace> = RefCell::default());

@@ -1,10 +1,16 @@
-use crate::{Result, Row};
+use crate::device::DeviceRows;
+use crate::{AnyRow, Result};
 
 /// The rows of one forward pass, end to end. A row may be fetched only when it is asked for.
 pub trait Logits: Sync {
     fn count(&self) -> usize;
 
-    fn row(&self, index: usize) -> Result<Row<'_>>;
+    fn row(&self, index: usize) -> Result<AnyRow<'_>>;
+
+    /// The same rows, if they are on a device.
+    fn device(&self) -> Option<&DeviceRows> {
+        None
+    }
 }
 
 impl Logits for Vec<Vec<f32>> {
@@ -12,7 +18,21 @@ impl Logits for Vec<Vec<f32>> {
         self.len()
     }
 
-    fn row(&self, index: usize) -> Result<Row<'_>> {
+    fn row(&self, index: usize) -> Result<AnyRow<'_>> {
         Ok(self[index][..].into())
+    }
+}
+
+impl Logits for DeviceRows {
+    fn count(&self) -> usize {
+        self.count()
+    }
+
+    fn row(&self, index: usize) -> Result<AnyRow<'_>> {
+        Ok(self.row(index))
+    }
+
+    fn device(&self) -> Option<&DeviceRows> {
+        Some(self)
     }
 }

@@ -202,7 +202,7 @@ impl Layout {
 
     pub fn input(&self) -> Input<'_> {
         Input {
-            row: Row::strided(&self.bytes[1..], self.format, self.stride, self.len).unwrap(),
+            row: Row::strided(&self.bytes[1..], self.format, self.stride, self.len).unwrap().into(),
             mask: self.bits.as_deref().map(Mask::Bits).or(self.bools.as_deref().map(Mask::Bools)),
             ids: self.ids.as_deref(),
         }

@@ -1,6 +1,7 @@
 //! The host's arrays, read in place.
 
 pub mod array;
+mod device;
 mod dlpack;
 mod element;
 pub mod rows;

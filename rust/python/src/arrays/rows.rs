@@ -1,14 +1,18 @@
 //! Logits, masks and ids for one row or many, held so that the core can borrow them.
 
+use std::sync::Arc;
+
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 use tokendraw_core::batch::MaskBuffer;
+use tokendraw_core::device::DeviceRows;
 use tokendraw_core::limits::{MAX_ROWS, MAX_VOCABULARY};
 use tokendraw_core::sampling::Input;
-use tokendraw_core::{Mask, Row};
+use tokendraw_core::{AnyRow, Mask};
 
 use crate::arrays::array::{Array, Element};
+use crate::arrays::device;
 use crate::convert;
 use crate::errors::{require, wrong_type};
 
@@ -70,9 +74,36 @@ impl HeldMask {
     }
 }
 
+pub enum HeldRow {
+    Host(Array),
+    Device(Arc<DeviceRows>, usize),
+}
+
+impl HeldRow {
+    fn new(logits: &Bound<PyAny>) -> PyResult<Self> {
+        let Some(rows) = device::rows_of(logits)? else {
+            return one_row("logits", logits).map(Self::Host);
+        };
+        let shape = [rows.count(), rows.width()];
+        require!(
+            shape[0] == 1,
+            "logits must be one row, shaped [n] or [1, n], got shape {shape:?}"
+        );
+        Ok(Self::Device(rows.into(), 0))
+    }
+
+    #[inline]
+    pub fn logits(&self) -> PyResult<AnyRow<'_>> {
+        match self {
+            Self::Host(array) => array.logits().map(Into::into),
+            Self::Device(rows, index) => Ok(rows.row(*index)),
+        }
+    }
+}
+
 /// One row of logits with its mask and ids.
 pub struct Step {
-    logits: Array,
+    logits: HeldRow,
     pub mask: Option<HeldMask>,
     ids: Option<Vec<u32>>,
 }
@@ -97,7 +128,7 @@ impl Step {
         ids: Option<&Bound<PyAny>>,
     ) -> PyResult<Self> {
         Ok(Self {
-            logits: one_row("logits", logits)?,
+            logits: HeldRow::new(logits)?,
             mask: mask.map(|mask| HeldMask::new(one_row("mask", mask)?)).transpose()?,
             ids: ids.map(|ids| convert::ids("ids", ids)).transpose()?,
         })
@@ -121,6 +152,7 @@ pub struct Table {
 
 enum Source {
     Whole(Array),
+    Device(Arc<DeviceRows>),
     /// A plain list or tuple, whose rows all exist at once.
     Listed(Py<PyAny>),
     /// Makes each row on demand, perhaps in the buffer that held the last. So each is copied.
@@ -129,6 +161,11 @@ enum Source {
 
 impl Table {
     pub fn new(name: &'static str, value: &Bound<PyAny>) -> PyResult<Self> {
+        if name == "logits"
+            && let Some(rows) = device::rows_of(value)?
+        {
+            return Ok(Self { name, len: rows.count(), source: Source::Device(rows.into()) });
+        }
         let is_listed = value.is_instance_of::<PyList>() || value.is_instance_of::<PyTuple>();
         let is_array = !is_listed
             && (value.hasattr("__dlpack__")?
@@ -166,14 +203,28 @@ impl Table {
         matches!(self.source, Source::Lazy(_))
     }
 
-    /// `None` where a sequence holds `None`.
+    pub fn device(&self) -> Option<&DeviceRows> {
+        match &self.source {
+            Source::Device(rows) => Some(rows),
+            _ => None,
+        }
+    }
+
+    /// A row on the host. `None` where a sequence holds `None`.
     pub fn get(&self, py: Python, row: usize) -> PyResult<Option<Array>> {
         let fetch = |rows: &Py<PyAny>| {
-            let item = rows.bind(py).get_item(row)?;
+            let mut item = rows.bind(py).get_item(row)?;
+            // Rows that lie apart on a device could share no transfer, so each is copied whole.
+            if self.name == "logits"
+                && let Some(copy) = device::copy_of_row(&item)?
+            {
+                item = copy;
+            }
             (!item.is_none()).then(|| one_row(self.name, &item)).transpose()
         };
         match &self.source {
             Source::Whole(array) => array.row(py, row).map(Some),
+            Source::Device(_) => Ok(None),
             Source::Listed(rows) => fetch(rows),
             Source::Lazy(rows) => fetch(rows)?.map(|array| array.copied(py, self.name)).transpose(),
         }
@@ -183,15 +234,18 @@ impl Table {
     pub fn with_logits<T>(
         &self,
         py: Python,
-        work: impl FnOnce(&[Row]) -> PyResult<T>,
+        work: impl FnOnce(&[AnyRow]) -> PyResult<T>,
     ) -> PyResult<T> {
         let arrays =
             (0..self.len).map(|row| self.required(py, row)).collect::<PyResult<Vec<_>>>()?;
-        work(&arrays.iter().map(Array::logits).collect::<PyResult<Vec<_>>>()?)
+        work(&arrays.iter().map(HeldRow::logits).collect::<PyResult<Vec<_>>>()?)
     }
 
-    pub fn required(&self, py: Python, row: usize) -> PyResult<Array> {
-        self.get(py, row)?.ok_or_else(|| {
+    pub fn required(&self, py: Python, row: usize) -> PyResult<HeldRow> {
+        if let Source::Device(rows) = &self.source {
+            return Ok(HeldRow::Device(rows.clone(), row));
+        }
+        self.get(py, row)?.map(HeldRow::Host).ok_or_else(|| {
             PyTypeError::new_err(format!("{} must hold rows, got None at {row}", self.name))
         })
     }
@@ -233,6 +287,10 @@ impl Steps {
             ids: ids.map(|ids| table("ids", ids)).transpose()?,
             logsumexp,
         })
+    }
+
+    pub fn device(&self) -> Option<&DeviceRows> {
+        self.logits.device()
     }
 
     pub fn get(&self, py: Python, row: usize) -> PyResult<Step> {

@@ -3,16 +3,16 @@
 use std::sync::OnceLock;
 
 use pyo3::prelude::*;
+use tokendraw_core::device::DeviceRows;
 use tokendraw_core::speculation::Logits;
-use tokendraw_core::{Result, Row};
+use tokendraw_core::{AnyRow, Result};
 
-use crate::arrays::array::Array;
-use crate::arrays::rows::Table;
+use crate::arrays::rows::{HeldRow, Table};
 use crate::errors::{call_back, from_callback, require};
 
 pub struct HostLogits {
     table: Table,
-    rows: Vec<OnceLock<Array>>,
+    rows: Vec<OnceLock<HeldRow>>,
 }
 
 impl HostLogits {
@@ -22,7 +22,11 @@ impl HostLogits {
         let rows: Vec<_> = (0..table.len).map(|_| OnceLock::new()).collect();
         if !table.is_lazy() {
             for (index, row) in rows.iter().enumerate() {
-                let Some(array) = table.get(value.py(), index)? else { continue };
+                let array = match table.get(value.py(), index)? {
+                    Some(array) => HeldRow::Host(array),
+                    None if table.device().is_some() => table.required(value.py(), index)?,
+                    None => continue,
+                };
                 let width = array.logits()?.len();
                 require!(
                     width >= least_width,
@@ -40,7 +44,7 @@ impl Logits for HostLogits {
         self.rows.len()
     }
 
-    fn row(&self, index: usize) -> Result<Row<'_>> {
+    fn row(&self, index: usize) -> Result<AnyRow<'_>> {
         let array = match self.rows[index].get() {
             Some(array) => array,
             None => {
@@ -49,5 +53,9 @@ impl Logits for HostLogits {
             }
         };
         array.logits().map_err(from_callback)
+    }
+
+    fn device(&self) -> Option<&DeviceRows> {
+        self.table.device()
     }
 }

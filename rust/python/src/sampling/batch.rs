@@ -206,9 +206,11 @@ pub fn verify_batch<'py>(
         all_rows.push(rows);
         first += job.rows();
     }
-    let items = jobs.iter().zip(&mut all_rows).collect();
+    let (items, device) = (jobs.iter().zip(&mut all_rows).collect(), steps.device());
     let results = batch.run(|workers, samplers, on_error| {
-        workers.run(samplers, items, on_error, |sampler, (job, rows)| job.verify(sampler, rows))
+        workers.run(samplers, device, items, on_error, |sampler, (job, rows)| {
+            job.verify(sampler, rows)
+        })
     })?;
     Ok(results.into_iter().map(|result| result.map(Into::into)).collect())
 }

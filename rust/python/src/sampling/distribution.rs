@@ -60,7 +60,7 @@ impl Distribution {
     }
 
     fn __len__(&self) -> usize {
-        self.0.tokens().len()
+        self.0.count()
     }
 
     fn __repr__(&self) -> String {

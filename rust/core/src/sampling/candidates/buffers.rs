@@ -20,6 +20,10 @@ impl TokenList {
         &self.0.values
     }
 
+    pub fn tokens(&self) -> &[u32] {
+        &self.0.indices
+    }
+
     pub fn token(&self, index: u32) -> u32 {
         self.0.indices[index as usize]
     }
@@ -38,6 +42,8 @@ pub struct Store {
     pub(super) overlay: Overlay,
     /// All the survivors, once they have left the row.
     pub(super) list: TokenList,
+    /// The logits that `Survivors::rewrite` made of a row, or those that it replaced in a list.
+    pub(super) rewritten: Vec<f32>,
     /// The highest logit of each block.
     pub(super) maxima: Vec<f32>,
 }

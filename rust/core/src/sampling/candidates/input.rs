@@ -1,27 +1,43 @@
 //! What a caller gives for one step, checked and brought into a form that the kernels read.
 
+use crate::device::AnyRow;
 use crate::error::{Error, Result, ensure};
 use crate::kernels::{List, Mask, Row};
 use crate::limits::{MAX_VOCABULARY, check_ids};
 
 /// The logits for one step.
 #[derive(Clone, Copy, Debug)]
-pub struct Input<'a> {
-    pub row: Row<'a>,
+pub struct Input<'a, R = AnyRow<'a>> {
+    pub row: R,
     pub mask: Option<Mask<'a>>,
     /// The token of each logit, when the row holds only some candidates.
     pub ids: Option<&'a [u32]>,
 }
 
+pub type HostInput<'a> = Input<'a, Row<'a>>;
+
+impl<'a> From<AnyRow<'a>> for Input<'a> {
+    fn from(row: AnyRow<'a>) -> Self {
+        Self { row, mask: None, ids: None }
+    }
+}
+
 impl<'a> From<Row<'a>> for Input<'a> {
     fn from(row: Row<'a>) -> Self {
-        Self { row, mask: None, ids: None }
+        AnyRow::from(row).into()
     }
 }
 
 impl<'a> From<&'a [f32]> for Input<'a> {
     fn from(logits: &'a [f32]) -> Self {
-        Row::from(logits).into()
+        AnyRow::from(logits).into()
+    }
+}
+
+impl<'a> Input<'a> {
+    #[inline]
+    pub(crate) fn on_host(self) -> Result<HostInput<'a>> {
+        Ok(Input { row: self.row.whole()?, mask: self.mask, ids: self.ids })
     }
 }
 
@@ -32,16 +48,16 @@ pub fn not_finite(row: Row, ids: Option<&[u32]>) -> Error {
     Error::Logits(format!("logits must be finite or -inf, got {value} for token {token}"))
 }
 
-/// Checks a full row, and copies it only if the kernels cannot read it where it is.
-pub fn pack_row<'a>(
-    input: Input<'a>,
+/// Checks the shapes of a full row and its mask, packs that, and returns how many logits count.
+pub fn pack_mask(
+    width: usize,
+    mask: Option<Mask>,
     vocab_size: Option<usize>,
-    copy: &'a mut Vec<f32>,
     allowed: &mut Vec<u32>,
-) -> Result<Row<'a>> {
-    let (width, len) = (input.row.len(), vocab_size.unwrap_or(input.row.len()));
+) -> Result<usize> {
+    let len = vocab_size.unwrap_or(width);
     ensure!(Shape: len <= width, "logits must hold at least vocab_size {len} values, got {width}");
-    if let Some(mask) = input.mask {
+    if let Some(mask) = mask {
         if let Mask::Bools(bools) = mask {
             ensure!(
                 Shape: (len..=width).contains(&bools.len()),
@@ -51,6 +67,17 @@ pub fn pack_row<'a>(
         }
         mask.pack(len, allowed);
     }
+    Ok(len)
+}
+
+/// Checks a full row, and copies it only if the kernels cannot read it where it is.
+pub fn pack_row<'a>(
+    input: HostInput<'a>,
+    vocab_size: Option<usize>,
+    copy: &'a mut Vec<f32>,
+    allowed: &mut Vec<u32>,
+) -> Result<Row<'a>> {
+    let len = pack_mask(input.row.len(), input.mask, vocab_size, allowed)?;
     let row = input.row.truncated(len);
     if row.is_packed() {
         return Ok(row);
@@ -62,7 +89,7 @@ pub fn pack_row<'a>(
 
 /// Checks a row of candidates, and lists those that are allowed in the order of their ids.
 pub fn list_candidates(
-    input: Input,
+    input: HostInput,
     ids: &[u32],
     vocab_size: Option<usize>,
     id_order: &mut Vec<u64>,

@@ -1,8 +1,18 @@
 //! Some of the survivors, copied out to be looked at, kept or removed.
 
+use super::buffers::{Buffers, Selected};
 use super::survivors::{Candidate, Survivors};
-use crate::kernels::{self, Cut, Fixed, Order, Softmax};
+use crate::kernels::{self, Cut, Fixed, Order, Softmax, to_float};
 use crate::math::ordinal;
+
+/// Where a cut by mass falls.
+pub struct Edge {
+    /// What admits the tokens that stay, unless all do.
+    pub cut: Option<Cut>,
+    /// How many stay, and their mass.
+    pub count: usize,
+    pub mass: f64,
+}
 
 /// It borrows the survivors, so no other selection can overwrite it.
 pub struct Selection<'s, 'a>(&'s mut Survivors<'a>);
@@ -10,13 +20,19 @@ pub struct Selection<'s, 'a>(&'s mut Survivors<'a>);
 impl<'s, 'a> Selection<'s, 'a> {
     /// The survivors that `cut` admits.
     pub fn of(survivors: &'s mut Survivors<'a>, cut: Cut) -> Self {
-        survivors.gather(cut, usize::MAX);
+        survivors.gather(f32::MIN, cut, usize::MAX);
         Self(survivors)
     }
 
     /// The same, unless there are more than `most`.
     pub fn at_most(survivors: &'s mut Survivors<'a>, cut: Cut, most: usize) -> Option<Self> {
-        survivors.gather(cut, most).then_some(Self(survivors))
+        survivors.gather(f32::MIN, cut, most).then_some(Self(survivors))
+    }
+
+    /// The survivors that reach `low` and not `high`.
+    pub fn between(survivors: &'s mut Survivors<'a>, low: f32, high: f32) -> Self {
+        survivors.gather(low, Cut { order: Order::Unlikely, key: high, before: 0 }, usize::MAX);
+        Self(survivors)
     }
 
     /// The `k` likeliest survivors.
@@ -50,10 +66,14 @@ impl<'s, 'a> Selection<'s, 'a> {
         kernels::mass_of(self.0.view().level, &self.0.selected().logits.values, f32::MIN, softmax)
     }
 
-    /// Each candidate with its weight.
-    pub fn weighted(&mut self, softmax: Softmax) -> impl Iterator<Item = (Candidate, Fixed)> {
+    /// How many have a key below `key`, and their mass.
+    pub fn tally_below(&mut self, order: Order, key: f32, softmax: Softmax) -> (usize, f64) {
         self.weigh(softmax);
-        self.iter().zip(self.0.selected().weights.iter().map(|&weight| kernels::fixed(weight)))
+        let Selected { logits, weights, .. } = self.0.selected();
+        let below = logits.iter().zip(weights).filter(|((_, logit), _)| order.key(*logit) < key);
+        let (count, mass) = below
+            .fold((0, 0), |(count, mass), (_, &weight)| (count + 1, mass + kernels::fixed(weight)));
+        (count, to_float(mass))
     }
 
     fn weigh(&mut self, softmax: Softmax) {
@@ -77,29 +97,56 @@ impl<'s, 'a> Selection<'s, 'a> {
         logits
     }
 
-    /// Narrows it to the candidates, taken in `order`, for which `goes_on` holds. That is given how
-    /// many came before, and their mass.
-    pub fn take_while(
+    /// Finds the first candidate in `order` for which `keeps` fails. That is given how many tokens
+    /// rank before it and their mass, counting on from `ahead`. It halves the candidates, and sorts
+    /// only the last few.
+    pub fn edge(
         &mut self,
         order: Order,
         softmax: Softmax,
-        goes_on: impl Fn(usize, Fixed) -> bool,
-    ) {
+        ahead: (usize, Fixed),
+        keeps: impl Fn(usize, f64) -> bool,
+    ) -> Edge {
         self.weigh(softmax);
-        let (_, selected) = self.0.selected_mut();
+        let Selected { logits, weights, sort_keys, .. } = self.0.selected_mut().1;
         let sort_key = |((_, logit), place)| u64::from(ordinal(order.key(logit))) << 32 | place;
-        selected.sort_keys.clear();
-        selected.sort_keys.extend(selected.logits.iter().zip(0u64..).map(sort_key));
-        selected.sort_keys.sort_unstable();
-        let mut mass = 0;
-        for (count, place) in selected.sort_keys.iter().map(|&key| key as u32 as usize).enumerate()
-        {
-            if !goes_on(count, mass) {
-                let key = order.key(selected.logits.values[place]);
-                return selected.logits.retain(Cut { order, key, before: place });
+        sort_keys.clear();
+        sort_keys.extend(logits.iter().zip(0u64..).map(sort_key));
+        let weight = |key: &u64| kernels::fixed(weights[*key as u32 as usize]);
+        let (mut keys, (mut count, mut mass)) = (&mut sort_keys[..], ahead);
+        while keys.len() > 32 {
+            let half = keys.len() / 2;
+            let more = mass + keys.select_nth_unstable(half).0.iter().map(weight).sum::<Fixed>();
+            if keeps(count + half, to_float(more)) {
+                (keys, count, mass) = (&mut keys[half..], count + half, more);
+            } else {
+                keys = &mut keys[..=half];
             }
-            mass += kernels::fixed(selected.weights[place]);
         }
+        keys.sort_unstable();
+        for key in &*keys {
+            if !keeps(count, to_float(mass)) {
+                let place = *key as u32 as usize;
+                let (key, before) =
+                    (order.key(logits.values[place]), logits.indices[place] as usize);
+                return Edge { cut: Some(Cut { order, key, before }), count, mass: to_float(mass) };
+            }
+            (count, mass) = (count + 1, mass + weight(key));
+        }
+        Edge { cut: None, count, mass: to_float(mass) }
+    }
+
+    /// Narrows it to what `cut` admits.
+    pub fn narrow(&mut self, cut: Cut) {
+        let logits = &mut self.0.selected_mut().1.logits;
+        let before = logits.indices.partition_point(|&index| (index as usize) < cut.before);
+        logits.retain(Cut { before, ..cut });
+    }
+
+    /// These as survivors of their own, which leaves the others as they are. There must be one at least.
+    pub fn copy_to<'b>(&self, buffers: &'b mut Buffers) -> Survivors<'b> {
+        let logits = self.iter().map(|candidate| (candidate.token, candidate.logit));
+        Survivors::of_list(self.0.view().level, logits, self.0.scale, buffers)
     }
 
     /// Makes these the only survivors. There must be one at least.

@@ -3,14 +3,12 @@
 //! They start as the caller's row, read in place, with the maximum of each block. A threshold only
 //! raises a floor, and an edit goes into an overlay. A cut by rank moves what is left into a list.
 
-use std::f64::consts::LN_2;
-
 use super::buffers::{Buffers, Selected, Store, TokenList};
-use super::input::{Input, list_candidates, not_finite, pack_row};
+use super::input::{HostInput, list_candidates, not_finite, pack_row};
 use crate::error::{Error, Result};
-use crate::kernels::{self, BLOCK, Blocks, Cut, Fixed, List, Row, SimdLevel, Softmax, to_float};
+use crate::kernels::{self, BLOCK, Blocks, Cut, List, Row, SimdLevel, Softmax};
 use crate::limits::{MAX_VOCABULARY, check_size};
-use crate::math::{ln, round_up};
+use crate::math::round_up;
 
 /// One survivor. Indices are in the order of token ids.
 #[derive(Clone, Copy, PartialEq)]
@@ -32,11 +30,23 @@ pub struct View<'a> {
     pub list: Option<&'a TokenList>,
 }
 
+/// Where the survivors' logits are.
+#[derive(Clone, Copy)]
+enum Place<'a> {
+    /// In the caller's row, with the mask and the overlay.
+    Row(Row<'a>),
+    /// In a row of our own, made from that one.
+    Rewritten(Row<'a>),
+    List,
+}
+
 impl<'a> View<'a> {
-    fn new(level: SimdLevel, row: Option<Row<'a>>, store: &'a Store, floor: f32) -> Self {
-        let (blocks, list) = match row {
-            Some(row) => (Blocks::new(row, &store.allowed, &store.overlay), None),
-            None => (store.list.logits().into(), Some(&store.list)),
+    #[inline]
+    fn new(level: SimdLevel, place: Place<'a>, store: &'a Store, floor: f32) -> Self {
+        let (blocks, list) = match place {
+            Place::Row(row) => (Blocks::new(row, &store.allowed, &store.overlay), None),
+            Place::Rewritten(_) => (store.rewritten[..].into(), None),
+            Place::List => (store.list.logits().into(), Some(&store.list)),
         };
         Self { level, blocks, maxima: &store.maxima, floor, list }
     }
@@ -48,12 +58,13 @@ impl<'a> View<'a> {
 
 pub struct Survivors<'a> {
     level: SimdLevel,
-    /// `None` once the survivors are in the store's list.
-    row: Option<Row<'a>>,
+    place: Place<'a>,
     store: &'a mut Store,
     selected: &'a mut Selected,
     block_bounds: &'a mut Vec<f32>,
     floor: f32,
+    /// Whether every logit is sure to be finite.
+    is_dense: bool,
     /// The highest logit.
     pub best: f32,
     /// One over the temperature so far. Applying it lazily keeps the order of logits exact.
@@ -64,7 +75,7 @@ impl<'a> Survivors<'a> {
     /// Reads `input` once, and starts with the tokens that its mask allows.
     #[inline]
     pub fn read(
-        input: Input<'a>,
+        input: HostInput<'a>,
         vocab_size: Option<usize>,
         buffers: &'a mut Buffers,
     ) -> Result<Self> {
@@ -73,20 +84,22 @@ impl<'a> Survivors<'a> {
         let Buffers { packed_row, id_order, store, selected, block_bounds } = buffers;
         store.overlay.clear();
         store.allowed.clear();
-        let row = match input.ids {
+        let place = match input.ids {
             Some(ids) => list_candidates(input, ids, vocab_size, id_order, &mut store.list.0)
-                .map(|()| None)?,
-            None => Some(pack_row(input, vocab_size, packed_row, &mut store.allowed)?),
+                .map(|()| Place::List)?,
+            None => Place::Row(pack_row(input, vocab_size, packed_row, &mut store.allowed)?),
         };
+        let (floor, best, scale) = (f32::MIN, 0.0, 1.0);
         let mut survivors = Self {
             level,
-            row,
+            place,
             store,
             selected,
             block_bounds,
-            floor: f32::MIN,
-            best: 0.0,
-            scale: 1.0,
+            floor,
+            is_dense: false,
+            best,
+            scale,
         };
         if !survivors.scan() {
             return Err(not_finite(input.row, None));
@@ -99,6 +112,34 @@ impl<'a> Survivors<'a> {
         Ok(survivors)
     }
 
+    /// Starts with these tokens, which are in the order of their ids and have no NaN or +inf.
+    pub fn of_list(
+        level: SimdLevel,
+        logits: impl Iterator<Item = (u32, f32)> + Clone,
+        scale: f64,
+        Buffers { store, selected, block_bounds, .. }: &'a mut Buffers,
+    ) -> Self {
+        let list = &mut store.list.0;
+        list.clear();
+        list.indices.extend(logits.clone().map(|entry| entry.0));
+        list.values.extend(logits.map(|entry| entry.1));
+        list.pad();
+        let (place, floor, best) = (Place::List, f32::MIN, 0.0);
+        let mut survivors = Self {
+            level,
+            place,
+            store,
+            selected,
+            block_bounds,
+            floor,
+            is_dense: false,
+            best,
+            scale,
+        };
+        survivors.scan();
+        survivors
+    }
+
     pub fn ensure_any(&self, why: &str) -> Result<()> {
         if self.best == f32::NEG_INFINITY {
             Err(Error::Logits(format!("no token is left: {why}")))
@@ -108,51 +149,51 @@ impl<'a> Survivors<'a> {
     }
 
     pub fn view(&self) -> View<'_> {
-        View::new(self.level, self.row, self.store, self.floor)
+        View::new(self.level, self.place, self.store, self.floor)
     }
 
     pub fn list(&self) -> Option<&TokenList> {
-        self.row.is_none().then_some(&self.store.list)
+        matches!(self.place, Place::List).then_some(&self.store.list)
+    }
+
+    /// How many logits there are to read, of tokens that are out too.
+    pub fn width(&self) -> usize {
+        match self.place {
+            Place::Row(row) | Place::Rewritten(row) => row.len(),
+            Place::List => self.store.list.len(),
+        }
     }
 
     /// Finds the block maxima and the best logit. Returns false at NaN or +inf.
     fn scan(&mut self) -> bool {
-        let Store { allowed, overlay, list, maxima } = &mut *self.store;
-        let blocks =
-            self.row.map_or(list.logits().into(), |row| Blocks::new(row, allowed, overlay));
-        kernels::block_maxima(self.level, &blocks, maxima).map(|best| self.best = best).is_some()
+        let mut maxima = std::mem::take(&mut self.store.maxima);
+        let scanned = kernels::block_maxima(self.level, &self.view().blocks, &mut maxima);
+        self.store.maxima = maxima;
+        scanned
+            .map(|scanned| (self.best, self.is_dense) = (scanned.best, scanned.is_dense))
+            .is_some()
     }
 
     pub fn softmax(&self) -> Softmax {
         Softmax::new(self.best, self.scale)
     }
 
-    /// The sum of the weights, of which the best token's is 1.
-    pub fn mass(&self) -> Fixed {
-        let view = self.view();
-        kernels::mass(view.level, &view.blocks, view.maxima, view.floor, self.softmax())
-    }
-
-    pub fn mass_and_entropy(&self) -> (f64, f64) {
-        let view = self.view();
-        let [mass, gap] = kernels::mass_and_gap(
-            view.level,
-            &view.blocks,
-            view.maxima,
-            view.floor,
-            self.softmax(),
-        )
-        .map(to_float);
-        (mass, ln(mass) + LN_2 * gap / mass)
-    }
-
     pub fn count(&self) -> usize {
-        self.count_from(f32::MIN)
+        if self.is_dense && self.floor == f32::MIN {
+            self.width()
+        } else {
+            self.count_from(f32::MIN)
+        }
     }
 
-    fn count_from(&self, floor: f32) -> usize {
+    pub fn count_from(&self, floor: f32) -> usize {
         let view = self.view();
         kernels::count(view.level, &view.blocks, view.maxima, view.floor.max(floor))
+    }
+
+    /// How many blocks hold a logit that reaches `least`.
+    pub fn blocks_from(&self, least: f32) -> usize {
+        kernels::count_of(self.level, &self.store.maxima, least)
     }
 
     /// A survivor's logit over the temperature, less the best one's.
@@ -172,13 +213,16 @@ impl<'a> Survivors<'a> {
         if log_weight > 0.0 { threshold.max(self.best.next_up()) } else { threshold }
     }
 
+    fn index_of(&self, token: u32) -> Option<usize> {
+        match self.list() {
+            Some(list) => list.index_of(token),
+            None => Some(token as usize).filter(|&index| index < self.width()),
+        }
+    }
+
     /// The logit of `token`, which is -inf if it is out.
     pub fn logit(&self, token: u32) -> f32 {
-        let index = match self.row {
-            Some(row) => Some(token as usize).filter(|&index| index < row.len()),
-            None => self.store.list.index_of(token),
-        };
-        let logit = index.map(|index| self.view().blocks.get(index));
+        let logit = self.index_of(token).map(|index| self.view().blocks.get(index));
         logit.filter(|&logit| logit >= self.floor).unwrap_or(f32::NEG_INFINITY)
     }
 
@@ -194,13 +238,14 @@ impl<'a> Survivors<'a> {
     }
 
     pub(super) fn selected_mut(&mut self) -> (View<'_>, &mut Selected) {
-        (View::new(self.level, self.row, self.store, self.floor), self.selected)
+        (View::new(self.level, self.place, self.store, self.floor), self.selected)
     }
 
-    /// Selects what `cut` admits. It gives up and returns false if that is more than `most`.
-    pub(super) fn gather(&mut self, cut: Cut, most: usize) -> bool {
+    /// Selects what reaches `least` and `cut` admits. It gives up and returns false past `most`.
+    pub(super) fn gather(&mut self, least: f32, cut: Cut, most: usize) -> bool {
         let (view, Selected { logits, .. }) = self.selected_mut();
-        kernels::gather(view.level, &view.blocks, view.maxima, view.floor, cut, most, logits);
+        let floor = view.floor.max(least);
+        kernels::gather(view.level, &view.blocks, view.maxima, floor, cut, most, logits);
         logits.len() <= most
     }
 
@@ -214,7 +259,7 @@ impl<'a> Survivors<'a> {
         } else {
             cut = kernels::leaders(self.level, maxima, self.floor, self.best, k, k / 8);
         }
-        self.gather(Cut { before: cut.before.saturating_mul(BLOCK), ..cut }, usize::MAX);
+        self.gather(f32::MIN, Cut { before: cut.before.saturating_mul(BLOCK), ..cut }, usize::MAX);
         let found = &mut self.selected.logits;
         if found.len() > k {
             found.retain(kernels::leaders(self.level, &found.values, -cut.key, self.best, k, 0));
@@ -226,19 +271,19 @@ impl<'a> Survivors<'a> {
         let (view, selected) = self.selected_mut();
         selected.logits.indices.iter_mut().for_each(|index| *index = view.token(*index));
         std::mem::swap(&mut self.store.list.0, &mut self.selected.logits);
-        (self.row, self.floor) = (None, f32::MIN);
+        (self.place, self.floor) = (Place::List, f32::MIN);
         self.scan();
     }
 
     /// Moves the survivors into a list of their own.
     pub fn compact(&mut self) -> &TokenList {
-        self.gather(Cut::at_least(f32::MIN), usize::MAX);
+        self.gather(f32::MIN, Cut::at_least(f32::MIN), usize::MAX);
         self.keep_selected();
         &self.store.list
     }
 
     pub fn keep_top(&mut self, k: usize) {
-        if k < self.row.map_or(self.store.list.len(), |row| row.len()) {
+        if k < self.width() {
             self.gather_top(k);
             self.keep_selected();
         }
@@ -265,13 +310,13 @@ impl<'a> Survivors<'a> {
             return;
         }
         // A floor would take an edited survivor for a token that was cut.
-        if self.floor > f32::MIN {
+        if self.floor > f32::MIN || matches!(self.place, Place::Rewritten(_)) {
             self.compact();
         }
-        let Store { allowed, overlay, list, maxima } = &mut *self.store;
-        if let Some(row) = self.row {
+        let Store { allowed, overlay, list, maxima, .. } = &mut *self.store;
+        if let Place::Row(row) = self.place {
             kernels::edit(self.level, row, allowed, overlay, maxima, edits, change);
-            self.best = kernels::largest(self.level, maxima);
+            (self.best, self.is_dense) = (kernels::largest(self.level, maxima), false);
             return;
         }
         for (token, argument) in edits {
@@ -282,6 +327,39 @@ impl<'a> Survivors<'a> {
             }
         }
         self.scan();
+    }
+
+    /// Gives each survivor the logit `new(its weight)`, at a temperature of 1.
+    #[inline]
+    pub fn rewrite(&mut self, new: impl Fn(f32) -> f32) {
+        if let Place::Rewritten(_) = self.place {
+            self.compact();
+        }
+        let mut out = std::mem::take(&mut self.store.rewritten);
+        kernels::rewrite(
+            self.level,
+            &self.view().blocks,
+            self.floor,
+            self.softmax(),
+            &mut out,
+            new,
+        );
+        match self.place {
+            Place::Row(row) => self.place = Place::Rewritten(row),
+            _ => std::mem::swap(&mut out, &mut self.store.list.0.values),
+        }
+        (self.store.rewritten, self.floor, self.scale) = (out, f32::MIN, 1.0);
+        self.scan();
+    }
+
+    /// The logit that a survivor had before `rewrite`, which must be the last change.
+    pub fn logit_before_rewrite(&self, token: u32) -> f32 {
+        self.index_of(token).map_or(f32::NEG_INFINITY, |index| match self.place {
+            Place::Rewritten(row) => {
+                Blocks::new(row, &self.store.allowed, &self.store.overlay).get(index)
+            }
+            _ => self.store.rewritten[index],
+        })
     }
 
     /// Gives each survivor the logit `new(candidate)`. They must be in a list.

@@ -2,11 +2,19 @@
 
 use std::f64::consts::LN_2;
 
-use crate::kernels::{self, to_float};
+use crate::kernels::{self, Softmax};
 use crate::math::{exp, ln, pow};
 use crate::sampling::candidates::selection::Selection;
 use crate::sampling::candidates::survivors::Survivors;
 use crate::sampling::settings::Settings;
+
+/// What `reshape` found that `after` needs.
+#[derive(Clone, Copy)]
+pub struct Reshaped {
+    /// The softmax before it, and its mass if `after` can use that.
+    softmax: Softmax,
+    mass: Option<f64>,
+}
 
 /// One such draw, with the state that it has reached.
 #[derive(Clone, Copy, Debug)]
@@ -78,60 +86,54 @@ impl AdaptiveDraw {
         saved.iter().all(|value| value.is_finite()).then_some(draw)
     }
 
-    /// Cuts or reshapes the survivors. The adaptive target leaves their earlier `probabilities`.
-    /// Returns the log of the mass that is left, if it is known.
-    pub fn reshape(
-        self,
-        vocab_size: usize,
-        survivors: &mut Survivors,
-        probabilities: &mut Vec<f32>,
-    ) -> Option<f64> {
+    /// Cuts or reshapes the survivors.
+    pub fn reshape(self, vocab_size: usize, survivors: &mut Survivors) -> Reshaped {
+        let (softmax, mut mass) = (survivors.softmax(), None);
         match self {
             Self::Mirostat { version: 1, mu, .. } => {
                 let k = zipf_top_k(survivors, mu, vocab_size as f64);
                 survivors.keep_top(k);
-                None
             }
             Self::Mirostat { mu, .. } => {
-                let log_mass = ln(to_float(survivors.mass()));
-                let least = log_mass - mu * LN_2;
-                survivors.keep_from(survivors.threshold(least), 1);
+                let least = |mass: f64| ln(mass) - mu * LN_2;
                 // On easy text the limit drifts up, until all that it cuts had summed as 0.
-                (least < kernels::LOG_UNSEEN).then_some(log_mass)
+                let threshold = if least(1.0) < kernels::LOG_UNSEEN {
+                    let total = survivors.mass();
+                    mass = (least(total) < kernels::LOG_UNSEEN).then_some(total);
+                    survivors.threshold(least(total))
+                } else {
+                    survivors.threshold_by_mass(least)
+                };
+                survivors.keep_from(threshold, 1);
             }
             Self::Target { target, sum, weight, .. } => {
                 let aim = (2.0 * target - sum / weight).clamp(0.0, 1.0) as f32;
-                let (softmax, mass) = (survivors.softmax(), to_float(survivors.mass()) as f32);
-                let level = survivors.view().level;
-                kernels::weights(level, survivors.compact().logits(), softmax, probabilities);
-                probabilities.iter_mut().for_each(|weight| *weight /= mass);
-                survivors.scale = 1.0;
-                survivors.replace(|candidate| {
-                    let distance = ((probabilities[candidate.index as usize] - aim) / 0.3).abs();
-                    5.0 - 10.0 * distance * distance / (1.0 + distance)
-                });
-                None
+                let total = *mass.insert(survivors.mass()) as f32;
+                survivors.rewrite(
+                    #[inline(always)]
+                    move |weight| {
+                        let distance = ((weight / total - aim) / 0.3).abs();
+                        5.0 - 10.0 * distance * distance / (1.0 + distance)
+                    },
+                );
             }
         }
+        Reshaped { softmax, mass }
     }
 
-    /// The state after `token`, from all that `reshape` left and returned.
-    pub fn after(
-        mut self,
-        token: u32,
-        survivors: &Survivors,
-        probabilities: &[f32],
-        log_mass: Option<f64>,
-    ) -> Self {
+    /// The state after `token`, from the survivors as `reshape` left them.
+    pub fn after(mut self, token: u32, survivors: &Survivors, reshaped: Reshaped) -> Self {
+        let mass = reshaped.mass.unwrap_or_else(|| survivors.mass());
         match &mut self {
             Self::Mirostat { tau, eta, mu, .. } => {
-                let log_mass = log_mass.unwrap_or_else(|| ln(to_float(survivors.mass())));
-                let surprise = (log_mass - survivors.log_weight(survivors.logit(token))) / LN_2;
+                let surprise = (ln(mass) - survivors.log_weight(survivors.logit(token))) / LN_2;
                 *mu = finite(*mu - *eta * finite(surprise - *tau));
             }
             Self::Target { decay, sum, weight, .. } => {
-                let index = survivors.list().and_then(|list| list.index_of(token));
-                *sum = index.map_or(0.0, |index| f64::from(probabilities[index])) + *decay * *sum;
+                let (level, logit) =
+                    (survivors.view().level, survivors.logit_before_rewrite(token));
+                let earlier = kernels::weight(level, logit, reshaped.softmax) / mass as f32;
+                *sum = f64::from(earlier) + *decay * *sum;
                 *weight = 1.0 + *decay * *weight;
             }
         }

@@ -1,13 +1,17 @@
 //! Drawing without finding the last cut by mass: only the winner is tested against it.
 
 use super::race;
-use crate::kernels::{self, BLOCK, Cut, Fixed};
-use crate::sampling::candidates::nucleus::{MassCut, Nucleus};
+use crate::kernels::{self, Cut, Order, estimate, to_float};
+use crate::math::Bounds;
+use crate::sampling::candidates::nucleus::{MassCut, Nucleus, SHALLOW};
 use crate::sampling::candidates::selection::Selection;
 use crate::sampling::candidates::survivors::{Candidate, Survivors};
 use crate::sampling::noise::Noise;
 use crate::sampling::stages::Active;
 use crate::sampling::stages::rule::Effect;
+
+/// After so many winners that were cut, finding the cut is the quicker way.
+const TRIES: usize = 8;
 
 /// A cut that gives the same survivors after the stages that follow it as before them.
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +30,9 @@ impl DeferredCut {
             })?;
         let commutes = |later: &Active| match later.effect() {
             Effect::Scales(_) => true,
-            Effect::KeepsNearBest { min_keep, .. } => cut.is_by_likelihood() && min_keep <= 1,
+            Effect::KeepsNearBest { min_keep, .. } => {
+                cut.is_by_likelihood() && min_keep <= cut.min_keep.max(1)
+            }
             _ => false,
         };
         stages[place + 1..].iter().all(commutes).then_some(Self { place, cut })
@@ -38,39 +44,180 @@ impl DeferredCut {
 /// If the winner among all is inside the cut, it is the winner inside too. If not, the cut lies
 /// among the tokens that rank before it, so the draw is repeated there with the same noise.
 pub fn draw(mut nucleus: Nucleus, survivors: &mut Survivors, noise: Noise) -> Candidate {
-    for _ in 0..8 {
-        let (winner, order) = (race::run(survivors, noise), nucleus.order);
-        let before = Selection::of(
-            survivors,
-            Cut { order, key: order.key(winner.logit), before: winner.index as usize },
-        );
-        let (cut, count, mass) = (nucleus.cut, before.len(), before.mass(nucleus.softmax));
-        let keeps = |total| cut.keeps(count, mass, total);
-        if count < cut.min_keep.max(1)
-            || least_rest(&nucleus, before.survivors(), winner)
-                .is_some_and(|rest| keeps(mass + rest))
-            || keeps(nucleus.total(before.survivors()))
-        {
-            return winner;
-        }
-        before.keep();
+    if !nucleus.cut.is_by_likelihood() {
+        nucleus.estimate(survivors);
     }
-    nucleus.apply(survivors);
-    race::run(survivors, noise)
+    attempt(&mut nucleus, survivors, noise)
+        .or_else(|| {
+            nucleus.make_exact(survivors);
+            attempt(&mut nucleus, survivors, noise)
+        })
+        .unwrap_or_else(|| {
+            nucleus.apply(survivors);
+            race::run(survivors, noise)
+        })
+}
+
+/// `None` if the bounds leave a winner in doubt. It drops only tokens that are sure to be cut.
+fn attempt(nucleus: &mut Nucleus, survivors: &mut Survivors, noise: Noise) -> Option<Candidate> {
+    for _ in 0..TRIES {
+        let winner = race::run(survivors, noise);
+        // Where most blocks reach the winner, too many tokens rank before it to copy them out.
+        let is_deep =
+            !nucleus.total.is_exact() && survivors.blocks_from(winner.logit) > SHALLOW / 4;
+        if is_deep && nucleus.cut.is_by_likelihood() {
+            if deep_verdict(nucleus, survivors, winner)? {
+                return Some(winner);
+            }
+        } else if !(is_deep && is_surely_atypical(nucleus, survivors, winner)) {
+            return among_those_before(nucleus, survivors, winner, noise);
+        }
+        survivors.keep_from(winner.logit.next_up(), 1);
+    }
+    None
+}
+
+fn before(nucleus: &Nucleus, winner: Candidate) -> Cut {
+    let order = nucleus.order;
+    Cut { order, key: order.key(winner.logit), before: winner.index as usize }
+}
+
+fn among_those_before(
+    nucleus: &mut Nucleus,
+    survivors: &mut Survivors,
+    winner: Candidate,
+    noise: Noise,
+) -> Option<Candidate> {
+    let ahead = Selection::of(survivors, before(nucleus, winner));
+    let (count, mass) = (ahead.len(), to_float(ahead.mass(nucleus.softmax)));
+    if nucleus.total == Bounds::ANY {
+        let least_total = || mass + least_rest(nucleus, ahead.survivors(), winner);
+        if count == 0 || nucleus.cut.keeps(count, mass, least_total()) {
+            return Some(winner);
+        }
+        nucleus.estimate(ahead.survivors());
+    }
+    judge(nucleus, ahead, (winner, mass), noise, |_| Some(Bounds::exactly(0.0)))
+}
+
+/// The winner inside the cut among `entrants`, which hold all the survivors that rank before any
+/// of them. `unseen(winner)` is the mass before a winner of tokens that are not among the survivors.
+pub fn draw_among(
+    nucleus: &Nucleus,
+    mut entrants: Selection,
+    noise: Noise,
+    unseen: impl Fn(Candidate) -> Option<Bounds>,
+) -> Option<Candidate> {
+    let winner = next_winner(nucleus, &mut entrants, noise);
+    judge(nucleus, entrants, winner, noise, unseen)
+}
+
+/// Narrows `entrants` to those that rank before their winner, and returns it with their mass.
+fn next_winner(nucleus: &Nucleus, entrants: &mut Selection, noise: Noise) -> (Candidate, f64) {
+    let winner = race::among(entrants, noise);
+    entrants.narrow(before(nucleus, winner));
+    (winner, to_float(entrants.mass(nucleus.softmax)))
+}
+
+/// `ahead` are those that rank before `winner`, with that `mass`. The first of all is always kept.
+fn judge(
+    nucleus: &Nucleus,
+    mut ahead: Selection,
+    (mut winner, mut mass): (Candidate, f64),
+    noise: Noise,
+    unseen: impl Fn(Candidate) -> Option<Bounds>,
+) -> Option<Candidate> {
+    for _ in 0..4 * TRIES {
+        let mass_before = unseen(winner)?.plus(Bounds::exactly(mass));
+        let is_kept = nucleus.verdict(ahead.len(), mass_before)?;
+        if let Some(near) = blurred_keys(nucleus, winner)
+            && is_any_near(nucleus, ahead.survivors(), near, winner)
+        {
+            // The tokens that rank before it in any case may still be enough to cut all the others.
+            let (count, mass) = ahead.tally_below(nucleus.order, near[0], nucleus.softmax);
+            (nucleus.verdict(count, Bounds::exactly(mass)) == Some(false)).then_some(())?;
+        } else if is_kept {
+            return Some(winner);
+        }
+        (winner, mass) = next_winner(nucleus, &mut ahead, noise);
+    }
+    None
+}
+
+/// The keys of tokens that might rank on the other side of `winner`, were the entropy known exactly.
+fn blurred_keys(nucleus: &Nucleus, winner: Candidate) -> Option<[f32; 2]> {
+    let Order::Typical { gap, .. } = nucleus.order else { return None };
+    // Four keys are compared, and each is rounded once after the gap is added.
+    let key = nucleus.order.key(winner.logit);
+    let blur = nucleus.blur + (key + gap) * 1e-6;
+    (!nucleus.total.is_exact()).then_some([key - blur, key + blur])
+}
+
+fn is_any_near(
+    nucleus: &Nucleus,
+    survivors: &Survivors,
+    keys: [f32; 2],
+    winner: Candidate,
+) -> bool {
+    let (view, near) = (survivors.view(), (nucleus.order, keys));
+    kernels::any_between(view.level, &view.blocks, view.maxima, view.floor, near, winner.logit)
 }
 
 /// A lower bound on the mass from the winner on, which saves most passes over a whole row: the winner,
 /// and the best token of each block that lies wholly below it.
-fn least_rest(nucleus: &Nucleus, survivors: &Survivors, winner: Candidate) -> Option<Fixed> {
-    let view = survivors.view();
-    if nucleus.known_total.is_some() || view.list.is_some() {
-        return None;
+fn least_rest(nucleus: &Nucleus, survivors: &Survivors, winner: Candidate) -> f64 {
+    let (view, softmax) = (survivors.view(), nucleus.softmax);
+    let mass_from = |floor| kernels::mass_of(view.level, view.maxima, floor, softmax);
+    let own = kernels::fixed(kernels::weight(view.level, winner.logit, softmax));
+    to_float(own + mass_from(nucleus.floor) - mass_from(winner.logit))
+}
+
+/// Whether a winner far down the tail stays, by bounds on the mass before it. It is false only if
+/// all its ties go too.
+fn deep_verdict(nucleus: &mut Nucleus, survivors: &Survivors, winner: Candidate) -> Option<bool> {
+    let (view, Nucleus { floor, softmax, cut, .. }) = (survivors.view(), *nucleus);
+    let above = winner.logit.next_up();
+    let mass = if nucleus.total == Bounds::ANY {
+        let [total, head] =
+            estimate::mass_and_head(view.level, &view.blocks, view.maxima, floor, softmax, above)?;
+        nucleus.total = total.bounds();
+        head.bounds()
+    } else {
+        estimate::mass(view.level, &view.blocks, view.maxima, above, softmax)?.bounds()
+    };
+    // The count matters only beside min_keep.
+    let count = if cut.min_keep > 1 {
+        survivors.count_from(above)
+    } else {
+        usize::from(above <= survivors.best)
+    };
+    if nucleus.verdict(count, mass) == Some(false) {
+        return Some(false);
     }
-    let mass_from = |logits, floor| kernels::mass_of(view.level, logits, floor, nucleus.softmax);
-    let mut alone = [f32::NEG_INFINITY; BLOCK];
-    alone[0] = winner.logit;
-    Some(
-        mass_from(&alone, f32::MIN) + mass_from(view.maxima, nucleus.floor)
-            - mass_from(view.maxima, winner.logit),
-    )
+    let weight = to_float(kernels::fixed(kernels::weight(view.level, winner.logit, softmax)));
+    let keeps_after =
+        |ties: usize| cut.keeps(usize::MAX, mass.high + ties as f64 * weight, nucleus.total.low);
+    let ties = || {
+        kernels::count_ties(
+            view.level,
+            &view.blocks,
+            view.maxima,
+            winner.logit,
+            winner.index as usize,
+        )
+    };
+    (keeps_after(winner.index as usize) || keeps_after(ties())).then_some(true)
+}
+
+/// Whether a winner far down the tail is cut by typicality, and so all that is no likelier.
+fn is_surely_atypical(nucleus: &Nucleus, survivors: &Survivors, winner: Candidate) -> bool {
+    let (view, order) = (survivors.view(), nucleus.order);
+    let Some([low, high]) = blurred_keys(nucleus, winner) else { return false };
+    // No token between these two has a key above both of theirs.
+    let least = winner.logit + 4.0 * (high - low);
+    let all_rank_before = order.key(least) < low && order.key(survivors.best) < low;
+    let mass = || estimate::mass(view.level, &view.blocks, view.maxima, least, nucleus.softmax);
+    let count = || if nucleus.cut.min_keep > 1 { survivors.count_from(least) } else { 1 };
+    all_rank_before
+        && mass().is_some_and(|mass| nucleus.verdict(count(), mass.bounds()) == Some(false))
 }

@@ -2,7 +2,8 @@
 
 pub mod adaptive;
 pub mod deferred;
-pub mod early;
-mod lowering;
+pub mod head;
+pub mod lowering;
+pub mod outline;
 pub mod race;
-pub mod shortlist;
+pub mod summary;

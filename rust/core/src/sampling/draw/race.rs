@@ -1,7 +1,7 @@
 //! The Gumbel-max draw: the survivor with the largest logit - ln E wins.
 
 use crate::kernels;
-use crate::math::{ln, round_up};
+use crate::math::{exp, ln, round_up};
 use crate::sampling::candidates::selection::Selection;
 use crate::sampling::candidates::survivors::{Candidate, Survivors, View};
 use crate::sampling::noise::Noise;
@@ -90,16 +90,17 @@ impl<F: Fn(u32, f32) -> f32> Race<F> {
     }
 }
 
-/// The winner among `entrants`, which hold the `best` logit.
+/// The winner among those of `entrants` that reach `floor`, of which there is one at least.
 fn over_list(
     entrants: impl ExactSizeIterator<Item = Candidate> + Clone,
-    best: f32,
     floor: f32,
     noise: Noise,
     scale: f64,
 ) -> Candidate {
-    let favourite =
-        entrants.clone().find(|entrant| entrant.logit == best).expect("one is the best");
+    let favourite = entrants
+        .clone()
+        .reduce(|best, other| if other.logit > best.logit { other } else { best })
+        .expect("one is the best");
     if entrants.len() == 1 {
         return favourite;
     }
@@ -110,11 +111,16 @@ fn over_list(
 
 /// The winner among all the survivors.
 pub fn run(survivors: &mut Survivors, noise: Noise) -> Candidate {
-    let (best, scale, view) = (survivors.best, survivors.scale, survivors.view());
+    run_at(survivors.scale, survivors, noise)
+}
+
+/// The same at another temperature.
+pub fn run_at(scale: f64, survivors: &mut Survivors, noise: Noise) -> Candidate {
+    let (best, view) = (survivors.best, survivors.view());
     match view.list {
         Some(list) => {
             let entrant = |(index, (token, logit))| Candidate { token, index: index as u32, logit };
-            over_list(list.iter().enumerate().map(entrant), best, view.floor, noise, scale)
+            over_list(list.iter().enumerate().map(entrant), view.floor, noise, scale)
         }
         None => {
             Race::new(noise, scale, favourite(view, best), |_, logit| logit).over_row(survivors)
@@ -122,9 +128,42 @@ pub fn run(survivors: &mut Survivors, noise: Noise) -> Candidate {
     }
 }
 
-/// The winner within a selection, which must hold the best token.
-pub fn among(selection: &Selection, noise: Noise, scale: f64) -> Candidate {
-    over_list(selection.iter(), selection.survivors().best, f32::MIN, noise, scale)
+/// The winner within a selection, which must hold a token.
+pub fn among(selection: &Selection, noise: Noise) -> Candidate {
+    among_at(selection.survivors().scale, selection, noise)
+}
+
+/// The same at another temperature.
+pub fn among_at(scale: f64, selection: &Selection, noise: Noise) -> Candidate {
+    over_list(selection.iter(), f32::MIN, noise, scale)
+}
+
+/// For a token that has not been seen, what it takes to beat a leader.
+#[derive(Clone, Copy)]
+pub struct Bar {
+    noise: Noise,
+    scale: f64,
+    logit: f64,
+    ln_e: f64,
+}
+
+impl Bar {
+    pub fn new(leader: Candidate, noise: Noise, scale: f64) -> Self {
+        let ln_e = ln(noise.exponential(leader.token));
+        Self { noise, scale, logit: leader.logit.into(), ln_e }
+    }
+
+    /// With a logit below about this, `token` loses.
+    pub fn least_logit(self, token: u32) -> f32 {
+        let gumbel = f64::from(self.noise.token_bound(token)) + MARGIN;
+        (self.logit - (gumbel + self.ln_e) / self.scale) as f32
+    }
+
+    /// The ids below `len`, ascending, whose noise may beat the leader with a logit up to `ceiling`.
+    pub fn challengers(self, ceiling: f32, len: usize) -> impl Iterator<Item = u32> {
+        let most = exp(self.ln_e + (f64::from(ceiling) - self.logit) * self.scale + MARGIN);
+        self.noise.luckier_than(most, len)
+    }
 }
 
 /// Draws from a row as if each logit were `lower(token, logit)`, which is finite and no higher.

@@ -1,5 +1,7 @@
 //! Incremental suffix matching, for DRY and for no-repeat n-grams.
 
+use std::ops::Range;
+
 const NONE: u32 = u32::MAX;
 
 /// An earlier place whose `length` tokens before it equal the end of the history.
@@ -9,10 +11,25 @@ pub struct Match {
     pub length: u32,
 }
 
+/// With more matches than this, it pays to look for a loop among them.
+const MANY: usize = 32;
+
+/// A stretch of the history in which each token equals the one a period before it.
+#[derive(Clone, Copy)]
+struct Loop {
+    start: usize,
+    end: usize,
+    period: usize,
+}
+
 /// The live matches of a history's end within a window, kept up to date token by token.
 ///
 /// Places are chained by a hash of the tokens just before them, so a step visits only those that
 /// share the history's last two tokens.
+///
+/// Where the history ends in a loop, only the matches in its first and last turns are kept. One in
+/// between cannot reach past the loop's start, or the loop would start earlier. So the match a period
+/// later is as long, and the same token follows both.
 #[derive(Clone)]
 pub struct Matches {
     /// How many tokens the chains are keyed by. Shorter matches are not tracked.
@@ -26,22 +43,26 @@ pub struct Matches {
     /// Latest place first.
     live: Vec<Match>,
     spare: Vec<Match>,
+    /// The latest long loop. It is kept when it ends, since a rewind may lead back into it.
+    last_loop: Option<Loop>,
 }
 
 impl Matches {
     pub fn new(least_length: usize, window: usize, first: usize) -> Self {
         let (earlier, live, spare) = Default::default();
         Self {
-            gram: least_length.min(2),
+            gram: least_length.clamp(1, 2),
             window,
             first,
             heads: vec![NONE; 64],
             earlier,
             live,
             spare,
+            last_loop: None,
         }
     }
 
+    /// For each token that would extend a match, they hold the longest.
     pub fn live(&self) -> &[Match] {
         &self.live
     }
@@ -69,24 +90,73 @@ impl Matches {
         }
     }
 
+    /// The loop in which a history of `len` tokens ends, as far as it is in the window, and the places
+    /// in it whose matches are not kept.
+    fn open_loop(&self, len: usize) -> Option<(Loop, Range<usize>)> {
+        let found = self.last_loop.filter(|found| found.end == len)?;
+        let start = found.start.max(self.start(len));
+        Some((Loop { start, ..found }, start + found.period + self.gram..len - found.period))
+    }
+
     /// The places in the window that follow the history's last `gram` tokens, latest first.
     fn places<'a>(&'a self, tokens: &'a [u32]) -> impl Iterator<Item = usize> + 'a {
         let end = tokens.len();
         let lowest = self.start(end) + self.gram;
-        let known = |place: u32| (place != NONE).then_some(place as usize);
-        std::iter::successors(known(self.heads[self.bucket(tokens, end)]), move |&place| {
-            known(self.earlier[place])
-        })
-        .take_while(move |&place| place >= lowest)
-        .filter(move |&place| {
-            (1..=self.gram).all(|back| tokens[place - back] == tokens[end - back])
+        let (period, skipped) =
+            self.open_loop(end).map_or((1, 0..0), |(found, skipped)| (found.period, skipped));
+        let mut next = self.heads[self.bucket(tokens, end)];
+        std::iter::from_fn(move || {
+            while next != NONE && next as usize >= lowest {
+                let mut place = next as usize;
+                let is_match =
+                    (1..=self.gram).all(|back| tokens[place - back] == tokens[end - back]);
+                let is_skipped = skipped.contains(&place);
+                if is_match && is_skipped {
+                    place = skipped.start + (place - skipped.start) % period;
+                }
+                next = self.earlier[place];
+                if is_match && !is_skipped {
+                    return Some(place);
+                }
+            }
+            None
         })
     }
 
     /// Follows the history, which has grown by `added` tokens.
     pub fn extend(&mut self, tokens: &[u32], added: usize) {
         self.index(tokens);
-        if added == 1 { self.step(tokens) } else { self.rebuild(tokens) }
+        let (end, mut is_broken) = (tokens.len(), false);
+        if let Some(found) = self.last_loop.as_mut().filter(|found| found.end == end - added) {
+            while found.end < end && tokens[found.end] == tokens[found.end - found.period] {
+                found.end += 1;
+            }
+            is_broken = found.end < end;
+        }
+        if added == 1 && !is_broken {
+            self.step(tokens)
+        } else {
+            self.rebuild(tokens)
+        }
+        self.find_loop(tokens);
+    }
+
+    /// Takes up a loop of four turns or more, if it is much longer than the one in use.
+    fn find_loop(&mut self, tokens: &[u32]) {
+        let end = tokens.len();
+        if self.live.len() <= MANY {
+            return;
+        }
+        let loops = self.live.iter().map(|found| {
+            let place = found.place as usize;
+            Loop { start: place - found.length as usize, end, period: end - place }
+        });
+        let known = self.open_loop(end).map_or(0, |(found, _)| end - found.start);
+        let longest = loops.filter(|found| end - found.start >= (4 * found.period).max(2 * known));
+        if let Some(found) = longest.min_by_key(|found| (found.start, found.period)) {
+            self.last_loop = Some(found);
+            self.rebuild(tokens);
+        }
     }
 
     /// Follows the history, which is about to be cut to `len` tokens.
@@ -96,7 +166,10 @@ impl Matches {
             self.heads[bucket] = self.earlier[place];
         }
         self.earlier.truncate(len);
+        let shortened = self.last_loop.map(|found| Loop { end: found.end.min(len), ..found });
+        self.last_loop = shortened.filter(|found| found.end >= found.start + 2 * found.period);
         self.rebuild(&tokens[..len]);
+        self.find_loop(&tokens[..len]);
     }
 
     /// A match is one longer than the match that ended a place before it, or else it is new.
@@ -127,16 +200,38 @@ impl Matches {
         let mut live = std::mem::take(&mut self.live);
         live.clear();
         let (start, end) = (self.start(tokens.len()), tokens.len());
+        // A rewind moves the window back, which may show more of a loop.
+        if let Some(Loop { start: first, period, .. }) = &mut self.last_loop {
+            while *first > start && tokens[*first - 1] == tokens[*first - 1 + *period] {
+                *first -= 1;
+            }
+        }
+        let open_loop = self.open_loop(end);
         // The match that reaches furthest back covers `reach..anchor`.
         let (mut anchor, mut reach, mut mirror) = (end, end, 0);
         for place in self.places(tokens) {
             let mut length = self.gram;
             if place > reach + self.gram {
                 let twin = end - (anchor - place);
-                while live[mirror].place as usize > twin {
-                    mirror += 1;
-                }
-                length = (live[mirror].length as usize).min(place - reach);
+                let known = match &open_loop {
+                    Some((found, skipped)) if skipped.contains(&twin) => {
+                        let last_turn = skipped.end
+                            + (twin + found.period - skipped.end % found.period) % found.period;
+                        let later = live.partition_point(|other| other.place as usize > last_turn);
+                        (live[later].length as usize).min(twin - found.start)
+                    }
+                    _ => {
+                        while live[mirror].place as usize > twin {
+                            mirror += 1;
+                        }
+                        live[mirror].length as usize
+                    }
+                };
+                length = known.min(place - reach);
+            }
+            if let Some((found, _)) = open_loop.as_ref().filter(|open| open.0.period == end - place)
+            {
+                length = length.max(place.saturating_sub(found.start));
             }
             while place - length > start && tokens[place - length - 1] == tokens[end - length - 1] {
                 length += 1;
@@ -155,6 +250,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::sampling::noise::uniform;
 
     fn by_definition(matches: &Matches, tokens: &[u32]) -> Vec<Match> {
         let start = matches.start(tokens.len());
@@ -183,6 +279,48 @@ mod tests {
         let mut rest = all.iter();
         assert!(matches.live().iter().all(|kept| rest.any(|other| other == kept)));
         assert_eq!(longest(matches.live()), longest(&all));
+    }
+
+    /// Loops within loops, which break off, resume and are rewound into.
+    #[test]
+    fn a_loop_keeps_few_matches_and_loses_none_that_count() {
+        let mut skipped = 0;
+        for seed in 0..150 {
+            let mut rolls = 0..;
+            let mut roll =
+                |bound: usize| (uniform(seed, rolls.next().unwrap(), 0) * bound as f64) as usize;
+            let mut matches = Matches::new(1 + roll(2), [usize::MAX, 90, 300][roll(3)], roll(9));
+            let mut tokens: Vec<u32> = (0..6).map(|_| roll(3) as u32).collect();
+            matches.extend(&tokens, 6);
+            for _ in 0..8 {
+                let longest = [2, 6, tokens.len()][roll(3)];
+                let period = 1 + roll(longest).min(tokens.len() - 1);
+                for _ in 0..roll(120) {
+                    let added = if roll(20) == 0 { 1 + roll(60) } else { 1 };
+                    for _ in 0..added {
+                        let looped = tokens[tokens.len().saturating_sub(period)];
+                        tokens.push(if roll(150) == 0 { roll(4) as u32 } else { looped });
+                    }
+                    matches.extend(&tokens, added);
+                    check(&matches, &tokens);
+                    if roll(15) == 0 {
+                        let most = [4, 50][roll(2)];
+                        let len = tokens.len().saturating_sub(roll(most)).max(6);
+                        matches.truncate(&tokens, len);
+                        tokens.truncate(len);
+                        check(&matches, &tokens);
+                    }
+                    skipped += usize::from(matches.open_loop(tokens.len()).is_some());
+                }
+                tokens.push(roll(4) as u32);
+                matches.extend(&tokens, 1);
+            }
+        }
+        assert!(skipped > 5000, "{skipped}");
+
+        let (mut matches, tokens) = (Matches::new(2, usize::MAX, 0), [1, 2, 3].repeat(10_000));
+        matches.extend(&tokens, tokens.len());
+        assert!(matches.live().len() <= 3);
     }
 
     proptest! {

@@ -23,6 +23,9 @@ pub struct History {
     counts: Option<Counts>,
     dry: Option<Matches>,
     ngrams: Option<Matches>,
+    /// Where a match of no length counts, every token in the window has one. These stand for those.
+    dry_window: Option<Counts>,
+    unigrams: Option<Counts>,
     pub breakers: Arc<Breakers>,
 }
 
@@ -39,10 +42,11 @@ impl History {
             dry: settings.has_dry().then(|| {
                 Matches::new(settings.dry_allowed_length, window(settings.dry_window), dry_first)
             }),
-            ngrams: settings
-                .no_repeat_ngram
-                .checked_sub(1)
-                .map(|context| Matches::new(context, usize::MAX, 0)),
+            ngrams: (settings.no_repeat_ngram > 1)
+                .then(|| Matches::new(settings.no_repeat_ngram - 1, usize::MAX, 0)),
+            dry_window: (settings.has_dry() && settings.dry_allowed_length == 0)
+                .then(|| Counts::new(window(settings.dry_window), dry_first)),
+            unigrams: (settings.no_repeat_ngram == 1).then(|| Counts::new(usize::MAX, 0)),
             breakers,
         };
         history.check("prompt", prompt, settings)?;
@@ -84,7 +88,9 @@ impl History {
     pub fn extend(&mut self, added: &[u32]) {
         let old_len = self.tokens.len();
         self.tokens.extend(added);
-        if let Some(counts) = &mut self.counts {
+        for counts in
+            [&mut self.counts, &mut self.dry_window, &mut self.unigrams].into_iter().flatten()
+        {
             (old_len..self.tokens.len()).for_each(|last| counts.push(&self.tokens[..=last]));
         }
         for matches in [&mut self.dry, &mut self.ngrams].into_iter().flatten() {
@@ -93,7 +99,9 @@ impl History {
     }
 
     pub fn truncate(&mut self, len: usize) {
-        if let Some(counts) = &mut self.counts {
+        for counts in
+            [&mut self.counts, &mut self.dry_window, &mut self.unigrams].into_iter().flatten()
+        {
             (len..self.tokens.len()).rev().for_each(|last| counts.pop(&self.tokens[..=last]));
         }
         for matches in [&mut self.dry, &mut self.ngrams].into_iter().flatten() {
@@ -114,6 +122,7 @@ impl History {
             settings.eos_tokens.iter().filter(|_| self.generated() < settings.min_tokens);
         sequences
             .chain(repeats.map(|found| self.tokens[found.place as usize]))
+            .chain(self.unigrams.iter().flat_map(|seen| seen.as_slice().keys().copied()))
             .chain(early_ends.copied())
     }
 
@@ -143,20 +152,39 @@ impl History {
             repeats.lengths.retain(|&token, _| !self.breakers.is_whole(token));
         }
     }
+
+    /// The length of the longest repeat that `token` would extend, if DRY penalises it.
+    pub fn repeat_length(&self, repeats: &Repeats, token: u32) -> Option<usize> {
+        let is_in_window = |window: &Counts| window.get(token).after_prompt > 0;
+        repeats.lengths.get(&token).map(|&length| length as usize).or_else(|| {
+            let is_seen = self.dry_window.as_ref().is_some_and(is_in_window);
+            (is_seen && !self.breakers.is_whole(token)).then_some(0)
+        })
+    }
+
+    /// Each token that DRY penalises, with that length.
+    pub fn repeats<'a>(
+        &'a self,
+        repeats: &'a Repeats,
+    ) -> impl Iterator<Item = (u32, usize)> + Clone {
+        let window = self.dry_window.as_ref().map_or(Slice::new(), Counts::as_slice);
+        let unmatched = window.iter().filter(|&(token, count)| {
+            count.after_prompt > 0
+                && !repeats.lengths.contains_key(token)
+                && !self.breakers.is_whole(*token)
+        });
+        let matched = repeats.lengths.iter().map(|(&token, &length)| (token, length as usize));
+        matched.chain(unmatched.map(|(&token, _)| (token, 0)))
+    }
+
+    /// DRY penalises no more tokens than this.
+    pub fn most_repeats(&self, repeats: &Repeats) -> usize {
+        self.dry_window.as_ref().map_or(repeats.lengths.len(), |window| window.as_slice().len())
+    }
 }
 
-/// For each token that would extend a repeat, the length of the longest.
+/// For each token that would extend a repeat of some length, the length of the longest.
 #[derive(Default)]
 pub struct Repeats {
     lengths: HashMap<u32, u32>,
-}
-
-impl Repeats {
-    pub fn length(&self, token: u32) -> Option<usize> {
-        self.lengths.get(&token).map(|&length| length as usize)
-    }
-
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = (u32, usize)> + Clone {
-        self.lengths.iter().map(|(&token, &length)| (token, length as usize))
-    }
 }

@@ -1,20 +1,40 @@
-use foldhash::{HashMap, HashSet};
+//! Tokens with their probabilities. They are sorted only for a caller that wants them all in order.
+
+use std::sync::OnceLock;
+
+use foldhash::HashSet;
 
 use crate::error::{Result, ensure};
+use crate::kernels;
 use crate::limits::{MAX_VOCABULARY, check_ids};
+use crate::sampling::candidates::survivors::Survivors;
 
-/// Tokens and their probabilities, the likeliest first and ties to the lower id.
-#[derive(Clone, Debug, PartialEq)]
+/// Its order is the likeliest first, and ties to the lower id.
+#[derive(Clone, Debug)]
 pub struct Distribution {
+    /// Ascending.
+    ids: Vec<u32>,
+    probs: Vec<f64>,
+    sorted: OnceLock<Sorted>,
+}
+
+#[derive(Clone, Debug)]
+struct Sorted {
+    /// Places in `ids`.
+    order: Vec<u32>,
     tokens: Vec<u32>,
     probs: Vec<f64>,
 }
 
-fn sort(pairs: &mut [(u32, f64)]) {
-    // The bits of floats of one sign are in their order.
-    pairs.sort_unstable_by_key(|&(token, prob)| {
-        u128::from(!(prob + 0.0).to_bits()) << 32 | u128::from(token)
-    });
+impl PartialEq for Distribution {
+    fn eq(&self, other: &Self) -> bool {
+        self.by_id() == other.by_id()
+    }
+}
+
+/// The key of that order. The bits of floats of one sign are in their order.
+pub(super) fn rank(prob: f64, place: u32) -> u128 {
+    u128::from(!(prob + 0.0).to_bits()) << 32 | u128::from(place)
 }
 
 impl Distribution {
@@ -43,65 +63,62 @@ impl Distribution {
         let divisor = if (sum - 1.0).abs() < 1e-9 { 1.0 } else { sum };
         let mut pairs: Vec<_> =
             tokens.iter().zip(probs).map(|(&token, prob)| (token, prob / divisor)).collect();
-        sort(&mut pairs);
-        let (tokens, probs) = pairs.into_iter().unzip();
-        Ok(Self { tokens, probs })
+        pairs.sort_unstable_by_key(|pair| pair.0);
+        let (ids, probs) = pairs.into_iter().unzip();
+        Ok(Self { ids, probs, sorted: OnceLock::new() })
     }
 
-    /// Normalises weights, of which at least one is above 0, and leaves out the zeros.
-    pub(crate) fn from_weights(mut pairs: Vec<(u32, f64)>) -> Self {
-        let sum: f64 = pairs.iter().map(|pair| pair.1).sum();
-        pairs.iter_mut().for_each(|pair| pair.1 /= sum);
-        pairs.retain(|pair| pair.1 > 0.0);
-        sort(&mut pairs);
-        let (tokens, probs) = pairs.into_iter().unzip();
-        Self { tokens, probs }
+    /// The survivors' softmax, without the tokens whose probability rounds to 0.
+    pub(crate) fn of(survivors: &mut Survivors) -> Self {
+        let (level, best, scale) = (survivors.view().level, survivors.best, survivors.scale);
+        let list = survivors.compact();
+        let (mut ids, mut probs) = (list.tokens().to_vec(), Vec::new());
+        if !kernels::probabilities(level, list.logits(), ids.len(), best, scale, &mut probs) {
+            let mut is_possible = probs.iter().map(|&prob| prob > 0.0);
+            ids.retain(|_| is_possible.next() == Some(true));
+            probs.retain(|&prob| prob > 0.0);
+        }
+        Self { ids, probs, sorted: OnceLock::new() }
+    }
+
+    /// The tokens and their probabilities, in the order of ids.
+    pub(super) fn by_id(&self) -> (&[u32], &[f64]) {
+        (&self.ids, &self.probs)
+    }
+
+    fn sorted(&self) -> &Sorted {
+        self.sorted.get_or_init(|| {
+            let mut keys: Vec<_> =
+                self.probs.iter().zip(0..).map(|(&prob, place)| rank(prob, place)).collect();
+            keys.sort_unstable();
+            let order: Vec<_> = keys.into_iter().map(|key| key as u32).collect();
+            Sorted {
+                tokens: order.iter().map(|&place| self.ids[place as usize]).collect(),
+                probs: order.iter().map(|&place| self.probs[place as usize]).collect(),
+                order,
+            }
+        })
+    }
+
+    pub(super) fn order(&self) -> &[u32] {
+        &self.sorted().order
+    }
+
+    /// How many tokens it lists, which is never 0.
+    pub fn count(&self) -> usize {
+        self.ids.len()
     }
 
     pub fn tokens(&self) -> &[u32] {
-        &self.tokens
+        &self.sorted().tokens
     }
 
     pub fn probs(&self) -> &[f64] {
-        &self.probs
+        &self.sorted().probs
     }
 
     /// The probability of `token`, which is 0 if it is not listed.
     pub fn prob(&self, token: u32) -> f64 {
-        self.tokens.iter().position(|&other| other == token).map_or(0.0, |place| self.probs[place])
+        self.ids.binary_search(&token).map_or(0.0, |place| self.probs[place])
     }
-
-    /// The first token whose running sum exceeds `u`.
-    pub fn draw(&self, u: f64) -> Result<u32> {
-        check_uniform("u", u)?;
-        Ok(self.walk(&self.probs, u))
-    }
-
-    /// The first token at which the running sum of `weights` exceeds `mark`, or else the last that
-    /// has any weight.
-    pub(crate) fn walk(&self, weights: &[f64], mark: f64) -> u32 {
-        let (mut sum, mut found) = (0.0, self.tokens[0]);
-        for (&token, weight) in self.tokens.iter().zip(weights).filter(|(_, weight)| **weight > 0.0)
-        {
-            (sum, found) = (sum + weight, token);
-            if sum > mark {
-                break;
-            }
-        }
-        found
-    }
-
-    /// max(`scale` * self - `other`, 0), in this distribution's order.
-    pub(crate) fn excess_over(&self, other: &Self, scale: f64) -> Vec<f64> {
-        let theirs: HashMap<_, _> = other.tokens.iter().zip(&other.probs).collect();
-        let excess = |(token, prob)| {
-            f64::max(scale * prob - theirs.get(token).map_or(0.0, |prob| **prob), 0.0)
-        };
-        self.tokens.iter().zip(&self.probs).map(excess).collect()
-    }
-}
-
-pub(crate) fn check_uniform(name: &str, u: f64) -> Result<()> {
-    ensure!((0.0..=1.0).contains(&u), "{name} must be from 0 to 1, got {u}");
-    Ok(())
 }

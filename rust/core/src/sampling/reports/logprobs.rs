@@ -3,12 +3,10 @@
 use std::str::FromStr;
 
 use crate::error::{Error, Result, ensure};
-use crate::kernels::{self, Row, to_float};
-use crate::limits::{MAX_VOCABULARY, check_ids};
+use crate::limits::MAX_VOCABULARY;
 use crate::math::{ln, ordinal};
 use crate::sampling::candidates::selection::Selection;
 use crate::sampling::candidates::survivors::Survivors;
-use crate::sampling::workspace::Workspace;
 
 /// Which distribution is reported.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,21 +53,20 @@ pub struct Logprobs {
 }
 
 /// All of a report that does not depend on the token drawn.
-pub(crate) struct Summary {
+pub(crate) struct LogSoftmax {
     best: f64,
     scale: f64,
     log_mass: f64,
     top: Vec<(u32, f32)>,
 }
 
-impl Summary {
+impl LogSoftmax {
     /// Of the model's own softmax. The survivors must be the whole row, unless `logsumexp` is given.
     pub fn raw(survivors: &mut Survivors, count: usize, logsumexp: Option<f64>) -> Result<Self> {
         let best = survivors.best;
-        let view = survivors.view();
         let log_mass = match logsumexp {
             Some(logsumexp) => logsumexp - f64::from(best),
-            None => ln(kernels::row_mass(view.level, &view.blocks, view.maxima, best)),
+            None => ln(survivors.reported_mass()),
         };
         ensure!(log_mass.is_finite(), "logsumexp must be finite, got {log_mass}");
         // A host may have rounded it to bfloat16, which has eight bits.
@@ -88,10 +85,10 @@ impl Summary {
 
     /// Of the survivors' softmax.
     pub fn of(survivors: &mut Survivors, count: usize) -> Self {
-        Self::new(survivors, count, ln(to_float(survivors.mass())))
+        Self::new(survivors, count, ln(survivors.reported_mass()))
     }
 
-    fn new(survivors: &mut Survivors, count: usize, log_mass: f64) -> Self {
+    pub fn new(survivors: &mut Survivors, count: usize, log_mass: f64) -> Self {
         let (best, scale) = (f64::from(survivors.best), survivors.scale);
         let mut top = Vec::new();
         if count > 0 {
@@ -102,11 +99,11 @@ impl Summary {
         Self { best, scale, log_mass, top }
     }
 
-    fn logprob(&self, logit: f32) -> f64 {
+    pub fn logprob(&self, logit: f32) -> f64 {
         (f64::from(logit) - self.best) * self.scale - self.log_mass
     }
 
-    fn top(&self) -> impl Iterator<Item = (u32, f64)> {
+    pub fn top(&self) -> impl Iterator<Item = (u32, f64)> {
         self.top.iter().map(|&(token, logit)| (token, self.logprob(logit)))
     }
 
@@ -114,43 +111,4 @@ impl Summary {
         let (top_tokens, top_logprobs) = self.top().unzip();
         Logprobs { token, logprob: self.logprob(logit), top_tokens, top_logprobs }
     }
-}
-
-/// The log-softmax of `row` at each of `tokens`, and the row's best token.
-pub(crate) fn log_softmax(row: Row, tokens: &[u32]) -> Result<(Vec<f64>, u32)> {
-    check_ids("tokens", tokens, row.len())?;
-    Workspace::with(|workspace| {
-        let survivors = &mut Survivors::read(row.into(), None, &mut workspace.candidates)?;
-        let summary = Summary::raw(survivors, 1, None)?;
-        Ok((
-            tokens.iter().map(|&token| summary.logprob(survivors.logit(token))).collect(),
-            summary.top[0].0,
-        ))
-    })
-}
-
-/// The log-softmax of each row at its own token.
-pub fn logprobs(rows: &[Row], tokens: &[u32]) -> Result<Vec<f64>> {
-    ensure!(
-        rows.len() == tokens.len(),
-        "logits must have one row for each of the {} tokens, got {}",
-        tokens.len(),
-        rows.len()
-    );
-    let results =
-        rows.iter().zip(tokens).map(|(&row, &token)| Ok(log_softmax(row, &[token])?.0[0]));
-    let (values, failure) = Error::partition(results);
-    failure.map_or_else(|| Ok(values.into_iter().flatten().collect()), Err)
-}
-
-/// The `k` likeliest tokens among the first `vocab_size` of `row`, each with its logit less the best.
-pub fn top_tokens(row: Row, vocab_size: usize, k: usize) -> Result<Vec<(u32, f64)>> {
-    Workspace::with(|workspace| {
-        let survivors = &mut Survivors::read(
-            row.truncated(vocab_size).into(),
-            None,
-            &mut workspace.candidates,
-        )?;
-        Ok(Summary::new(survivors, k, 0.0).top().collect())
-    })
 }

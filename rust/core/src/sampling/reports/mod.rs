@@ -3,3 +3,5 @@
 pub mod distribution;
 pub mod explain;
 pub mod logprobs;
+pub mod raw;
+pub mod residual;

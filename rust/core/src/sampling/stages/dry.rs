@@ -2,7 +2,7 @@
 
 use super::rule::{Adjustment, Built, Context, Effect, Rule, built};
 use crate::math::saturate;
-use crate::sampling::candidates::survivors::Survivors;
+use crate::sampling::candidates::survivors::{Candidate, Survivors};
 use crate::sampling::settings::Settings;
 
 #[derive(Debug)]
@@ -48,8 +48,20 @@ impl Rule for Dry {
 
     fn apply(&self, context: Context, survivors: &mut Survivors) {
         let temperature = 1.0 / survivors.scale;
-        let losses = context.repeats.iter().map(|(token, length)| (token, self.loss(length)));
-        survivors.edit(losses, |logit, loss| saturate(f64::from(logit) - loss * temperature));
+        let lower = |logit, loss: f64| saturate(f64::from(logit) - loss * temperature);
+        let Context { history, repeats, .. } = context;
+        if survivors.list().is_some_and(|list| list.len() < history.most_repeats(repeats)) {
+            survivors.replace(|Candidate { token, logit, .. }| {
+                history
+                    .repeat_length(repeats, token)
+                    .map_or(logit, |length| lower(logit, self.loss(length)))
+            });
+        } else {
+            survivors.edit(
+                history.repeats(repeats).map(|(token, length)| (token, self.loss(length))),
+                lower,
+            );
+        }
     }
 }
 
@@ -59,15 +71,15 @@ impl Adjustment for Dry {
     }
 
     fn most_tokens(&self, context: Context) -> usize {
-        context.repeats.iter().len()
+        context.history.most_repeats(context.repeats)
     }
 
     fn list_tokens(&self, context: Context, tokens: &mut Vec<u32>) {
-        tokens.extend(context.repeats.iter().map(|entry| entry.0));
+        tokens.extend(context.history.repeats(context.repeats).map(|entry| entry.0));
     }
 
     fn adjusted(&self, context: Context, token: u32, logit: f32) -> f32 {
-        let length = context.repeats.length(token);
+        let length = context.history.repeat_length(context.repeats, token);
         length.map_or(logit, |length| saturate(f64::from(logit) - self.loss(length)))
     }
 }

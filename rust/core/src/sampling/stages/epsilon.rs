@@ -1,7 +1,6 @@
 //! Epsilon sampling (Hewitt et al. 2022): keep the tokens whose probability reaches a cutoff.
 
 use super::rule::{Built, Context, Effect, Rule, built};
-use crate::kernels::to_float;
 use crate::math::ln;
 use crate::sampling::candidates::survivors::Survivors;
 use crate::sampling::settings::Settings;
@@ -23,7 +22,7 @@ impl Rule for Epsilon {
     }
 
     fn apply(&self, _: Context, survivors: &mut Survivors) {
-        let mass = to_float(survivors.mass());
-        survivors.keep_from(survivors.threshold(ln(self.cutoff * mass)), self.min_keep);
+        let least = survivors.threshold_by_mass(|mass| ln(self.cutoff * mass));
+        survivors.keep_from(least, self.min_keep);
     }
 }

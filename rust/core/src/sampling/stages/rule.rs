@@ -1,5 +1,6 @@
 //! What every stage is: a rule, and one declaration of what it does.
 
+use crate::math::Bounds;
 use crate::sampling::candidates::nucleus::MassCut;
 use crate::sampling::candidates::survivors::Survivors;
 use crate::sampling::history::{History, Repeats};
@@ -33,6 +34,8 @@ pub enum Effect<'a> {
     Adjusts(&'a dyn Adjustment),
     /// Sets a fixed temperature, of which this is the reciprocal.
     Scales(f64),
+    /// Sets a temperature that follows from the survivors.
+    ScalesByRow(&'a dyn ScaleByRow),
     /// Keeps exactly this many of the likeliest.
     KeepsTop(usize),
     /// Keeps the tokens whose log weight, relative to the best, reaches `log_ratio`.
@@ -51,9 +54,14 @@ impl Effect<'_> {
         match self {
             Self::KeepsTop(_) | Self::KeepsNearBest { .. } | Self::TrimsTail => true,
             Self::KeepsMass(cut) => cut.is_by_likelihood(),
-            Self::Adjusts(_) | Self::Scales(_) | Self::Reshapes => false,
+            Self::Adjusts(_) | Self::Scales(_) | Self::ScalesByRow(_) | Self::Reshapes => false,
         }
     }
+}
+
+pub trait ScaleByRow {
+    /// Bounds on one over the temperature that it would set, if they are quick to find.
+    fn bound_scale(&self, survivors: &Survivors) -> Option<Bounds>;
 }
 
 /// A change that can be looked up token by token, so that most tokens never need it.

@@ -1,8 +1,8 @@
 //! The temperature: fixed, greedy, or following the row's entropy.
 
-use super::rule::{Built, Context, Effect, Rule, built};
+use super::rule::{Built, Context, Effect, Rule, ScaleByRow, built};
 use super::top_k::TopK;
-use crate::math::{ln, pow};
+use crate::math::{Bounds, ln, pow};
 use crate::sampling::candidates::survivors::Survivors;
 use crate::sampling::settings::Settings;
 
@@ -45,9 +45,27 @@ struct Dynamic {
     exponent: f64,
 }
 
+impl Dynamic {
+    fn temperature(&self, entropy: f64, count: usize) -> f64 {
+        let evenness = (entropy / ln(count as f64)).clamp(0.0, 1.0);
+        let low = (self.temperature - self.range).max(0.0);
+        low + (self.temperature + self.range - low) * pow(evenness, self.exponent)
+    }
+}
+
+impl ScaleByRow for Dynamic {
+    fn bound_scale(&self, survivors: &Survivors) -> Option<Bounds> {
+        let (entropy, count) = (survivors.bound_mass_and_entropy()?.1, survivors.count());
+        let [first, second] = [entropy.low, entropy.high].map(|end| self.temperature(end, count));
+        // The extra covers `pow`, whose last bits need not rise with its argument.
+        let (low, high) = (first.min(second) * (1.0 - 1e-9), first.max(second) * (1.0 + 1e-9));
+        (count > 1 && first > 0.0 && second > 0.0).then(|| Bounds { low, high }.map(scale_of))
+    }
+}
+
 impl Rule for Dynamic {
     fn effect(&self) -> Effect<'_> {
-        Effect::Reshapes
+        Effect::ScalesByRow(self)
     }
 
     fn apply(&self, _: Context, survivors: &mut Survivors) {
@@ -55,10 +73,7 @@ impl Rule for Dynamic {
         if count == 1 {
             return;
         }
-        let evenness = (survivors.mass_and_entropy().1 / ln(count as f64)).clamp(0.0, 1.0);
-        let low = (self.temperature - self.range).max(0.0);
-        let temperature =
-            low + (self.temperature + self.range - low) * pow(evenness, self.exponent);
+        let temperature = self.temperature(survivors.mass_and_entropy().1, count);
         if temperature > 0.0 {
             survivors.scale = scale_of(temperature);
         } else {

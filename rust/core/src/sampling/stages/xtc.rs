@@ -1,7 +1,7 @@
 //! XTC, exclude top choices: now and then, drop all but the least likely of the likely tokens.
 
 use super::rule::{Built, Context, Effect, Rule, built};
-use crate::kernels::{Cut, to_float};
+use crate::kernels::Cut;
 use crate::math::ln;
 use crate::sampling::candidates::selection::Selection;
 use crate::sampling::candidates::survivors::Survivors;
@@ -32,7 +32,7 @@ impl Rule for Xtc {
         {
             return;
         }
-        let least_logit = survivors.threshold(ln(self.threshold * to_float(survivors.mass())));
+        let least_logit = survivors.threshold_by_mass(|mass| ln(self.threshold * mass));
         let likely = Selection::of(survivors, Cut::at_least(least_logit));
         // The least likely is the last in the order of likelihood, so of equals the highest id.
         let least = likely

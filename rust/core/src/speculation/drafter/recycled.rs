@@ -4,7 +4,7 @@ use foldhash::HashMap;
 
 use super::ngrams::{capacity_within, map_bytes};
 use super::successors::Successors;
-use crate::Row;
+use crate::AnyRow;
 use crate::error::{Result, ensure};
 use crate::sampling::top_tokens;
 use crate::storage::{Reader, Writer};
@@ -27,7 +27,7 @@ fn keys(text: &[u32]) -> impl Iterator<Item = Key> {
 pub struct Shares(Vec<(u32, f32)>);
 
 impl Shares {
-    pub fn of(row: Row, vocab_size: usize) -> Result<Self> {
+    pub fn of(row: AnyRow, vocab_size: usize) -> Result<Self> {
         // Twice as many as are kept stand in for the whole row's mass.
         let top = top_tokens(row, vocab_size, 2 * Successors::SLOTS)?;
         let total: f64 = top.iter().map(|entry| entry.1.exp()).sum();

@@ -5,7 +5,7 @@ use super::ngrams::{Contexts, Ngrams};
 use super::recycled::{DEPTH, Recycled, Shares};
 use super::store::{Drafter, ITEMS_AT_ONCE};
 use super::successors::Successors;
-use crate::Row;
+use crate::AnyRow;
 use crate::error::{Result, ensure};
 use crate::limits::{MAX_HISTORY, check_ids};
 use crate::shared::{Detach, Shared};
@@ -129,7 +129,7 @@ impl Request {
     }
 
     /// Recycles the rows of a step, rejected nodes included. Call it before `accept`.
-    pub fn observe(&mut self, shared: &Drafter, draft: &Tree, rows: &[Row]) -> Result<()> {
+    pub fn observe(&mut self, shared: &Drafter, draft: &Tree, rows: &[AnyRow]) -> Result<()> {
         let needed = draft.len() + 1;
         ensure!(
             rows.len() == needed,

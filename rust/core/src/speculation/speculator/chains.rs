@@ -92,6 +92,7 @@ impl Rows for FittedRows<'_> {
         if self.known >= self.width {
             return Ok(row.into());
         }
+        let row = row.whole()?;
         self.widened.clear();
         self.widened.extend((0..row.len()).map(|index| row.get(index)));
         self.widened.resize(self.width, f32::NEG_INFINITY);
@@ -137,17 +138,18 @@ impl<'a, 'b> Drawing<'a, 'b> {
         runners_up: usize,
     ) -> Result<Verified> {
         let sampler = &mut *self.text.sampler;
-        let distribution = (self.text.drafting.rule != Rule::Match)
-            .then(|| sampler.distribution(rows.input(0, &[])?))
-            .transpose()?;
         let top = if runners_up > 0 { runners_up + 1 } else { 0 };
-        let verification = Verification {
-            max_tokens: self.longest - self.chain.tokens.len(),
-            logprobs: Some(LogprobRequest { top, mode: LogprobMode::Adjusted, logsumexp: None }),
-            ..guesses.into()
+        let logprobs = Some(LogprobRequest { top, mode: LogprobMode::Adjusted, logsumexp: None });
+        // A chain with guesses is Ouroboros's, which is never verified as a sampled one.
+        let verified = if self.text.drafting.rule == Rule::Match || !guesses.is_empty() {
+            let max_tokens = self.longest - self.chain.tokens.len();
+            verify(sampler, rows, Verification { max_tokens, logprobs, ..guesses.into() })?
+        } else {
+            let ((token, report), distribution) =
+                sampler.sample_with_distribution(rows.input(0, &[])?, logprobs)?;
+            self.distributions.push(distribution);
+            Verified { tokens: vec![token], path: Vec::new(), logprobs: Vec::from_iter(report) }
         };
-        let verified = verify(sampler, rows, verification)?;
-        self.distributions.extend(distribution);
         for report in &verified.logprobs {
             let (place, own) = (self.chain.tokens.len(), report.logprob.exp());
             let others = report

@@ -3,13 +3,7 @@
 use super::inputs::{Rows, Rule, Verification};
 use crate::Result;
 use crate::sampling::noise::{Purpose, keyed_uniform};
-use crate::sampling::{Distribution, Sampler, check_uniform};
-
-/// Draws from `residual`, or from the target itself if rounding is all that is left of it.
-fn resample(target: &Distribution, residual: &[f64], u: f64) -> u32 {
-    let mass: f64 = residual.iter().sum();
-    if mass <= 1e-12 { target.walk(target.probs(), u) } else { target.walk(residual, u * mass) }
-}
+use crate::sampling::{Distribution, Residual, Sampler, check_uniform};
 
 /// p / q, and 0 for a token that the draft could not have drawn.
 fn ratio(target: &Distribution, draft: &Distribution, token: u32) -> f64 {
@@ -30,7 +24,7 @@ pub fn rejection_sample(
     if u_accept < ratio(target, draft, token) {
         return Ok((true, token));
     }
-    Ok((false, resample(target, &target.excess_over(draft, 1.0), u_resample)))
+    Ok((false, Residual::new(target, draft, 1.0).draw(u_resample)))
 }
 
 /// Returns the tokens to commit, and leaves `sampler` somewhere along the draft.
@@ -93,21 +87,28 @@ fn block(
     // again: they are keyed by the step's first position, not by each token's own.
     let (seed, start) = (sampler.seed(), sampler.position());
     let uniform = |index: usize| keyed_uniform(seed, Purpose::BlockRule, start, index as u64);
-    let mut verdict = (0, None);
-    let mut weight = 1.0;
+    // The latest place at which it may cut. Only the last of them is resampled.
+    let (mut cut, mut weight) = (None, 1.0);
     for (index, &token) in draft.iter().enumerate() {
         let input = rows.input(index, &draft[..index])?;
         let target = sampler.distribution(input)?;
-        let residual = target.excess_over(drawn_from[index], weight);
-        let mass: f64 = residual.iter().sum();
-        if weight == 1.0 || uniform(index + 1) < mass / (mass + (1.0 - weight)) {
-            verdict = (index, Some(resample(&target, &residual, uniform(0))));
+        let chance = |mass| mass / (mass + (1.0 - weight));
+        let next_weight = f64::min(1.0, weight * ratio(&target, drawn_from[index], token));
+        if weight == 1.0
+            || Residual::new(&target, drawn_from[index], weight).exceeds(uniform(index + 1), chance)
+        {
+            cut = Some((index, target, weight));
         }
-        weight = f64::min(1.0, weight * ratio(&target, drawn_from[index], token));
+        weight = next_weight;
         if weight == 0.0 {
-            return Ok(verdict);
+            break;
         }
         sampler.advance(input, Some(token), None)?;
     }
-    Ok(if uniform(draft.len() + 1) < weight { (draft.len(), None) } else { verdict })
+    Ok(match cut.filter(|_| uniform(draft.len() + 1) >= weight) {
+        Some((index, target, weight)) => {
+            (index, Some(Residual::new(&target, drawn_from[index], weight).draw(uniform(0))))
+        }
+        None => (draft.len(), None),
+    })
 }

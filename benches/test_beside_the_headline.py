@@ -1,0 +1,109 @@
+"""The chains, reports and rules that are one step off the headline, each beside NumPy's `max`."""
+
+import corpus
+import numpy as np
+import pytest
+import tokendraw as td
+from test_sampling import V, bitmask, in_turns
+
+DEFAULT = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
+HOT = {"temperature": 1.5, "top_p": 0.95}
+LONG = 100_000
+
+
+def draw(sampler, row):
+    return sampler.sample(row)
+
+
+def report(mode, mask=None):
+    return lambda sampler, row: sampler.sample_with_logprobs(row, 5, mode, mask)
+
+
+CASES = {
+    "T 1.5, top_p 0.95": (HOT, draw),
+    "dynamic temperature": ({"dynatemp_range": 0.5}, draw),
+    "top_n_sigma 2": ({"top_n_sigma": 2.0}, draw),
+    "eta 0.0003": ({"eta_cutoff": 3e-4}, draw),
+    "epsilon 0.0003": ({"epsilon_cutoff": 3e-4}, draw),
+    "top_p 0.95, XTC always": ({"top_p": 0.95, "xtc_probability": 1.0}, draw),
+    "top_p 0.95, min_keep 5": ({"top_p": 0.95, "min_keep": 5}, draw),
+    "top_p 0.95, min_p 0.05, min_keep 5": ({"top_p": 0.95, "min_p": 0.05, "min_keep": 5}, draw),
+    "raw logprobs, mask": (DEFAULT, report("raw", bitmask(0.9))),
+    "adjusted logprobs, mask": (DEFAULT, report("adjusted", bitmask(0.9))),
+    "final logprobs, T 1.5, top_p 0.95": (HOT, report("final")),
+    "adaptive target": ({"adaptive_target": 0.3}, draw),
+}
+
+
+def numpy_max(measure, case, rows):
+    buffer = np.zeros(V, np.float32)
+
+    def prepare(step):
+        buffer[:] = rows[step % len(rows)]
+        return (buffer,)
+
+    measure(case, "numpy max", np.ndarray.max, prepare, 650)
+
+
+@in_turns("tokendraw", "numpy max")
+@pytest.mark.parametrize("case", CASES)
+def test_case(measure, data, case, who):
+    rows, buffer = corpus.resized_rows(data, V), np.zeros(V, np.float32)
+    if who == "numpy max":
+        return numpy_max(measure, case, rows)
+    fields, run = CASES[case]
+    sampler = td.Sampler(td.Settings(**fields), seed=1)
+
+    def prepare(step):
+        buffer[:] = rows[step % len(rows)]
+        return sampler, buffer
+
+    measure(case, who, run, prepare, 650)
+
+
+@in_turns("tokendraw", "numpy max")
+@pytest.mark.parametrize("rule", ["rejection", "block"])
+def test_sampled_draft(measure, data, rule, who):
+    """One node: the draft's distribution and draw, and the verdict on it."""
+    rows, case = corpus.resized_rows(data, V), f"{rule}, one node"
+    if who == "numpy max":
+        return numpy_max(measure, case, rows)
+    target, drafter = (td.Sampler(td.Settings(), seed) for seed in (1, 2))
+    # The draft's logits are the target's with noise, which rejects about a third of the nodes.
+    noise = np.random.default_rng(3).standard_normal((7, V), np.float32)
+
+    def run(row, draft_row, u):
+        distribution = drafter.distribution(draft_row)
+        return target.verify([row, row], [distribution.draw(u)], [distribution], rule, 1)
+
+    def prepare(step):
+        row = rows[step % len(rows)].copy()
+        return row, row + noise[step % 7], td.uniform(3, step)
+
+    measure(case, who, run, prepare, 130)
+
+
+@in_turns("tokendraw", "numpy max")
+@pytest.mark.parametrize("text", ["a loop of 1", "a loop of 50", "allowed length 0"])
+def test_dry(measure, data, text, who):
+    """A draw, and then the text's own next token in its place."""
+    rows, case = corpus.resized_rows(data, V), f"DRY over {LONG:,}: {text}"
+    if who == "numpy max":
+        return numpy_max(measure, case, rows)
+    tokens = corpus.shuffled_ids(V)[corpus.long_text(data, LONG + 1000)]
+    is_loop = text.startswith("a loop")
+    tokens = np.resize(tokens[: int(text.split()[-1])], len(tokens)) if is_loop else tokens
+    dry = {"dry_multiplier": 0.8, "dry_allowed_length": 2 * is_loop, "dry_window": None}
+    sampler = td.Sampler(td.Settings(**DEFAULT, **dry, dry_breakers=[]), 1, tokens[:LONG])
+    buffer = np.zeros(V, np.float32)
+
+    def run(row, token):
+        sampler.sample(row)
+        sampler.rewind(1)
+        sampler.accept([token])
+
+    def prepare(step):
+        buffer[:] = rows[step % len(rows)]
+        return buffer, int(tokens[LONG + step])
+
+    measure(case, who, run, prepare, 130)

@@ -1,0 +1,236 @@
+//! The rows of one call, with all that has been fetched of them.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use super::query::{CopiedRow, Device, Fetched, Query};
+use crate::error::{Error, Result, ensure};
+use crate::kernels::Row;
+
+/// It serves one call, since the host may fill its tensor again afterwards.
+pub struct DeviceRows {
+    device: Box<dyn Device>,
+    width: usize,
+    copies: Vec<OnceLock<Box<dyn CopiedRow>>>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    rows: Vec<RowState>,
+    /// Whether a row that lacks something waits for the next `fetch`, in place of a transfer of its own.
+    is_deferring: bool,
+}
+
+#[derive(Default)]
+struct RowState {
+    fetched: Vec<Arc<Fetched>>,
+    wanted: Vec<Query>,
+    is_wanted_whole: bool,
+}
+
+impl DeviceRows {
+    pub fn new(device: Box<dyn Device>, rows: usize, width: usize) -> Self {
+        let state =
+            State { rows: (0..rows).map(|_| RowState::default()).collect(), is_deferring: false };
+        let copies = (0..rows).map(|_| OnceLock::new()).collect();
+        Self { device, width, copies, state: state.into() }
+    }
+
+    pub fn count(&self) -> usize {
+        self.copies.len()
+    }
+
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
+    pub fn row(&self, index: usize) -> AnyRow<'_> {
+        AnyRow::Device(DeviceRow { rows: self, index, len: self.width })
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Repeats `round` until it says that it is done. In a round, whatever a row lacks is an
+    /// [`Error::Deferred`], and before the next it is all fetched at once.
+    pub(crate) fn in_rounds(&self, mut round: impl FnMut() -> bool) -> Result<()> {
+        self.state().is_deferring = true;
+        let mut result = Ok(());
+        while result.is_ok() && !round() {
+            result = self.fetch();
+        }
+        self.state().is_deferring = false;
+        result
+    }
+
+    fn wait(&self) -> Result<()> {
+        let is_deferring = self.state().is_deferring;
+        if is_deferring { Err(Error::Deferred) } else { self.fetch() }
+    }
+
+    /// The device is called with no lock held.
+    fn fetch(&self) -> Result<()> {
+        let (queries, whole) = self.take_wanted();
+        ensure!(Bug: queries.len() + whole.len() > 0, "a row waits, and has asked for nothing");
+        if !queries.is_empty() {
+            let summaries = self.device.summarize(&queries)?;
+            ensure!(Bug: summaries.len() == queries.len(), "a query has no summary");
+            let rows = &mut self.state().rows;
+            for (query, summary) in queries.into_iter().zip(summaries) {
+                rows[query.row].fetched.push(Fetched::new(query, summary)?.into());
+            }
+        }
+        if !whole.is_empty() {
+            for (&row, copy) in whole.iter().zip(self.device.copy(&whole)?) {
+                self.copies[row].get_or_init(|| copy);
+            }
+        }
+        Ok(())
+    }
+
+    /// The rows of a draft follow its first, and will be asked much the same if they are reached or
+    /// recycled. So each row that is still untouched gets the first queries of the row before it.
+    fn take_wanted(&self) -> (Vec<Query>, Vec<usize>) {
+        let (mut queries, mut whole, mut leading) = (Vec::<Query>::new(), Vec::new(), 0..0);
+        for (row, state) in self.state().rows.iter_mut().enumerate() {
+            let is_new = state.fetched.is_empty() && self.copies[row].get().is_none();
+            if is_new && state.wanted.is_empty() && !state.is_wanted_whole {
+                for place in leading.clone() {
+                    queries.push(Query { row, mask: None, ..queries[place].clone() });
+                }
+                continue;
+            }
+            let first = queries.len();
+            queries.append(&mut state.wanted);
+            leading = first..if is_new { queries.len() } else { first };
+            whole.extend(std::mem::take(&mut state.is_wanted_whole).then_some(row));
+        }
+        (queries, whole)
+    }
+}
+
+/// One of them.
+#[derive(Clone, Copy)]
+pub struct DeviceRow<'a> {
+    rows: &'a DeviceRows,
+    index: usize,
+    len: usize,
+}
+
+impl fmt::Debug for DeviceRow<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "row {} of a device", self.index)
+    }
+}
+
+impl<'a> DeviceRow<'a> {
+    /// Has `query` go with the next transfer, unless another tells as much.
+    pub(crate) fn announce(self, query: &Query) {
+        let state = &mut self.rows.state().rows[self.index];
+        let asked = state.fetched.iter().map(|fetched| &fetched.query).chain(&state.wanted);
+        if query.asker.is_some() || !asked.into_iter().any(|other| other.covers(query)) {
+            state.wanted.push(Query { row: self.index, ..query.clone() });
+        }
+    }
+
+    /// The answer to `first`, or the latest one that `asker` got by asking again.
+    pub(crate) fn summary(self, first: &Query, asker: u64) -> Result<Arc<Fetched>> {
+        loop {
+            let state = self.rows.state();
+            let serves = |fetched: &&Arc<Fetched>| match fetched.query.asker {
+                Some(other) => other == asker && fetched.query.fits(first),
+                None => fetched.query.covers(first),
+            };
+            let found = state.rows[self.index].fetched.iter().filter(serves);
+            if let Some(fetched) = found.max_by_key(|fetched| fetched.query.asker.is_some()) {
+                return Ok(fetched.clone());
+            }
+            drop(state);
+            self.announce(first);
+            self.rows.wait()?;
+        }
+    }
+
+    pub(crate) fn ask_again(self, query: Query, asker: u64) -> Result<()> {
+        self.announce(&Query { asker: Some(asker), ..query });
+        self.rows.wait()
+    }
+
+    fn copy(self) -> Option<Result<Row<'a>>> {
+        self.rows.copies[self.index].get().map(|copy| Ok(copy.row()?.truncated(self.len)))
+    }
+}
+
+/// A row of logits, wherever it lies.
+#[derive(Clone, Copy, Debug)]
+pub enum AnyRow<'a> {
+    Host(Row<'a>),
+    Device(DeviceRow<'a>),
+}
+
+impl<'a> From<Row<'a>> for AnyRow<'a> {
+    fn from(row: Row<'a>) -> Self {
+        Self::Host(row)
+    }
+}
+
+impl<'a> From<&'a [f32]> for AnyRow<'a> {
+    fn from(logits: &'a [f32]) -> Self {
+        Self::Host(logits.into())
+    }
+}
+
+impl<'a> AnyRow<'a> {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Host(row) => row.len(),
+            Self::Device(row) => row.len,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The first `len` values, or all if there are fewer.
+    pub fn truncated(self, len: usize) -> Self {
+        match self {
+            Self::Host(row) => Self::Host(row.truncated(len)),
+            Self::Device(row) => Self::Device(DeviceRow { len: row.len.min(len), ..row }),
+        }
+    }
+
+    /// The rows that it is one of, if those are on a device.
+    pub fn device(self) -> Option<&'a DeviceRows> {
+        match self {
+            Self::Host(_) => None,
+            Self::Device(row) => Some(row.rows),
+        }
+    }
+
+    /// The row, if only a summary of it can be read with no transfer of the whole.
+    #[inline]
+    pub(crate) fn remote(self) -> Option<DeviceRow<'a>> {
+        match self {
+            Self::Device(row) if row.copy().is_none() => Some(row),
+            _ => None,
+        }
+    }
+
+    /// The whole row, which is copied from a device the first time.
+    #[inline]
+    pub fn whole(self) -> Result<Row<'a>> {
+        let row = match self {
+            Self::Host(row) => return Ok(row),
+            Self::Device(row) => row,
+        };
+        if let Some(copy) = row.copy() {
+            return copy;
+        }
+        row.rows.state().rows[row.index].is_wanted_whole = true;
+        row.rows.wait()?;
+        row.copy().unwrap_or_else(|| Err(Error::Bug("a device did not copy a row".into())))
+    }
+}

@@ -1,0 +1,89 @@
+//! Sums over the survivors: bounded first, and exact only when the bounds leave a cut in doubt.
+
+use std::f64::consts::LN_2;
+
+use super::survivors::Survivors;
+use crate::kernels::{self, BLOCK, Order, estimate, to_float};
+use crate::math::{Bounds, ln};
+
+impl Survivors<'_> {
+    /// Whether an exact sum is as quick as bounds on it.
+    pub fn is_small(&self) -> bool {
+        self.width() <= BLOCK
+    }
+
+    /// The sum of the weights, of which the best token's is 1.
+    pub fn mass(&self) -> f64 {
+        self.mass_from(f32::MIN)
+    }
+
+    pub fn mass_from(&self, least: f32) -> f64 {
+        let (view, softmax) = (self.view(), self.softmax());
+        to_float(kernels::mass(
+            view.level,
+            &view.blocks,
+            view.maxima,
+            view.floor.max(least),
+            softmax,
+        ))
+    }
+
+    fn estimate_mass(&self) -> Option<estimate::Estimate> {
+        let view = Some(self.view()).filter(|_| !self.is_small())?;
+        estimate::mass(view.level, &view.blocks, view.maxima, view.floor, self.softmax())
+    }
+
+    /// The mass to about 1e-6, for reports. It must never decide a cut.
+    pub fn reported_mass(&self) -> f64 {
+        self.estimate_mass().map_or_else(|| self.mass(), |estimate| estimate.value.max(1.0))
+    }
+
+    pub fn mass_and_entropy(&self) -> (f64, f64) {
+        let (view, softmax) = (self.view(), self.softmax());
+        let [mass, gap] =
+            kernels::mass_and_gap(view.level, &view.blocks, view.maxima, view.floor, softmax)
+                .map(to_float);
+        (mass, entropy(mass, gap, mass))
+    }
+
+    pub fn bound_mass_and_entropy(&self) -> Option<(Bounds, Bounds)> {
+        let (view, softmax) = (Some(self.view()).filter(|_| !self.is_small())?, self.softmax());
+        let [mass, gap] =
+            estimate::mass_and_gap(view.level, &view.blocks, view.maxima, view.floor, softmax)?
+                .map(estimate::Estimate::bounds);
+        let low = entropy(mass.low, gap.low, mass.high);
+        Some((mass, Bounds { low, high: entropy(mass.high, gap.high, mass.low) }))
+    }
+
+    /// A threshold that the same survivors reach as any from `low` to `high`, if there is one.
+    pub fn settle(&self, [low, high]: [f32; 2]) -> Option<f32> {
+        let (view, between) = (self.view(), (Order::Likely, [-high.next_down(), -low]));
+        let is_in_doubt = low < high
+            && kernels::any_between(
+                view.level,
+                &view.blocks,
+                view.maxima,
+                view.floor,
+                between,
+                high,
+            );
+        (!is_in_doubt).then_some(low)
+    }
+
+    /// The same for bounds on a log weight.
+    pub fn settle_log_weight(&self, bounds: Bounds) -> Option<f32> {
+        self.settle([self.threshold(bounds.low), self.threshold(bounds.high)])
+    }
+
+    /// A threshold that the survivors reach whose log weight reaches `least(their mass)`.
+    pub fn threshold_by_mass(&self, least: impl Fn(f64) -> f64) -> f32 {
+        self.estimate_mass()
+            .and_then(|mass| self.settle_log_weight(mass.bounds().map(&least)))
+            .unwrap_or_else(|| self.threshold(least(self.mass())))
+    }
+}
+
+/// The mass comes twice, since the entropy rises with the one and falls with the other.
+fn entropy(mass: f64, gap: f64, divisor: f64) -> f64 {
+    ln(mass) + LN_2 * gap / divisor
+}

@@ -1,0 +1,112 @@
+//! The model's own softmax of a row, with no sampler.
+
+use super::logprobs::LogSoftmax;
+use crate::device::{AnyRow, DeviceRow, Query};
+use crate::error::{Error, Result, ensure};
+use crate::kernels::Row;
+use crate::limits::check_ids;
+use crate::math::ln;
+use crate::sampling::candidates::input::HostInput;
+use crate::sampling::candidates::survivors::Survivors;
+use crate::sampling::draw::summary::{self, Lack};
+use crate::sampling::workspace::Workspace;
+
+/// Who asks again for a report. They all want the same, a wider head.
+pub const REPORTER: u64 = 0;
+
+fn on_host<T>(row: Row, work: impl FnOnce(&mut Survivors) -> Result<T>) -> Result<T> {
+    let input = HostInput { row, mask: None, ids: None };
+    Workspace::with(|workspace| work(&mut Survivors::read(input, None, &mut workspace.candidates)?))
+}
+
+/// A query for the `top` likeliest of `len` tokens, with room for ties.
+pub fn query(len: usize, top: usize, named: &[u32], wants_mass: bool) -> Query {
+    let mut named = named.to_vec();
+    named.sort_unstable();
+    named.dedup();
+    let (top, scale) = (top.saturating_mul(2).saturating_add(4), wants_mass.then_some(1.0));
+    Query { len, named, top, scale, ..Query::default() }
+}
+
+/// Runs `work` on a summary that holds the `top` likeliest tokens, and on the log of the row's mass
+/// beside the best token's, which is 0 if `query` does not ask for it.
+pub fn from_summary<T>(
+    row: DeviceRow,
+    query: &Query,
+    top: usize,
+    work: impl Fn(&mut Survivors, f64) -> T,
+) -> Result<Option<T>> {
+    summary::prove(row, query, REPORTER, |fetched, level| {
+        Workspace::with(|workspace| {
+            let mut head = summary::head_of(fetched, level, true, &mut workspace.head)?;
+            let mass = if query.scale.is_some() { head.reported_mass() } else { Some(1.0) };
+            let mass = mass.filter(|_| head.has_sure(top)).ok_or(Lack::Width)?;
+            Ok(work(&mut head.survivors, ln(mass)))
+        })
+    })
+}
+
+/// The log-softmax of `row` at each of `tokens`, and the row's best token.
+pub(crate) fn log_softmax(row: AnyRow, tokens: &[u32]) -> Result<(Vec<f64>, u32)> {
+    check_ids("tokens", tokens, row.len())?;
+    let read = |survivors: &mut Survivors, log_mass: f64| {
+        let softmax = LogSoftmax::new(survivors, 1, log_mass);
+        let logprobs = tokens.iter().map(|&token| softmax.logprob(survivors.logit(token)));
+        (logprobs.collect(), softmax.top().next().map_or(0, |best| best.0))
+    };
+    if let Some(remote) = row.remote()
+        && let Some(found) =
+            from_summary(remote, &query(row.len(), 1, tokens, true), 1, |head, log_mass| {
+                read(head, log_mass)
+            })?
+    {
+        return Ok(found);
+    }
+    on_host(row.whole()?, |survivors| Ok(read(survivors, ln(survivors.reported_mass()))))
+}
+
+/// `job(index, row)` for each row. Rows on a device share their transfers.
+pub(crate) fn each_row<T>(
+    rows: &[AnyRow],
+    job: impl Fn(usize, AnyRow) -> Result<T>,
+) -> Result<Vec<Result<T>>> {
+    let mut results: Vec<_> = rows.iter().map(|_| Err(Error::Deferred)).collect();
+    let is_deferred = |result: &Result<T>| matches!(result, Err(Error::Deferred));
+    let mut round = || {
+        for (index, result) in results.iter_mut().enumerate().filter(|entry| is_deferred(entry.1)) {
+            *result = job(index, rows[index]);
+        }
+        !results.iter().any(is_deferred)
+    };
+    match rows.first().and_then(|row| row.device()) {
+        Some(device) => device.in_rounds(round)?,
+        None => _ = round(),
+    }
+    Ok(results)
+}
+
+/// The log-softmax of each row at its own token.
+pub fn logprobs(rows: &[AnyRow], tokens: &[u32]) -> Result<Vec<f64>> {
+    ensure!(
+        rows.len() == tokens.len(),
+        "logits must have one row for each of the {} tokens, got {}",
+        tokens.len(),
+        rows.len()
+    );
+    let results = each_row(rows, |index, row| Ok(log_softmax(row, &[tokens[index]])?.0[0]))?;
+    let (values, failure) = Error::partition(results.into_iter());
+    failure.map_or_else(|| Ok(values.into_iter().flatten().collect()), Err)
+}
+
+/// The `k` likeliest tokens among the first `vocab_size` of `row`, each with its logit less the best.
+pub fn top_tokens(row: AnyRow, vocab_size: usize, k: usize) -> Result<Vec<(u32, f64)>> {
+    let row = row.truncated(vocab_size);
+    let read = |survivors: &mut Survivors| LogSoftmax::new(survivors, k, 0.0).top().collect();
+    if let Some(remote) = row.remote()
+        && let Some(found) =
+            from_summary(remote, &query(row.len(), k, &[], false), k, |head, _| read(head))?
+    {
+        return Ok(found);
+    }
+    on_host(row.whole()?, |survivors| Ok(read(survivors)))
+}

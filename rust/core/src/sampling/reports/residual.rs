@@ -1,0 +1,216 @@
+//! Drawing by a running sum over a distribution's order, without sorting it.
+//!
+//! The draw is defined by sums in that order. Sums in any other differ from them by rounding alone, so
+//! they give the same token unless the mark is that near an edge. Only then is the distribution sorted.
+
+use std::borrow::Cow;
+
+use super::distribution::{Distribution, rank};
+use crate::error::{Result, ensure};
+use crate::math::Bounds;
+
+/// Up to this many tokens are quicker to sort.
+const FEW: usize = 256;
+/// Probabilities are binned by their exponent and six more bits, down to 2^-63.
+const BIN_SHIFT: u32 = 46;
+const BINS: usize = 4096;
+
+/// A weight for each token of a distribution.
+pub(crate) struct Residual<'a> {
+    target: &'a Distribution,
+    /// In the order of ids.
+    weights: Cow<'a, [f64]>,
+    /// Their sum, in no set order.
+    mass: f64,
+}
+
+impl<'a> Residual<'a> {
+    fn whole(target: &'a Distribution) -> Self {
+        Self { target, weights: target.by_id().1.into(), mass: 1.0 }
+    }
+
+    /// max(`scale` * `target` - `draft`, 0).
+    pub fn new(target: &'a Distribution, draft: &Distribution, scale: f64) -> Self {
+        let ((tokens, probs), (draft_tokens, draft_probs)) = (target.by_id(), draft.by_id());
+        let excess = |prob: f64, drafted: f64| {
+            let excess = scale * prob - drafted;
+            if excess > 0.0 { excess } else { 0.0 }
+        };
+        let weights: Vec<_> = if tokens == draft_tokens {
+            probs.iter().zip(draft_probs).map(|(&prob, &drafted)| excess(prob, drafted)).collect()
+        } else {
+            let mut drafted = draft_tokens.iter().zip(draft_probs).peekable();
+            let weight = |(token, &prob)| {
+                while drafted.next_if(|entry| entry.0 < token).is_some() {}
+                excess(
+                    prob,
+                    drafted.next_if(|entry| entry.0 == token).map_or(0.0, |entry| *entry.1),
+                )
+            };
+            tokens.iter().zip(probs).map(weight).collect()
+        };
+        let (whole, rest) = weights.as_chunks::<16>();
+        let lanes = whole
+            .iter()
+            .fold([0.0; 16], |sums, chunk| std::array::from_fn(|lane| sums[lane] + chunk[lane]));
+        Self { target, mass: lanes.iter().chain(rest).sum(), weights: weights.into() }
+    }
+
+    /// Two sums of n terms that are not negative differ by n 2^-52 of either at most. This is
+    /// twice that, and more for the few roundings of whoever uses them.
+    fn tolerance(&self) -> f64 {
+        2.0 * f64::EPSILON * (self.weights.len() + 8) as f64
+    }
+
+    fn in_order(&self) -> impl Iterator<Item = (u32, f64)> {
+        let tokens = self.target.by_id().0;
+        self.target
+            .order()
+            .iter()
+            .map(|&place| (tokens[place as usize], self.weights[place as usize]))
+    }
+
+    fn exact_mass(&self) -> f64 {
+        self.in_order().map(|entry| entry.1).sum()
+    }
+
+    /// Whether `function` of the mass exceeds `limit`. Relatively, it must move no more than the mass.
+    pub fn exceeds(&self, limit: f64, function: impl Fn(f64) -> f64) -> bool {
+        let value = function(self.mass);
+        let is_clear = (value - limit).abs() > 2.0 * self.tolerance() * value;
+        limit < if is_clear { value } else { function(self.exact_mass()) }
+    }
+
+    /// Draws from the weights, or from the target itself if rounding is all that is left of them.
+    pub fn draw(&self, u: f64) -> u32 {
+        if !self.exceeds(1e-12, |mass| mass) {
+            return Self::whole(self.target).walk(u, || u);
+        }
+        self.walk(u * self.mass, || u * self.exact_mass())
+    }
+
+    /// The first token at which the running sum exceeds the mark, or else the last that has any weight.
+    fn walk(&self, near_mark: f64, exact_mark: impl FnOnce() -> f64) -> u32 {
+        let slack = 2.0 * self.tolerance() * self.mass;
+        let mark = Bounds { low: near_mark - slack, high: near_mark + slack };
+        // The mark is mostly among the likeliest few.
+        let floors = if self.weights.len() > FEW { &[1.0 / 16384.0, 0.0][..] } else { &[] };
+        if let Some(token) = floors.iter().find_map(|&floor| self.walk_bins(floor, mark)) {
+            return token;
+        }
+        let (mark, mut sum, mut found) = (exact_mark(), 0.0, None);
+        for (token, weight) in self.in_order().filter(|entry| entry.1 > 0.0) {
+            (sum, found) = (sum + weight, Some(token));
+            if sum > mark {
+                break;
+            }
+        }
+        found.expect("some token has weight")
+    }
+
+    /// Finds the bin that holds the mark, among the probabilities from `floor` on, which must be the
+    /// edge of a bin. Only that bin is sorted.
+    fn walk_bins(&self, floor: f64, mark: Bounds) -> Option<u32> {
+        let (tokens, probs) = self.target.by_id();
+        let top = 2f64.to_bits() >> BIN_SHIFT;
+        let bin_of =
+            |prob: f64| ((top - (prob.abs().to_bits() >> BIN_SHIFT)) as usize).min(BINS - 1);
+        let mut bins = [0.0; BINS];
+        each_between(probs, floor, 2.0, |place| bins[bin_of(probs[place])] += self.weights[place]);
+        let (mut sum, mut bin) = (0.0, 0);
+        while sum + *bins.get(bin)? <= mark.high {
+            (sum, bin) = (sum + bins[bin], bin + 1);
+        }
+        let edge = |bin: usize| f64::from_bits((top + 1 - bin as u64) << BIN_SHIFT);
+        let mut places = Vec::new();
+        each_between(probs, if bin + 1 < BINS { edge(bin + 1) } else { 0.0 }, edge(bin), |place| {
+            places.push(place)
+        });
+        places.sort_unstable_by_key(|&place| rank(probs[place], place as u32));
+        for place in places {
+            if sum + self.weights[place] > mark.high {
+                return (sum < mark.low).then_some(tokens[place]);
+            }
+            sum += self.weights[place];
+        }
+        None
+    }
+}
+
+/// Calls `visit` with the place of each probability from `low` up to, but not including, `high`.
+#[inline]
+fn each_between(probs: &[f64], low: f64, high: f64, mut visit: impl FnMut(usize)) {
+    let is_between = |prob: f64| (prob >= low) & (prob < high);
+    for (chunk, first) in probs.chunks(32).zip((0..).step_by(32)) {
+        if chunk.iter().fold(false, |any, &prob| any | is_between(prob)) {
+            for (place, _) in (first..).zip(chunk).filter(|entry| is_between(*entry.1)) {
+                visit(place);
+            }
+        }
+    }
+}
+
+impl Distribution {
+    /// The first token whose running sum exceeds `u`.
+    pub fn draw(&self, u: f64) -> Result<u32> {
+        check_uniform("u", u)?;
+        Ok(Residual::whole(self).walk(u, || u))
+    }
+}
+
+pub(crate) fn check_uniform(name: &str, u: f64) -> Result<()> {
+    ensure!((0.0..=1.0).contains(&u), "{name} must be from 0 to 1, got {u}");
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sampling::noise::uniform;
+
+    fn random(seed: u64, len: u32, power: i32, holes: f64) -> Distribution {
+        let tokens: Vec<_> =
+            (0..len).filter(|&id| id == 0 || uniform(seed, id.into(), 1) >= holes).collect();
+        // Rounding makes ties.
+        let weight = |&id: &u32| ((uniform(seed, id.into(), 0) * 200.0).ceil() / 200.0).powi(power);
+        let total: f64 = tokens.iter().map(weight).sum();
+        Distribution::new(&tokens, &tokens.iter().map(|id| weight(id) / total).collect::<Vec<_>>())
+            .unwrap()
+    }
+
+    #[test]
+    fn a_draw_is_that_of_the_sorted_sums_even_at_an_edge() {
+        for seed in 0..60 {
+            let (len, power) =
+                ([300, 2000, 20_000][seed as usize % 3], [0, 1, 30, -3][seed as usize % 4]);
+            let target = random(seed, len, power, 0.0);
+            let draft = random(seed + 100, len, 2, [0.0, 0.3][seed as usize / 30]);
+            let scale = [1.0, 0.7][seed as usize / 4 % 2];
+            let weight = |(&token, prob)| f64::max(scale * prob - draft.prob(token), 0.0);
+            let weights: Vec<_> = target.tokens().iter().zip(target.probs()).map(weight).collect();
+            let sums: Vec<_> = weights
+                .iter()
+                .scan(0.0, |sum, weight| {
+                    *sum += weight;
+                    Some(*sum)
+                })
+                .collect();
+            let (mass, residual) = (sums[sums.len() - 1], Residual::new(&target, &draft, scale));
+            assert!(
+                residual.exceeds(mass.next_down(), |mass| mass)
+                    && !residual.exceeds(mass, |mass| mass)
+            );
+            for trial in 0..20 {
+                let u = uniform(seed, trial, 2);
+                let edge = sums[(u * sums.len() as f64) as usize] / mass;
+                for u in [u, edge, edge.next_down(), edge * (1.0 + 1e-15)] {
+                    let Some(place) = sums.iter().position(|&sum| sum > u * mass) else { continue };
+                    assert!(
+                        mass <= 1e-12 || u < 0.0 || residual.draw(u) == target.tokens()[place],
+                        "{seed} {u}"
+                    );
+                }
+            }
+        }
+    }
+}

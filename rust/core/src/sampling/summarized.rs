@@ -1,0 +1,175 @@
+//! A plan at work on a device's summaries of a row. The token is always that of the whole row.
+
+use super::candidates::input::{Input, pack_mask};
+use super::draw::head::Head;
+use super::draw::outline::{FirstCut, Opening, head_for};
+use super::draw::summary::{self, Lack};
+use super::noise::{Purpose, key};
+use super::pipeline::{Choice, Pipeline, Wanted};
+use super::reports::logprobs::{LogSoftmax, LogprobMode, LogprobRequest, Logprobs};
+use super::reports::raw;
+use super::stages::rule::Context;
+use super::stages::{Active, bans};
+use super::workspace::Workspace;
+use crate::device::{DeviceRow, Fetched, Query};
+use crate::error::Result;
+use crate::kernels::SimdLevel;
+use crate::math::ln;
+
+/// The head for a draw that may fall in the tail. A wider one leaves fewer challengers to hash and
+/// fetch, and costs more to send and to read.
+const OPEN_HEAD: usize = 128;
+
+/// `None` if the row is on the host, or if the choice takes all of it.
+#[inline]
+pub fn choose(pipeline: Pipeline, input: Input, wanted: Wanted) -> Result<Option<Choice>> {
+    let Some(row) = input.row.remote().filter(|_| input.ids.is_none()) else { return Ok(None) };
+    let Some(opening) = pipeline.plan.opening else { return Ok(None) };
+    let (width, mut allowed) = (input.row.len(), Vec::new());
+    pipeline.check_width(width, false)?;
+    let len = pack_mask(width, input.mask, pipeline.plan.settings.vocab_size, &mut allowed)?;
+    let masked = Query { len, mask: input.mask.map(|_| allowed.into()), ..Query::default() };
+    Summarized { pipeline, row, masked, wanted }.choose(opening)
+}
+
+struct Summarized<'a> {
+    pipeline: Pipeline<'a>,
+    row: DeviceRow<'a>,
+    /// The row's length and its mask, which all queries but that for raw logprobs share.
+    masked: Query,
+    wanted: Wanted,
+}
+
+impl Summarized<'_> {
+    fn choose(&self, opening: Opening) -> Result<Option<Choice>> {
+        let (pipeline, wanted) = (self.pipeline, self.wanted);
+        let needs_all = pipeline.adaptive.is_some() || wanted.distribution;
+        if needs_all && opening.cut == FirstCut::None {
+            return Ok(None);
+        }
+        let is_weighed = match opening.cut {
+            FirstCut::None => wanted.report(LogprobMode::Final).is_some(),
+            FirstCut::Near(_) => false,
+            FirstCut::Mass(_) => true,
+        };
+        // A logit of the rest that can only fall is still below the ceiling, but its weight is unknown.
+        let raises = pipeline.plan.settings.logit_bias.iter().any(|entry| entry.1 > 0.0);
+        let names_adjusted = is_weighed || raises || !opening.only_lowers;
+        let top = match opening.cut {
+            FirstCut::Near(k) => head_for(k),
+            FirstCut::Mass(min_keep) => head_for(min_keep).max(OPEN_HEAD),
+            FirstCut::None => OPEN_HEAD,
+        };
+        let draw = self.query(top, names_adjusted, is_weighed.then_some(opening.scale));
+        let report = wanted.logprobs.and_then(|request| self.report_query(request));
+        if ![&draw].into_iter().chain(&report).all(summary::is_worth_asking) {
+            return Ok(None);
+        }
+        [&draw].into_iter().chain(&report).for_each(|query| self.row.announce(query));
+
+        let asker = key(pipeline.seed, Purpose::Blocks, pipeline.history.position());
+        let drawn = summary::prove(self.row, &draw, asker, |fetched, level| {
+            let choice =
+                self.with_head(fetched, level, names_adjusted, &pipeline.plan.needed, |head| {
+                    self.pick(head, fetched)
+                })?;
+            let logit = fetched.logit(choice.token).ok_or(Lack::Width)?;
+            Ok((choice, logit))
+        })?;
+        let Some((mut choice, logit)) = drawn else { return Ok(None) };
+        if let Some((query, request)) = report.zip(wanted.logprobs) {
+            let Some(logprobs) = self.report(&query, request, choice.token, logit)? else {
+                return Ok(None);
+            };
+            choice.logprobs = Some(logprobs);
+        }
+        Ok(Some(choice))
+    }
+
+    fn query(&self, top: usize, names_adjusted: bool, scale: Option<f64>) -> Query {
+        let mut named = if names_adjusted { self.pipeline.adjusted_ids() } else { Vec::new() };
+        if let Some(given) = self.wanted.given
+            && let Err(place) = named.binary_search(&given)
+        {
+            named.insert(place, given);
+        }
+        named.retain(|&token| (token as usize) < self.masked.len);
+        Query { named, top, scale, ..self.masked.clone() }
+    }
+
+    /// Final logprobs need none of their own.
+    fn report_query(&self, request: LogprobRequest) -> Option<Query> {
+        let raw = raw::query(self.masked.len, request.top, &[], true);
+        match request.mode {
+            LogprobMode::Raw => Some(raw),
+            LogprobMode::Adjusted => Some(self.query(raw.top, true, raw.scale)),
+            LogprobMode::Final => None,
+        }
+    }
+
+    /// Runs `work` on the summary's head, after the bans and `stages`.
+    fn with_head<T>(
+        &self,
+        fetched: &Fetched,
+        level: SimdLevel,
+        is_unadjusted: bool,
+        stages: &[Active],
+        work: impl FnOnce(&mut Head) -> Result<T, Lack>,
+    ) -> Result<T, Lack> {
+        let Pipeline { plan, history, seed, .. } = self.pipeline;
+        Workspace::with(|Workspace { head, repeats, .. }| {
+            history.find_repeats(&plan.settings, repeats);
+            let mut head = summary::head_of(fetched, level, is_unadjusted, head)?;
+            bans::apply(&plan.settings, history, &mut head.survivors).map_err(|_| Lack::Width)?;
+            head.run(stages, Context { history, repeats, seed }).ok_or(Lack::Width)?;
+            work(&mut head)
+        })
+    }
+
+    fn pick(&self, head: &mut Head, fetched: &Fetched) -> Result<Choice, Lack> {
+        let (pipeline, wanted) = (self.pipeline, self.wanted);
+        let needs_all = pipeline.adaptive.is_some() || wanted.distribution;
+        if needs_all || (head.is_closed() && pipeline.needs_survivors(wanted)) {
+            return pipeline.pick_in(head, self.masked.len, wanted).ok_or(Lack::Width);
+        }
+        let report = wanted.report(LogprobMode::Final).map(|request| log_softmax(head, request));
+        let (report, token) = match (report.transpose()?, wanted.given) {
+            (report, Some(token)) => (report, token),
+            (report, None) => (report, summary::winner(head, fetched, pipeline.noise())?.token),
+        };
+        let logprobs = report.map(|report| report.report(token, head.survivors.logit(token)));
+        Ok(Choice { logprobs, ..token.into() })
+    }
+
+    /// Raw or adjusted logprobs of `token`, whose own `logit` the draw has fetched.
+    fn report(
+        &self,
+        query: &Query,
+        request: LogprobRequest,
+        token: u32,
+        logit: f32,
+    ) -> Result<Option<Logprobs>> {
+        if request.mode == LogprobMode::Raw {
+            let report = raw::from_summary(self.row, query, request.top, |head, log_mass| {
+                let softmax = match request.logsumexp {
+                    Some(_) => LogSoftmax::raw(head, request.top, request.logsumexp)?,
+                    None => LogSoftmax::new(head, request.top, log_mass),
+                };
+                Ok(softmax.report(token, logit))
+            });
+            return report?.transpose();
+        }
+        summary::prove(self.row, query, raw::REPORTER, |fetched, level| {
+            self.with_head(fetched, level, true, &self.pipeline.plan.adjusting, |head| {
+                // Every token that is adjusted was sent.
+                let logit = fetched.logit(token).map_or(logit, |_| head.survivors.logit(token));
+                Ok(log_softmax(head, request)?.report(token, logit))
+            })
+        })
+    }
+}
+
+fn log_softmax(head: &mut Head, request: LogprobRequest) -> Result<LogSoftmax, Lack> {
+    let mass = head.reported_mass().filter(|_| head.has_sure(request.top)).ok_or(Lack::Width)?;
+    Ok(LogSoftmax::new(&mut head.survivors, request.top, ln(mass)))
+}

@@ -1,0 +1,125 @@
+//! Where bounds decide a cut, the setting is moved until the cut flips. On both sides of that edge
+//! the quick draw must agree with the exact sums, which a list of one block always uses.
+
+#[allow(dead_code, unused_imports, reason = "other tests use the rest")]
+mod support;
+
+use support::{Dice, Layout, check_paths_agree};
+use tokendraw_core::sampling::{Input, Plan, Sampler, Settings};
+
+fn sampler(settings: Settings, seed: u64) -> Sampler {
+    Sampler::new(Plan::new(settings).unwrap(), seed, &[], None).unwrap()
+}
+
+/// Two neighbouring values from `low` to `high`, one at which `holds` does and one at which it does not.
+fn edge(mut low: f64, mut high: f64, holds: impl Fn(f64) -> bool) -> Option<[f64; 2]> {
+    let at_low = holds(low);
+    (at_low != holds(high)).then(|| {
+        for _ in 0..42 {
+            let middle = (low + high) / 2.0;
+            *if holds(middle) == at_low { &mut low } else { &mut high } = middle;
+        }
+        [low, high]
+    })
+}
+
+type Knob = (fn(f64) -> Settings, f64, f64);
+
+const KNOBS: [Knob; 9] = [
+    (|top_p| Settings { top_p, ..Settings::default() }, 0.0, 0.99999),
+    (|top_p| Settings { top_p, min_keep: 3, min_p: 1e-4, ..Settings::default() }, 0.0, 0.99999),
+    (|typical_p| Settings { typical_p, ..Settings::default() }, 0.0, 0.99999),
+    (|epsilon_cutoff| Settings { epsilon_cutoff, ..Settings::default() }, 1e-9, 0.9),
+    (|eta_cutoff| Settings { eta_cutoff, ..Settings::default() }, 1e-12, 0.9),
+    (|top_n_sigma| Settings { top_n_sigma, ..Settings::default() }, 1e-3, 20.0),
+    (
+        |xtc_threshold| Settings { xtc_threshold, xtc_probability: 1.0, ..Settings::default() },
+        1e-4,
+        0.9,
+    ),
+    (|mirostat_tau| Settings { mirostat_tau, mirostat: 2, ..Settings::default() }, 0.1, 20.0),
+    (|temperature| Settings { temperature, dynatemp_range: 0.3, ..Settings::default() }, 0.31, 9.0),
+];
+
+#[test]
+fn a_cut_at_its_very_edge_falls_where_the_exact_sums_put_it() {
+    let mut edges = [0; KNOBS.len()];
+    for seed in 0..150 {
+        let mut dice = Dice::new(seed, &[]);
+        // A hundred tokens, spread over many blocks, or given by their ids as one.
+        let ids: Vec<_> = (0..100).map(|index| index * 40 + dice.below(40) as u32).collect();
+        let (spread, offset) = (dice.pick(&[0.7, 2.0]), dice.pick(&[0.0, 25.0]));
+        let logits: Vec<_> =
+            ids.iter().map(|_| (offset - spread * dice.unit().ln()) as f32).collect();
+        let mut row = vec![f32::NEG_INFINITY; 4000];
+        ids.iter().zip(&logits).for_each(|(&id, &logit)| row[id as usize] = logit);
+        let listed = Input { ids: Some(&ids), ..logits[..].into() };
+        for (&(settings, low, high), edges) in KNOBS.iter().zip(&mut edges) {
+            let exact = |value| sampler(settings(value), seed).sample(listed).unwrap();
+            let at_high = exact(high);
+            for value in edge(low, high, |value| exact(value) == at_high).into_iter().flatten() {
+                let mut quick = sampler(settings(value), seed);
+                let whole = quick.distribution(&row[..]).unwrap();
+                assert_eq!(
+                    whole,
+                    quick.distribution(listed).unwrap(),
+                    "{seed} {:?}",
+                    quick.settings()
+                );
+                assert_eq!(
+                    quick.sample(&row[..]).unwrap(),
+                    exact(value),
+                    "{seed} {:?}",
+                    quick.settings()
+                );
+                *edges += 1;
+            }
+        }
+    }
+    assert!(edges.iter().all(|&count| count > 50), "{edges:?}");
+}
+
+/// Deep in the tail the exact sums are those of `distribution`, which the oracle checks.
+#[test]
+fn a_winner_deep_in_the_tail_is_judged_at_the_very_edge() {
+    let mut edges = 0;
+    for seed in 0..24 {
+        let mut dice = Dice::new(seed, &[]);
+        let step = dice.pick(&[1e-6, 1.0 / 32.0]);
+        let mut row: Vec<_> =
+            (0..70_000).map(|_| ((-0.4 * dice.unit().ln() / step).round() * step) as f32).collect();
+        // One likely token puts the mean of the surprise above the tail.
+        row[77] = dice.pick(&[5.0, 12.0]);
+        let (settings, low, high) = KNOBS[seed as usize % 3];
+        let winner = sampler(Settings::default(), seed).sample(&row[..]).unwrap();
+        let is_kept = |value| {
+            sampler(settings(value), seed).process(&row[..]).unwrap()[winner as usize].is_finite()
+        };
+        for value in edge(low, high, is_kept).into_iter().flatten() {
+            for value in [value, value * 0.98, (value * 1.02).min(high)] {
+                check_paths_agree(&sampler(settings(value), seed), &Layout::plain(&row));
+            }
+            edges += 1;
+        }
+    }
+    assert!(edges > 20, "{edges}");
+}
+
+/// A cut deep in the tail is found in a band. The sorted distribution says where it must be.
+#[test]
+fn a_deep_nucleus_is_a_prefix_of_the_right_mass() {
+    for seed in 0..30 {
+        let mut dice = Dice::new(seed, &[]);
+        let step = dice.pick(&[1e-6, 1.0 / 32.0]);
+        let row: Vec<_> =
+            (0..30_000).map(|_| ((-0.7 * dice.unit().ln() / step).round() * step) as f32).collect();
+        let all = sampler(Settings::default(), 0).distribution(&row[..]).unwrap();
+        let count = 3000 + dice.below(25_000);
+        let top_p = all.probs()[..count].iter().sum::<f64>() - all.probs()[count - 1] / 2.0;
+        let min_keep = dice.pick(&[1, 1, 5, count + 9]);
+        let kept = sampler(Settings { top_p, min_keep, ..Settings::default() }, 0)
+            .distribution(&row[..])
+            .unwrap();
+        assert!(kept.tokens() == &all.tokens()[..count.max(min_keep)], "seed {seed}");
+    }
+}
