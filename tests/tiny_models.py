@@ -1,12 +1,17 @@
 """Randomly initialised models of several architectures, for transformers and as GGUF files."""
 
 import json
+import runpy
+from pathlib import Path
 
 import gguf
 import numpy as np
+import pytest
 import torch
 import transformers
 
+# Whether this release of transformers lets a hybrid model roll back.
+RECORDS_STATES = hasattr(transformers.Cache, "get_recurrent_states_to_keep")
 SIZES = {
     "hidden_size": 32,
     "intermediate_size": 64,
@@ -237,3 +242,35 @@ def write_mamba_gguf(model, tokenizer, path):
         for name, tensor in tensors.items()
     }
     return _write(path, "mamba", model.config, tokenizer, describe, tensors)
+
+
+def write_lfm2_gguf(model, tokenizer, path):
+    config = model.config
+
+    def describe(writer):
+        heads = config.num_key_value_heads
+        writer.add_feed_forward_length(model.model.layers[0].feed_forward.w1.out_features)
+        writer.add_head_count(config.num_attention_heads)
+        writer.add_head_count_kv([heads * (kind != "conv") for kind in config.layer_types])
+        writer.add_shortconv_l_cache(config.conv_L_cache)
+        writer.add_layer_norm_rms_eps(config.norm_eps)
+        writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+
+    tensors = {name: part.squeeze() for name, part in _renamed(model, gguf.MODEL_ARCH.LFM2).items()}
+    return _write(path, "lfm2", config, tokenizer, describe, tensors)
+
+
+def write_onnx(model, tokenizer, folder, *options):
+    """Converts it with onnxruntime-genai's own builder, whose modules import each other by name."""
+    import onnxruntime_genai
+
+    source = str(folder.with_suffix(".source"))
+    model.save_pretrained(source)
+    tokenizer.save_pretrained(source)
+    builder = Path(onnxruntime_genai.__file__).parent / "models" / "builder.py"
+    arguments = ["", "-i", source, "-o", str(folder), "-p", "fp32", "-e", "cpu", "-c", source]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(builder.parent)
+        patch.setattr("sys.argv", [*arguments, "--extra_options", "hf_token=false", *options])
+        runpy.run_path(str(builder), run_name="__main__")
+    return folder

@@ -61,6 +61,8 @@ class Runner:
         if mode != "off" and not self.model.native.can_roll_back:
             mode, self._draft = "off", None
             self.reason = "the model cannot roll back, so it decodes plainly"
+            if why := getattr(model, "_why_plain", None):
+                self.reason += f": {why}"
         elif self._draft and not self._draft.native.can_roll_back:
             self._draft = None
             if mode != "auto":

@@ -28,12 +28,14 @@ def _free(api: Any, context: Any, file: GgufFile) -> None:
 
 
 class LlamaContext:
-    def __init__(self, file: GgufFile, cells: int, sequences: int, threads: int) -> None:
+    def __init__(
+        self, file: GgufFile, cells: int, sequences: int, threads: int, snapshots: int = 0
+    ) -> None:
         self._api = api = file.api
         self._vocab_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(file.model))
         params = api.llama_context_default_params()
         params.n_ctx, params.n_batch, params.n_ubatch = cells, BATCH, BATCH
-        params.n_seq_max = sequences
+        params.n_seq_max, params.n_rs_seq = sequences, snapshots
         params.kv_unified = params.swa_full = True
         params.n_threads = params.n_threads_batch = threads
         if file.metadata("general.file_type") == str(api.LLAMA_FTYPE_ALL_F32):
@@ -45,6 +47,8 @@ class LlamaContext:
             raise MemoryError(f"llama.cpp cannot make a KV cache of {cells} tokens")
         weakref.finalize(self, _free, api, self._context, file).atexit = False
         self._memory = api.llama_get_memory(self._context)
+        # How many tokens a recurrent state can undo: 0 if its architecture takes no snapshots.
+        self.snapshots: int = api.llama_n_rs_seq(self._context)
         # The batch points into these arrays, so that each is filled in one assignment.
         self._ids, self._positions, self._counts = np.zeros((3, BATCH), np.int32)
         self._wanted = np.zeros(BATCH, np.int8)
@@ -96,6 +100,20 @@ class LlamaContext:
     def remove(self, sequence: int, start: int) -> None:
         if not self._api.llama_memory_seq_rm(self._memory, sequence, start, -1):
             raise RuntimeError("llama.cpp cannot roll this model back")
+
+    def recurrent_state(self, sequence: int) -> Any:
+        """A copy of all but the KV cache."""
+        api, part = self._api, self._api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+        size = api.llama_state_seq_get_size_ext(self._context, sequence, part)
+        data = (ctypes.c_uint8 * size)()
+        if not api.llama_state_seq_get_data_ext(self._context, data, size, sequence, part):
+            raise RuntimeError("llama.cpp cannot save this model's state")
+        return data
+
+    def set_recurrent_state(self, sequence: int, data: Any) -> None:
+        api, part = self._api, self._api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+        if not api.llama_state_seq_set_data_ext(self._context, data, len(data), sequence, part):
+            raise RuntimeError("llama.cpp cannot restore this model's state")
 
     def clear(self) -> None:
         self._api.llama_memory_clear(self._memory, True)

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .. import _native
+from ._checkpoints import CheckpointedBackend, State
 from ._gguf import GgufFile, GgufTokenizer
 from ._llama_context import BATCH, LlamaContext, Token
+from ._llama_hybrid import SNAPSHOTS, LlamaState
 from ._protocol import BatchBackend, Feed, Rows
-from ._sequences import MAX_SEQUENCES, CheckedBackend
+from ._sequences import MAX_SEQUENCES, CheckedBackend, check_sizes
 
 # A tree's first leaf uses its text's sequence. Other leaves borrow one of these.
 _SPARE = range(MAX_SEQUENCES, MAX_SEQUENCES + 64)
@@ -22,10 +24,8 @@ class _Branches(NamedTuple):
     leaves: Sequence[int]
 
 
-class LlamaCppBackend(CheckedBackend):
-    def __init__(
-        self, file: GgufFile, context_length: int, cache_tokens: int, threads: int
-    ) -> None:
+class _GgufBackend(CheckedBackend):
+    def __init__(self, file: GgufFile, context_length: int, cache_tokens: int) -> None:
         super().__init__()
         api = file.api
         self.tokenizer = tokenizer = GgufTokenizer(file)
@@ -42,17 +42,29 @@ class LlamaCppBackend(CheckedBackend):
             or file.metadata(f"{file.metadata('general.architecture')}.attention.causal") == "false"
         ):
             raise ValueError("the file must hold a causal language model, got an encoder")
-        self._stateful = stateful = api.llama_model_is_recurrent(
-            file.model
-        ) or api.llama_model_is_hybrid(file.model)
-        self.supports = "append" if stateful else "tree"
-        if stateful:
-            # llama.cpp allocates the state of every sequence up front, and one can take 100 MB.
-            self.max_sequences = 1
+
+
+class LlamaCppHybridBackend(_GgufBackend, CheckpointedBackend):
+    def __init__(
+        self, file: GgufFile, context_length: int, cache_tokens: int, threads: int
+    ) -> None:
+        super().__init__(file, context_length, cache_tokens)
+        # llama.cpp allocates the state of every sequence up front, and one can take 100 MB.
+        self.max_sequences = 1
+        self._context = LlamaContext(file, cache_tokens + BATCH, 1, threads, SNAPSHOTS)
+
+    def _new_state(self) -> State:
+        return LlamaState(self._context, self._suppressed)
+
+
+class LlamaCppBackend(_GgufBackend):
+    def __init__(
+        self, file: GgufFile, context_length: int, cache_tokens: int, threads: int
+    ) -> None:
+        super().__init__(file, context_length, cache_tokens)
+        self.supports = "tree"
         # The extra cells are for the branches of a tree on a full context.
-        self._context = LlamaContext(
-            file, cache_tokens + BATCH, 1 if stateful else _SPARE.stop, threads
-        )
+        self._context = LlamaContext(file, cache_tokens + BATCH, _SPARE.stop, threads)
         # For each text, the sequences that hold each of its cached nodes, and those it borrowed.
         self._owners: dict[int, dict[int, list[int]]] = {}
         self._borrowed: dict[int, list[int]] = {}
@@ -147,10 +159,7 @@ class LlamaCppBackend(CheckedBackend):
 
     def _cut(self, sequence: int, length: int) -> None:
         self._give_back(sequence)
-        if length == 0 and self._stateful:
-            self._context.clear()
-        else:
-            self._context.remove(sequence, length)
+        self._context.remove(sequence, length)
         self._owners.pop(sequence, None)
 
     def _copy(self, source: int, target: int, length: int) -> None:
@@ -187,13 +196,11 @@ def from_gguf(
     opens the file in another process, since llama.cpp aborts on some damaged files. `cache_tokens`
     is the room that all texts share in the KV cache: by default, and at least, one context.
     """
-    for name, value, most in (
-        ("context_length", context_length, _native.MAX_HISTORY),
-        ("cache_tokens", cache_tokens, _native.MAX_HISTORY),
-        ("threads", threads, 512),
-    ):
-        if value is not None and not 1 <= _native.checked_count(name, value) <= most:
-            raise ValueError(f"{name} must be from 1 to {most}, got {value}")
+    check_sizes(
+        context_length=(context_length, _native.MAX_HISTORY),
+        cache_tokens=(cache_tokens, _native.MAX_HISTORY),
+        threads=(threads, 512),
+    )
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
@@ -211,4 +218,7 @@ def from_gguf(
         del file
         file = GgufFile(os.fspath(path), gpu_layers=gpu_layers, check=False, override=override)
     threads = threads or max(min(cores, 4), cores // 2)
-    return LlamaCppBackend(file, context_length, cache_tokens, threads)
+    api, model = file.api, file.model
+    has_state = api.llama_model_is_recurrent(model) or api.llama_model_is_hybrid(model)
+    kind = LlamaCppHybridBackend if has_state else LlamaCppBackend
+    return kind(file, context_length, cache_tokens, threads)

@@ -114,6 +114,12 @@ class Passes:
                 rows[node] = logits
         return torch.cat([logits[:0], *(rows[node] for node in wanted)]), state
 
+    def chain(
+        self, state: Any, tokens: Sequence[int], past: int, wanted: Sequence[int]
+    ) -> tuple[Any, Any]:
+        """As `recur`, in one call, for a model that takes several tokens on its state."""
+        return self._carry(state, tokens, past, wanted, {})
+
     def _carry(
         self,
         state: Any,

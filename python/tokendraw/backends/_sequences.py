@@ -12,6 +12,13 @@ MAX_SEQUENCES = 64
 _NO_ROLLBACK = "this model cannot roll back"
 
 
+def check_sizes(**sizes: tuple[int | None, int]) -> None:
+    """Each option of a backend is given with the most that it may be."""
+    for name, (value, most) in sizes.items():
+        if value is not None and not 1 <= _native.checked_count(name, value) <= most:
+            raise ValueError(f"{name} must be from 1 to {most}, got {value}")
+
+
 @dataclass(slots=True)
 class Text:
     """A sequence's kept tokens, and the nodes of its last feed until a path of them is kept."""

@@ -9,7 +9,8 @@ import numpy as np
 from .._extras import require
 from .._text.tokenizer import Tokenizer
 from ._architecture import Architecture
-from ._protocol import Backend, BatchBackend, Feed, Rows
+from ._checkpoints import CheckpointedBackend, State
+from ._protocol import Backend, BatchBackend, Feed, Rows, Support
 from ._sequences import CheckedBackend, Text
 
 
@@ -27,6 +28,9 @@ class _DeviceRows:
 
 
 class TransformersBackend(CheckedBackend):
+    supports: Support
+    _why_plain = "in transformers, its state is not known to take several tokens at once"
+
     def __init__(self, model: Any, tokenizer: Tokenizer | None) -> None:
         super().__init__()
         self._torch = require("torch", "transformers")
@@ -77,11 +81,14 @@ class TransformersBackend(CheckedBackend):
                 logits = self._attend(feeds)
             else:
                 logits = torch.cat([self._recur(feed) for feed in feeds])
+        return self._as_rows(logits)
+
+    def _as_rows(self, logits: Any) -> Rows:
         if not logits.is_cpu:
             # Wait for the pass here, so that its time counts as the backend's.
             logits[:1, :1].cpu()
             return _DeviceRows(logits)
-        rows: Rows = logits if logits.dtype == torch.bfloat16 else logits.numpy()
+        rows: Rows = logits if logits.dtype == self._torch.bfloat16 else logits.numpy()
         return rows
 
     def _attend(self, feeds: Sequence[Feed]) -> Any:
@@ -142,12 +149,26 @@ class TransformersBackend(CheckedBackend):
                 self._states[target] = copy.deepcopy(self._states[source])
 
 
+class HybridBackend(CheckpointedBackend, TransformersBackend):
+    def _new_state(self) -> State:
+        from ._hybrid import HybridState
+
+        return HybridState(self._passes, self._as_rows)
+
+
+def _backend(model: Any, tokenizer: Tokenizer | None) -> TransformersBackend:
+    backend = TransformersBackend(model, tokenizer)
+    from ._hybrid import takes_chains
+
+    return HybridBackend(model, tokenizer) if takes_chains(backend._architecture) else backend
+
+
 def from_transformers(hf_model: Any, tokenizer: Tokenizer | None = None) -> BatchBackend:
     """A backend for a transformers causal language model, which it puts in eval mode.
 
     The model stays on its device. Without a tokenizer, prompts must be ids and texts are empty.
     """
-    return TransformersBackend(hf_model, tokenizer)
+    return _backend(hf_model, tokenizer)
 
 
 def load_tokenizer(name: str) -> Any:
@@ -166,7 +187,7 @@ def load(name: str, dtype: Any, device: str | None = None, pack_weights: bool = 
         model = model.to(device) if device else model
     except (AssertionError, RuntimeError) as error:
         raise ValueError(f"cannot use the device {device!r}: {error}") from error
-    backend = TransformersBackend(model, load_tokenizer(name))
+    backend = _backend(model, load_tokenizer(name))
     if pack_weights:
         backend._pack_weights()
     return backend
