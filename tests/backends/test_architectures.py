@@ -9,8 +9,9 @@ RIGHT = {
     "tree, packed": ["qwen3_moe", "gemma3_text", "gpt_neox", "gptj", "opt", "roberta", "moshi"],
     "tree": ["gpt_oss"],
     "chain": ["mpt", "llama4_text", "gpt_neo"],
-    "append": ["bamba", "lfm2", "qwen3_next", "rwkv", "recurrent_gemma", "xlstm", "dory"],
+    "append": ["rwkv", "recurrent_gemma", "xlstm", "dory"],
 }
+RIGHT["chain" if tiny_models.RECORDS_STATES else "append"] += ["bamba", "lfm2", "qwen3_next"]
 
 
 @pytest.mark.parametrize(("kind", "how"), [(kind, how) for how in RIGHT for kind in RIGHT[how]])

@@ -185,11 +185,11 @@ def test_gguf_greedy_text_is_llamacpps_own(gguf, gguf_path, mode):
     assert td.generate(gguf, prompt, GREEDY, 0, 40, mode).tokens == expected
 
 
-def test_a_recurrent_gguf_decodes_plainly(tiny, tmp_path):
+def test_a_recurrent_gguf_speculates(tiny, tmp_path):
     model = tiny_models.build("mamba", vocab_size=tiny.vocab_size)
     backend = td.load(tiny_models.write_mamba_gguf(model, tiny.tokenizer, tmp_path / "mamba.gguf"))
     check_backend(backend, tiny_models.uncached(model), tolerance=1e-3)
-    assert "cannot roll back" in td.generate(backend, "Hello", max_tokens=4).stats.reason
+    assert td.generate(backend, "Hello", max_tokens=4).stats.reason is None
 
 
 def test_a_missing_or_damaged_model_is_an_error(gguf_path, tmp_path):
