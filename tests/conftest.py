@@ -1,8 +1,11 @@
+import os
+
 import pytest
 import tokendraw as td
 from helpers import MODEL
 from hypothesis import settings
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -35,3 +38,14 @@ def gguf_path(tiny, tmp_path_factory):
 @pytest.fixture(scope="session")
 def gguf(gguf_path):
     return td.load(gguf_path)
+
+
+@pytest.fixture(scope="session")
+def onnx_path(smol, tmp_path_factory):
+    """A random Llama as a folder for ONNX Runtime, whose attention needs heads of 16."""
+    import onnxruntime_genai
+    import tiny_models
+
+    onnxruntime_genai.disable_telemetry_events()
+    model = tiny_models.build("llama", vocab_size=smol.vocab_size, hidden_size=64)
+    return tiny_models.write_onnx(model, smol.tokenizer, tmp_path_factory.mktemp("onnx") / "tiny")

@@ -66,6 +66,9 @@ def _llguidance_tokenizer(model: Backend, ends: list[int]) -> Any:
         read = require("llguidance.llamacpp", "grammar").lltokenizer_from_vocab
         first = read(tokenizer.vocab, slices=[], **options)
     else:
+        # mlx-lm wraps the tokenizer of transformers.
+        if type(tokenizer).__module__.startswith("mlx_lm."):
+            tokenizer = tokenizer._tokenizer
         first = require("llguidance.hf", "grammar").from_tokenizer(tokenizer, slices=[], **options)
     library = require("llguidance", "grammar")
     return library.LLTokenizer(library.TokenizerWrapper(_PlainText(first)), **options)

@@ -55,7 +55,9 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         "--dtype", default="float32", help="for transformers (default: %(default)s)"
     )
     parser.add_argument("--device", help="for transformers, such as cuda")
-    parser.add_argument("--context-length", type=positive, help="for a .gguf file")
+    parser.add_argument(
+        "--context-length", type=positive, help="for a .gguf file or an ONNX folder"
+    )
 
 
 def open_model(arguments: argparse.Namespace, name: str) -> Backend:

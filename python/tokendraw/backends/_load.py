@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from .._text.tokenizer import Tokenizer
-from . import _gguf, _transformers, from_gguf
+from . import _gguf, _onnx, _transformers, from_gguf, from_onnx
 from ._protocol import Backend
 
 
@@ -16,13 +16,16 @@ def _is_gguf(name: str) -> bool:
 
 
 def load(model: str | os.PathLike[str], dtype: Any = "float32", **options: Any) -> Backend:
-    """Opens a hub name or a folder with transformers, or a .gguf file with llama.cpp.
+    """Opens a hub name or a folder with transformers, a .gguf file with llama.cpp, or a folder
+    that has a genai_config.json with ONNX Runtime.
 
     `dtype` and the options `device` and `pack_weights` are for transformers. The last, on by
-    default, lays float32 weights out for quick passes on an x86 CPU. A .gguf file keeps its own
-    types, and takes the options of `backends.from_gguf`.
+    default, lays float32 weights out for quick passes on an x86 CPU. The others keep their own
+    types, and take the options of `backends.from_gguf` and `backends.from_onnx`.
     """
     name = os.path.expanduser(model)
+    if _onnx.is_onnx_folder(name):
+        return from_onnx(name, **options)
     return (
         from_gguf(name, **options) if _is_gguf(name) else _transformers.load(name, dtype, **options)
     )
