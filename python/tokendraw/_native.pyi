@@ -136,6 +136,9 @@ class Sampler:
     def adjusted_ids(self) -> NDArray[np.int64]:
         """The ids that bias, bans, penalties and DRY will change in the next row."""
 
+    def _dry_losses(
+        self, draft: NDArray[np.integer]
+    ) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float64]]: ...
     @property
     def history(self) -> list[int]: ...
     @property

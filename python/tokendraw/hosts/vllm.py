@@ -1,12 +1,13 @@
-"""A custom proposer for vLLM. It needs nothing from vLLM but the config that it is given."""
+"""For vLLM: a logits processor for DRY, and a proposer for the releases that take one."""
 
 from collections import defaultdict
 from typing import Any
 
 from .._native import Drafter
 from ._follow import DraftFollower, Ids
+from ._vllm_dry import DryProcessor
 
-__all__ = ["Proposer"]
+__all__ = ["DryProcessor", "Proposer"]
 
 # A request that has been in no batch for this many steps has ended.
 _PATIENCE = 16

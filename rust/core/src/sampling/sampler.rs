@@ -13,6 +13,7 @@ use super::reports::distribution::Distribution;
 use super::reports::explain::Explanation;
 use super::reports::logprobs::{LogprobRequest, Logprobs};
 use super::settings::Settings;
+use super::stages::dry;
 use super::summarized;
 use crate::error::{Result, ensure};
 use crate::storage::{Kind, Reader, Writer};
@@ -207,6 +208,20 @@ impl Sampler {
     /// The ids, ascending, that bias, bans, penalties and DRY will change in the next row.
     pub fn adjusted_ids(&self) -> Vec<u32> {
         self.pipeline().adjusted_ids()
+    }
+
+    /// What DRY takes from each token's logit in the next row, and in the row after each token of a
+    /// `draft` chain. It leaves the sampler as it was.
+    pub fn dry_losses(&mut self, draft: &[u32]) -> Result<Vec<Vec<(u32, f64)>>> {
+        self.history.check("draft", draft, self.settings())?;
+        let len = self.history().len();
+        let mut rows = vec![dry::losses(self.settings(), &self.history)];
+        for &token in draft {
+            self.history.extend(&[token]);
+            rows.push(dry::losses(self.settings(), &self.history));
+        }
+        self.restore(len);
+        Ok(rows)
     }
 
     /// All of this sampler but its settings, in a versioned form.

@@ -212,6 +212,19 @@ impl Sampler {
         Ok(id_array(py, &run(|| Ok(sampler.adjusted_ids()))?))
     }
 
+    /// The rows, ids and amounts of DRY's edits, in the next row and in those along a `draft` chain.
+    fn _dry_losses<'py>(&self, draft: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let (py, draft) = (draft.py(), convert::ids("draft", draft)?);
+        let mut sampler = self.lock()?;
+        let rows = run(|| sampler.dry_losses(&draft))?;
+        let places = (0..).zip(&rows).flat_map(|(place, row)| row.iter().map(move |_| place));
+        let (ids, losses): (Vec<_>, Vec<_>) = rows.iter().flatten().copied().unzip();
+        let places = PyArray1::<i64>::from_iter(py, places);
+        Ok((places, id_array(py, &ids), PyArray1::from_vec(py, losses))
+            .into_pyobject(py)?
+            .into_any())
+    }
+
     /// The prompt and every token since, as a new list.
     #[getter]
     fn history<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {

@@ -3,6 +3,7 @@
 use super::rule::{Adjustment, Built, Context, Effect, Rule, built};
 use crate::math::saturate;
 use crate::sampling::candidates::survivors::{Candidate, Survivors};
+use crate::sampling::history::{History, Repeats};
 use crate::sampling::settings::Settings;
 
 #[derive(Debug)]
@@ -13,16 +14,22 @@ struct Dry {
 }
 
 pub fn build(settings: &Settings) -> Built {
-    let Settings {
-        dry_multiplier: multiplier,
-        dry_base: base,
-        dry_allowed_length: allowed_length,
-        ..
-    } = *settings;
-    built(settings.has_dry(), Dry { multiplier, base, allowed_length })
+    built(settings.has_dry(), Dry::new(settings))
+}
+
+/// Each token that loses something in the next row, and how much.
+pub fn losses(settings: &Settings, history: &History) -> Vec<(u32, f64)> {
+    let (dry, mut repeats) = (Dry::new(settings), Repeats::default());
+    history.find_repeats(settings, &mut repeats);
+    history.repeats(&repeats).map(|(token, length)| (token, dry.loss(length))).collect()
 }
 
 impl Dry {
+    fn new(settings: &Settings) -> Self {
+        let Settings { dry_multiplier, dry_base, dry_allowed_length, .. } = *settings;
+        Self { multiplier: dry_multiplier, base: dry_base, allowed_length: dry_allowed_length }
+    }
+
     fn loss(&self, length: usize) -> f64 {
         self.multiplier * whole_power(self.base, length - self.allowed_length)
     }

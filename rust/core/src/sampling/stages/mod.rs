@@ -1,7 +1,7 @@
 //! One file for each stage, and the one loop that runs them.
 
 pub mod bans;
-mod dry;
+pub mod dry;
 mod epsilon;
 mod eta;
 mod min_p;
