@@ -158,9 +158,10 @@ def test_damaged_sampler_state_is_refused():
 
 
 def public_objects():
-    from tokendraw.hosts import llamacpp, lm_eval, transformers, vllm
+    from tokendraw.hosts import llamacpp, lm_eval, mlx, ray, transformers, vllm
 
-    for module in (td, td.backends, td.grammar, td.testing, llamacpp, lm_eval, transformers, vllm):
+    hosts = llamacpp, lm_eval, mlx, ray, transformers, vllm
+    for module in (td, td.backends, td.grammar, td.testing, *hosts):
         for name in module.__all__:
             value = getattr(module, name)
             yield f"{module.__name__}.{name}", value

@@ -7,12 +7,15 @@ import os
 import random
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from .. import Backend
 from .._engine.score import BATCH_TOKENS, IdPair, score_ids, tokenise_pair
-from . import options
+from . import cluster, options
 from .readers.tasks import Task, read_tasks
 
 # Enough tasks to fill several passes, and few enough to see the results arrive.
@@ -44,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the most tokens in a pass (default: %(default)s)",
     )
+    cluster.add_arguments(parser)
 
 
 def _choose(tasks: list[Task], arguments: argparse.Namespace) -> list[Task]:
@@ -68,19 +72,25 @@ def _tokenise(model: Backend, task: Task, path: Path) -> list[IdPair]:
     return pairs
 
 
-def _scores(
-    model: Backend, tokenised: list[list[IdPair]], batch_tokens: int, show: Callable[[float], None]
-) -> Iterator[list[float]]:
-    for first in range(0, len(tokenised), _TASKS_AT_ONCE):
-        group = tokenised[first : first + _TASKS_AT_ONCE]
+def _tokenise_group(model: Backend, tasks: list[Task], path: Path) -> list[list[IdPair]]:
+    return [_tokenise(model, task, path) for task in tasks]
 
-        def progress(fed: int, total: int, first: int = first, size: int = len(group)) -> None:
-            show(first + size * fed / total)
 
-        scores = iter(
-            score_ids(model, [pair for pairs in group for pair in pairs], batch_tokens, progress)
-        )
-        yield from ([next(scores)[0] for _ in pairs] for pairs in group)
+def _score_group(
+    model: Backend,
+    group: list[list[IdPair]],
+    batch_tokens: int,
+    show: Callable[[float], None] | None,
+) -> list[list[float]]:
+    """`show` is told how many of the group's tasks are done."""
+
+    def progress(fed: int, total: int) -> None:
+        if show:
+            show(len(group) * fed / total)
+
+    all_pairs = [pair for pairs in group for pair in pairs]
+    scores = iter(score_ids(model, all_pairs, batch_tokens, progress))
+    return [[next(scores)[0] for _ in pairs] for pairs in group]
 
 
 def _best(scores: list[float]) -> int:
@@ -99,17 +109,34 @@ def run(arguments: argparse.Namespace) -> None:
         arguments,
     )
     options.check_output(arguments.output, arguments.file)
-    model = options.open_model(arguments, arguments.model)
-    tokenised = [_tokenise(model, task, arguments.file) for task in tasks]
+    # The groups are the same on any number of actors, and so are the scores.
+    groups = [tasks[at : at + _TASKS_AT_ONCE] for at in range(0, len(tasks), _TASKS_AT_ONCE)]
+    with cluster.mapper(arguments) as each:
+        tokenised = list(each(partial(_tokenise_group, path=arguments.file), groups))
+        summary = _score(arguments, tasks, tokenised, each)
+    print(summary)
+
+
+def _score(
+    arguments: argparse.Namespace, tasks: list[Task], groups: list[Any], each: cluster.Map
+) -> str:
+    """Writes each task's record as it arrives, and returns the summary."""
+    written = 0
     hits = {name: Counter[bool]() for name in ("accuracy", "length-normalised accuracy")}
     with (
         open(arguments.output or os.devnull, "w", encoding="utf-8") as output,
         options.progress_bar(len(tasks), "task") as bar,
     ):
-        scores = _scores(
-            model, tokenised, arguments.batch_tokens, lambda done: bar.update(int(done) - bar.n)
+
+        def show(done: float) -> None:
+            bar.update(max(written + int(done) - bar.n, 0))
+
+        work = partial(
+            _score_group,
+            batch_tokens=arguments.batch_tokens,
+            show=None if arguments.actors else show,
         )
-        for task, logprobs in zip(tasks, scores, strict=True):
+        for task, logprobs in zip(tasks, chain.from_iterable(each(work, groups)), strict=True):
             record = {
                 "index": task.index,
                 "line": task.line,
@@ -127,7 +154,9 @@ def run(arguments: argparse.Namespace) -> None:
             print(json.dumps(record), file=output, flush=True)
             if plain := hits["accuracy"]:
                 bar.set_postfix_str(f"accuracy {plain[True] / plain.total():.4f}", refresh=False)
-    print(
+            written += 1
+            show(0)
+    return (
         "\n".join(_summary(name, found) for name, found in hits.items() if found)
         or f"scored {len(tasks)} tasks, which have no answers"
     )
