@@ -10,6 +10,7 @@ import pytest
 import tokendraw as td
 
 TIMES = defaultdict(lambda: defaultdict(list))
+NOTES = []
 PEERS = ("llama.cpp", "transformers", "numpy max")
 
 
@@ -23,6 +24,12 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session")
 def data(request):
     return request.config.getoption("--data")
+
+
+@pytest.fixture
+def note():
+    """Prints a line after the times."""
+    return NOTES.append
 
 
 @pytest.fixture
@@ -63,5 +70,7 @@ def pytest_terminal_summary(terminalreporter, config):
             f"{case:44}{f'{ours[0]:.1f} ({ours[1]:.1f})':>20}"
             + "".join(f"{cell:>28}" for cell in cells)
         )
+    for line in NOTES:
+        write(line)
     if path := config.getoption("--figures"):
         path.write_text(json.dumps(figures, indent=1))

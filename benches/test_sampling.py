@@ -157,16 +157,14 @@ def test_whole_history(measure, data, chain, who):
     compare(measure, data, case, who, PENALISED[chain], corpus.resized_rows(data, V))
 
 
+@in_turns("tokendraw", "numpy max")
 @pytest.mark.parametrize("threads", [1, 2])
-def test_batch(measure, data, threads):
+def test_batch(measure, data, threads, who):
     # Four batches in turn are far more than the cache holds.
     batches = [corpus.resized_rows(data, V)[:64].copy() for _ in range(4)]
     samplers = [td.Sampler(td.Settings.from_llamacpp(DEFAULT), seed) for seed in range(64)]
     case = f"batch of 64, threads={threads}"
-    measure(
-        case,
-        "tokendraw",
-        td.sample_batch,
-        lambda step: (samplers, batches[step % 4], None, None, threads),
-        200,
-    )
+    if who == "numpy max":
+        return measure(case, who, np.ndarray.max, lambda step: (batches[step % 4],), 60)
+    arguments = None, None, threads
+    measure(case, who, td.sample_batch, lambda step: (samplers, batches[step % 4], *arguments), 60)

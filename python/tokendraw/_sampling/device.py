@@ -10,8 +10,8 @@ from .summaries import Queries, summarize
 class DeviceLogits:
     """A torch tensor of logits, `[rows, V]` or `[V]`, from which only small summaries are copied.
 
-    It goes wherever rows of logits do, and gives the tokens of the whole rows. A tensor that is not on
-    the CPU is wrapped without being asked. Each call reads the tensor anew, and none changes it.
+    It goes wherever rows of logits do, and gives the tokens of the whole rows. A tensor off the
+    CPU is wrapped without being asked. Each call reads the tensor anew, and none changes it.
     """
 
     def __init__(self, tensor: Any) -> None:

@@ -1,6 +1,6 @@
 """The device's side of a summary: a few plain tensor operations on many rows at once.
 
-`device/query.rs` in the core says what each part means, and `arrays/device.rs` in the binding reads them.
+The core's `device/query.rs` says what each part means. The binding's `arrays/device.rs` reads them.
 """
 
 from math import inf

@@ -40,6 +40,8 @@ pub struct Query {
     pub probes: Vec<Probe>,
     /// Who asked again, after a summary that was not enough.
     pub(crate) asker: Option<u64>,
+    /// It names every token whose E, in the asker's noise, is this or less.
+    pub(crate) luck: f64,
 }
 
 /// A named token that may win, in which case the host needs the mass of the rest that ranks before it.

@@ -217,7 +217,7 @@ impl<'a> Blocks<'a> {
 
 /// The places of the bits that are set, from the lowest.
 #[inline(always)]
-pub(super) fn set_bits(mut bits: u128) -> impl Iterator<Item = usize> {
+pub fn set_bits(mut bits: u128) -> impl Iterator<Item = usize> {
     std::iter::from_fn(
         #[inline(always)]
         move || {

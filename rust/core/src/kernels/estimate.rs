@@ -29,29 +29,44 @@ const STEP: f64 = 1.0 / (1u64 << 44) as f64;
 const LANES: usize = 16;
 const RUN: usize = 4;
 
-/// A multiple of 2^f on -0.5..=0.5. The first coefficient is 1, which saves a multiplication.
-const POLYNOMIAL: [f32; 5] = [7.2877355, 41.808647, 180.93753, 522.08673, 753.2122];
+/// A multiple of 2^f on -0.5..=0.5. Its first coefficient is 1, which saves a multiplication.
+#[derive(Clone, Copy)]
+struct Polynomial {
+    coefficients: &'static [f32],
+    tolerance: f64,
+}
 
-#[inline(always)]
-fn polynomial<S: Simd>(fraction: S::f32s) -> S::f32s {
-    let mut power = fraction + POLYNOMIAL[0];
-    for &coefficient in &POLYNOMIAL[1..] {
-        power = power.mul_add_precise(fraction, coefficient);
+const FINE: Polynomial = Polynomial {
+    coefficients: &[7.2877355, 41.808647, 180.93753, 522.08673, 753.2122],
+    tolerance: TOLERANCE,
+};
+/// Where a second sum leaves no time for the fine one. Its two weights are off by 1.51e-4 together.
+const COARSE: Polynomial =
+    Polynomial { coefficients: &[4.397386, 12.565525, 18.12394], tolerance: 1.51e-4 + TOLERANCE };
+
+impl Polynomial {
+    #[inline(always)]
+    fn at<S: Simd>(self, _: S, fraction: S::f32s) -> S::f32s {
+        let mut power = fraction + self.coefficients[0];
+        for &coefficient in &self.coefficients[1..] {
+            power = power.mul_add_precise(fraction, coefficient);
+        }
+        power
     }
-    power
 }
 
 /// A quick sum of `terms` terms.
 #[derive(Clone, Copy, Debug)]
 pub struct Estimate {
     pub value: f64,
+    tolerance: f64,
     terms: usize,
 }
 
 impl Estimate {
     /// What the exact sum of the same terms lies between.
     pub fn bounds(self) -> Bounds {
-        bound_sum(self.value, TOLERANCE, self.terms)
+        bound_sum(self.value, self.tolerance, self.terms)
     }
 }
 
@@ -86,10 +101,10 @@ impl Scale {
 
     /// The two factors of a weight.
     #[inline(always)]
-    fn weigh<S: Simd>(self, logits: S::f32s) -> [S::f32s; 2] {
+    fn weigh<S: Simd>(self, simd: S, polynomial: Polynomial, logits: S::f32s) -> [S::f32s; 2] {
         let shifted = logits.mul_add_precise(self.rate, self.rounder);
         let fraction = logits.mul_sub_precise(self.rate, shifted - self.rounder);
-        [polynomial::<S>(fraction), (shifted.to_bits() << 23).bitcast()]
+        [polynomial.at(simd, fraction), (shifted.to_bits() << 23).bitcast()]
     }
 }
 
@@ -136,7 +151,7 @@ fn sum_weights<S: Simd, const N: usize>(
     blocks: &Blocks,
     maxima: &[f32],
     floor: f32,
-    softmax: Softmax,
+    (softmax, polynomial): (Softmax, Polynomial),
     add: impl Fn(S::f32s, [S::f32s; 2], [S::f32s; N]) -> [S::f32s; N],
 ) -> Option<[Estimate; N]> {
     let scale = Scale::new(softmax)?;
@@ -150,7 +165,7 @@ fn sum_weights<S: Simd, const N: usize>(
             #[inline(always)]
             |logits, sums| {
                 let logits = logits.max(lowest);
-                add(logits, scale.weigh::<S>(logits), sums)
+                add(logits, scale.weigh(simd, polynomial, logits), sums)
             },
         )
     } else {
@@ -162,13 +177,17 @@ fn sum_weights<S: Simd, const N: usize>(
             #[inline(always)]
             |logits, sums| {
                 let logits = logits.simd_ge(floor).select(logits, lowest);
-                add(logits, scale.weigh::<S>(logits), sums)
+                add(logits, scale.weigh(simd, polynomial, logits), sums)
             },
         )
     };
-    let [power, whole] = scale.weigh::<S>(splat(simd, softmax.best));
+    let [power, whole] = scale.weigh(simd, polynomial, splat(simd, softmax.best));
     let unit = f64::from(power[0] * whole[0]);
-    Some(sums.map(|sum| Estimate { value: sum / unit, terms: blocks.row.len() }))
+    Some(sums.map(|sum| Estimate {
+        value: sum / unit,
+        tolerance: polynomial.tolerance,
+        terms: blocks.row.len(),
+    }))
 }
 
 /// Stands for [`mass`](super::mass).
@@ -180,7 +199,7 @@ pub fn mass(
     softmax: Softmax,
 ) -> Option<Estimate> {
     let sums = dispatch!(level, simd => sum_weights(
-        simd, blocks, maxima, floor, softmax,
+        simd, blocks, maxima, floor, (softmax, FINE),
         #[inline(always)] |_, [power, whole], [mass]| [power.mul_add_precise(whole, mass)],
     ));
     sums.map(|[mass]| mass)
@@ -196,7 +215,7 @@ pub fn mass_and_head(
     least: f32,
 ) -> Option<[Estimate; 2]> {
     dispatch!(level, simd => sum_weights(
-        simd, blocks, maxima, floor, softmax,
+        simd, blocks, maxima, floor, (softmax, COARSE),
         #[inline(always)] |logits, [power, whole], [mass, head]| {
             let in_head = logits.simd_ge(least).select(whole, splat(simd, 0.0));
             [power.mul_add_precise(whole, mass), power.mul_add_precise(in_head, head)]
@@ -215,7 +234,7 @@ pub fn mass_and_gap(
     // At a low rate a gap is huge, and at a high one tiny, so its products might leave `f32`.
     softmax.plain_rate().filter(|rate| (1e-6..1e6).contains(rate))?;
     let [mass, gap] = dispatch!(level, simd => sum_weights(
-        simd, blocks, maxima, floor, softmax,
+        simd, blocks, maxima, floor, (softmax, COARSE),
         #[inline(always)] |logits, [power, whole], [mass, gap]| {
             let gaps = (splat(simd, softmax.best) - logits) * whole;
             [power.mul_add_precise(whole, mass), power.mul_add_precise(gaps, gap)]
@@ -259,7 +278,7 @@ mod tests {
     use crate::sampling::noise::uniform;
 
     /// The least and the most of `power(f)` / 2^f, over every `f32` from 2^-27 to 0.5 in size.
-    /// For any smaller one, both polynomials give their constant term.
+    /// For any smaller one, each polynomial gives its constant term.
     #[inline(always)]
     fn ratios<S: Simd>(simd: S, power: impl Fn(S::f32s) -> S::f32s) -> [f64; 2] {
         let (mut least, mut most) = ([f64::MAX; LANES], [0.0; LANES]);
@@ -291,21 +310,19 @@ mod tests {
     }
 
     #[test]
-    fn both_polynomials_keep_their_error_for_every_float() {
+    fn each_polynomial_keeps_its_error_for_every_float() {
         let level = SimdLevel::available()[0];
         // The fraction itself is rounded by up to 2^-26, which takes 2e-8 of each allowance.
         let [least, most] =
-            dispatch!(level, simd => ratios(simd, #[inline(always)] |f| polynomial_of(simd, f)));
+            dispatch!(level, simd => ratios(simd, #[inline(always)] |f| FINE.at(simd, f)));
         assert!(most / least - 1.0 < 2.0 * 1.8e-7, "{}", most / least - 1.0);
+        let [least, most] =
+            dispatch!(level, simd => ratios(simd, #[inline(always)] |f| COARSE.at(simd, f)));
+        assert!(most / least - 1.0 < 1.51e-4, "{}", most / least - 1.0);
         let [least, most] = dispatch!(level, simd => ratios(
             simd, #[inline(always)] |f| powers_of_two(simd, [splat(simd, 0.0).to_bits()], [f])[0],
         ));
         assert!(1.0 - least < 2.8e-7 && most - 1.0 < 2.8e-7, "{least} {most}");
-    }
-
-    #[inline(always)]
-    fn polynomial_of<S: Simd>(_: S, fraction: S::f32s) -> S::f32s {
-        polynomial::<S>(fraction)
     }
 
     #[test]

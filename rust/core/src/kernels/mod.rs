@@ -8,22 +8,24 @@ mod decode;
 mod edit;
 pub mod estimate;
 mod level;
+mod probabilities;
 mod row;
 mod scan;
 mod select;
 mod softmax;
 mod sums;
 
-pub use blocks::{Blocks, Overlay};
+pub use blocks::{Blocks, Overlay, set_bits};
 pub use edit::{edit, rewrite};
 pub use level::{SimdLevel, with_simd_level};
+pub use probabilities::{each_between, probabilities};
 pub use row::{BLOCK, Format, Mask, Row};
 pub use scan::{block_maxima, largest, map_indexed, smallest, smallest_of};
 pub use select::{
-    Cut, List, Order, any_between, count, count_of, count_ties, first_at_least, gather, leaders,
+    Cut, List, Order, count, count_between, count_of, count_ties, first_at_least, gather, leaders,
     visit_block,
 };
-pub use softmax::{Softmax, probabilities, weight, weights};
+pub use softmax::{Softmax, weight, weights};
 pub use sums::{
     Fixed, LOG_UNSEEN, deviation, fixed, mass, mass_and_gap, mass_and_head, mass_of, to_float,
 };

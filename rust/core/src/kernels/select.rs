@@ -3,7 +3,7 @@
 use fearless_simd::prelude::*;
 
 use super::blocks::{OpenBlocks, reaching, set_bits};
-use super::decode::{Block, Buffer, lanes, vector, vectors};
+use super::decode::{Block, Buffer, lanes, splat, vector, vectors};
 use super::level::dispatch;
 use super::{BLOCK, Blocks, SimdLevel};
 use crate::math::{from_ordinal, ordinal, saturate};
@@ -283,33 +283,24 @@ pub fn count_ties(
     })
 }
 
-/// Whether a token that reaches `floor` has a key in `keys`, and a logit other than `except`.
-pub fn any_between(
+/// How many tokens that reach `floor` have a key in `keys`, and a logit other than `except`.
+pub fn count_between(
     level: SimdLevel,
     blocks: &Blocks,
     maxima: &[f32],
     floor: f32,
     (order, keys): (Order, [f32; 2]),
     except: f32,
-) -> bool {
+) -> usize {
     let lowest = Cut { order, key: keys[1], before: 0 }.lowest().max(floor);
     dispatch!(level, simd => {
-        let mut buffer = Buffer::default();
-        for block in OpenBlocks::new(simd, maxima, lowest) {
-            let values = blocks.load(simd, block, &mut buffer);
-            let mut any = order.holds(simd, keys, vector(simd, values, 0));
+        let mut counts = splat(simd, 0.0).simd_lt(0.0).to_vector();
+        blocks.each_open(simd, maxima, lowest, 8, #[inline(always)] |values| {
             for value in vectors(simd, values) {
-                any |= order.holds(simd, keys, value);
+                counts -= (order.holds(simd, keys, value) & value.simd_ge(floor) & !value.simd_eq(except)).to_vector();
             }
-            if any.any_true() {
-                for value in vectors(simd, values) {
-                    if (order.holds(simd, keys, value) & value.simd_ge(floor) & !value.simd_eq(except)).any_true() {
-                        return true;
-                    }
-                }
-            }
-        }
-        false
+        });
+        counts.reduce_sum() as usize
     })
 }
 

@@ -8,7 +8,6 @@ use fearless_simd::prelude::*;
 use super::decode::{Block, lanes, splat, vector};
 use super::level::dispatch;
 use super::{BLOCK, SimdLevel};
-use crate::math::exp_of_each;
 
 /// A weight with this log2 is too small for any sum to see.
 const NOTHING: f32 = -60.0;
@@ -171,39 +170,4 @@ pub(super) fn write_weights<S: Simd>(simd: S, blocks: &[Block], softmax: Softmax
         #[inline(always)]
         |weighed| weighed.weights.store_slice(out.next().expect("there is room for each")),
     );
-}
-
-/// Writes the softmax, in `f64`, of the first `len` of `logits`, which is padded to whole blocks.
-/// Their sum is taken in their order. Returns whether every probability is above 0.
-pub fn probabilities(
-    level: SimdLevel,
-    logits: &[f32],
-    len: usize,
-    best: f32,
-    scale: f64,
-    out: &mut Vec<f64>,
-) -> bool {
-    const GROUP: usize = 32;
-    out.clear();
-    out.reserve_exact(len.next_multiple_of(GROUP));
-    dispatch!(level, simd => {
-        let (mut sum, mut weights) = (0.0, [0.0; GROUP]);
-        for logits in &logits.as_chunks::<GROUP>().0[..len.div_ceil(GROUP)] {
-            // Each addition waits for the last, so those of one group run beside the next one's weights.
-            sum = weights.iter().fold(sum, |sum, weight| sum + weight);
-            for (weight, &logit) in weights.iter_mut().zip(logits) {
-                *weight = (f64::from(logit) - f64::from(best)) * scale;
-            }
-            exp_of_each(&mut weights);
-            out.extend(weights);
-        }
-        sum = weights.iter().fold(sum, |sum, weight| sum + weight);
-        out.truncate(len);
-        let mut zeros = 0;
-        for prob in out.iter_mut() {
-            *prob /= sum;
-            zeros += usize::from(*prob == 0.0);
-        }
-        zeros == 0
-    })
 }

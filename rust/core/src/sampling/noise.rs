@@ -4,7 +4,7 @@
 
 use std::f64::consts::LN_2;
 
-use crate::kernels::BLOCK;
+use crate::kernels::{BLOCK, set_bits};
 use crate::math::ln;
 
 /// The uses of randomness, each independent of the others.
@@ -54,6 +54,13 @@ fn minus_ln_at_most(x: f32) -> f32 {
     (1f32.to_bits() as i32 - x.to_bits() as i32) as f32 * (LN_2 as f32 / (1 << 23) as f32)
 }
 
+/// It is out of line so that a branch, which is nearly never taken, keeps it out of its loop.
+#[cold]
+#[inline(never)]
+fn bit(offset: u64) -> u128 {
+    1 << offset
+}
+
 /// An independent Exp(1) value for each token at one position.
 ///
 /// A block draws the least of its 128 values and which token holds it; the others add an Exp(1) of
@@ -101,14 +108,18 @@ impl Noise {
         let most_shared = (most * BLOCK as f64 * BITS) as u64 | 0xfff;
         let blocks =
             (0..len.div_ceil(BLOCK) as u64).map(move |block| (block, hash(self.blocks, block)));
-        blocks.filter(move |&(_, bits)| bits <= most_shared).flat_map(move |(block, bits)| {
-            let most_own = ((most - unit(bits) / BLOCK as f64) * BITS) as u64 | 0xfff;
-            let (first, end) = (block * BLOCK as u64, len.min((block as usize + 1) * BLOCK) as u64);
-            let holder = first + bits % BLOCK as u64;
-            (first..end)
-                .filter(move |&token| hash(self.tokens, token) <= most_own || token == holder)
-                .map(|token| token as u32)
-        })
+        let lucky =
+            blocks.filter(move |&(_, bits)| bits <= most_shared).flat_map(move |(block, bits)| {
+                let most_own = ((most - unit(bits) / BLOCK as f64) * BITS) as u64 | 0xfff;
+                let (first, mut offsets) = (block * BLOCK as u64, 1 << (bits % BLOCK as u64));
+                for offset in 0..BLOCK as u64 {
+                    if hash(self.tokens, first + offset) <= most_own {
+                        offsets |= bit(offset);
+                    }
+                }
+                set_bits(offsets).map(move |offset| first as u32 + offset as u32)
+            });
+        lucky.take_while(move |&token| (token as usize) < len)
     }
 
     /// The same bound for every token of a block.

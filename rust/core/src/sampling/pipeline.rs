@@ -1,13 +1,13 @@
 //! A plan at work on one row: mask, bans, stages, draw. Nothing here changes a sampler.
 
 use super::candidates::buffers::Buffers;
-use super::candidates::input::HostInput;
+use super::candidates::input::{HostInput, Input};
 use super::candidates::nucleus::Nucleus;
 use super::candidates::selection::Selection;
 use super::candidates::survivors::Survivors;
 use super::draw::adaptive::AdaptiveDraw;
 use super::draw::head::{Head, Rest};
-use super::draw::outline::{FirstCut, NearBest, Opening, head_for};
+use super::draw::opening::{FirstCut, Opening, head_for};
 use super::draw::{deferred, lowering, race};
 use super::history::History;
 use super::noise::Noise;
@@ -19,8 +19,7 @@ use super::stages::rule::{Context, Effect};
 use super::stages::{self, Active, bans};
 use super::workspace::Workspace;
 use crate::error::{Result, ensure};
-use crate::kernels::Cut;
-use crate::math::{ln, saturate};
+use crate::math::{Bounds, ln, saturate};
 
 /// What a caller wants of a row.
 #[derive(Clone, Copy, Default)]
@@ -43,7 +42,7 @@ pub struct Choice {
     pub token: u32,
     pub adaptive: Option<AdaptiveDraw>,
     pub logprobs: Option<Logprobs>,
-    pub distribution: Option<Distribution>,
+    pub distribution: Option<Box<Distribution>>,
 }
 
 impl From<u32> for Choice {
@@ -209,7 +208,7 @@ impl Pipeline<'_> {
                 LogSoftmax::new(survivors, request.top, ln(mass))
                     .report(token, survivors.logit(token))
             }),
-            distribution: wanted.distribution.then(|| Distribution::of(survivors)),
+            distribution: wanted.distribution.then(|| Distribution::of(survivors).into()),
         }
     }
 
@@ -225,7 +224,8 @@ impl Pipeline<'_> {
     /// Where top_k or min_p follows a long history's penalties, they are looked up for a head alone.
     #[inline]
     fn pick_before_penalties(&self, flow: &mut Flow, wanted: Wanted) -> Option<Choice> {
-        let Some(Opening { cut: FirstCut::Near(k), only_lowers: true, .. }) = self.plan.opening
+        let Some(Opening { cut: FirstCut::Top(k) | FirstCut::Near(k), only_lowers: true, .. }) =
+            self.plan.opening
         else {
             return None;
         };
@@ -246,37 +246,22 @@ impl Pipeline<'_> {
         None
     }
 
-    /// Draws from the head that is above min_p, whose count and mass mostly settle the other cuts.
-    #[inline]
-    fn draw_near_best(&self, flow: &mut Flow, near: NearBest) -> Option<u32> {
-        flow.run_up_to(&self.plan.needed, near.start);
-        let survivors = &mut flow.survivors;
-        let least = survivors.threshold_at(near.scale.unwrap_or(survivors.scale), near.log_ratio);
-        let near_best = Selection::at_most(survivors, Cut::at_least(least), near.most)?;
-        // The best token survives every such cut, and most draws need to know no more.
-        let scale = near.last_scale.unwrap_or(near_best.survivors().scale);
-        let winner = race::among_at(scale, &near_best, self.noise());
-        if !near.has_other_cuts
-            || near_best.iter().all(|other| other == winner || other.logit < winner.logit)
-        {
-            return Some(winner.token);
-        }
-        let mut head = Head::new(near_best.copy_to(flow.head), Rest::below(least.next_down()));
-        head.run(&self.plan.needed[near.start..], flow.context)?;
-        head.is_closed().then(|| head.leader(self.noise()))?.map(|winner| winner.token)
-    }
-
     /// Runs as few of the stages as it takes to know the winner.
     fn draw(&self, flow: &mut Flow) -> u32 {
         let (Plan { needed, near_best, lowered_draw, .. }, noise) = (self.plan, self.noise());
-        let early = near_best.and_then(|near| self.draw_near_best(flow, near)).or_else(|| {
-            lowered_draw.filter(|_| flow.done == 0)?.attempt(
-                needed,
-                flow.context,
-                &mut flow.survivors,
-                noise,
-            )
-        });
+        let early = near_best
+            .and_then(|near| {
+                flow.run_up_to(needed, near.start);
+                near.attempt(&mut flow.survivors, noise)
+            })
+            .or_else(|| {
+                lowered_draw.filter(|_| flow.done == 0)?.attempt(
+                    needed,
+                    flow.context,
+                    &mut flow.survivors,
+                    noise,
+                )
+            });
         if let Some(token) = early {
             return token;
         }
@@ -324,6 +309,16 @@ impl Pipeline<'_> {
 
     pub fn distribution(&self, input: HostInput) -> Result<Distribution> {
         self.with_final(input, Distribution::of)
+    }
+
+    /// Bounds on `token`'s probability, where no cut makes the distribution itself quick to find.
+    pub fn bound_probability(&self, input: Input, token: u32) -> Result<Option<Bounds>> {
+        if self.adaptive.is_some()
+            || self.plan.opening.is_none_or(|opening| opening.cut != FirstCut::None)
+        {
+            return Ok(None);
+        }
+        self.with_final(input.on_host()?, |survivors| survivors.bound_probability(token))
     }
 
     pub fn process(&self, input: HostInput) -> Result<Vec<f32>> {

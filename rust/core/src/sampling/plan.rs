@@ -5,7 +5,8 @@ use std::sync::Arc;
 use super::draw::adaptive::AdaptiveDraw;
 use super::draw::deferred::DeferredCut;
 use super::draw::lowering::LoweredDraw;
-use super::draw::outline::{NearBest, Opening};
+use super::draw::near_best::NearBest;
+use super::draw::opening::Opening;
 use super::settings::{Settings, Stage};
 use super::stages::Active;
 use super::stages::rule::Effect;
@@ -50,7 +51,7 @@ impl Plan {
         let adjusting: Vec<_> = stages.iter().filter(is_adjusting).cloned().collect();
         let changes_logits =
             |stage: &Active| matches!(stage.effect(), Effect::Adjusts(_) | Effect::Reshapes);
-        let near_best = NearBest::of(&needed);
+        let near_best = NearBest::plan(&needed);
         let biased = settings.logit_bias.iter().map(|&(token, _)| (token, "logit_bias"));
         let banned =
             settings.banned_sequences.iter().flatten().map(|&token| (token, "banned_sequences"));

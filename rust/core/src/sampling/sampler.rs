@@ -15,6 +15,7 @@ use super::reports::logprobs::{LogprobRequest, Logprobs};
 use super::settings::Settings;
 use super::summarized;
 use crate::error::{Result, ensure};
+use crate::math::Bounds;
 use crate::storage::{Kind, Reader, Writer};
 
 /// A token, with its report if one was requested.
@@ -86,9 +87,14 @@ impl Sampler {
         let (pipeline, input) = (self.pipeline(), input.into());
         let wanted = Wanted { distribution: true, ..Wanted::default() };
         match summarized::choose(pipeline, input, wanted)?.and_then(|choice| choice.distribution) {
-            Some(distribution) => Ok(distribution),
+            Some(distribution) => Ok(*distribution),
             None => pipeline.distribution(input.on_host()?),
         }
+    }
+
+    /// Bounds on `token`'s probability in that, if they are much quicker to find.
+    pub(crate) fn bound_probability(&self, input: Input, token: u32) -> Result<Option<Bounds>> {
+        self.pipeline().bound_probability(input, token)
     }
 
     /// The row after every stage, with removed tokens at -inf. Its softmax is the distribution.
@@ -136,7 +142,7 @@ impl Sampler {
     ) -> Result<(Drawn, Distribution)> {
         let Choice { token, logprobs, distribution, .. } =
             self.commit(input, Wanted { given: None, logprobs: request, distribution: true })?;
-        Ok(((token, logprobs), distribution.expect("it was wanted")))
+        Ok(((token, logprobs), *distribution.expect("it was wanted")))
     }
 
     #[inline]

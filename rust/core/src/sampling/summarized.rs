@@ -2,7 +2,7 @@
 
 use super::candidates::input::{Input, pack_mask};
 use super::draw::head::Head;
-use super::draw::outline::{FirstCut, Opening, head_for};
+use super::draw::opening::{FirstCut, Opening, head_for};
 use super::draw::summary::{self, Lack};
 use super::noise::{Purpose, key};
 use super::pipeline::{Choice, Pipeline, Wanted};
@@ -18,12 +18,22 @@ use crate::math::ln;
 
 /// The head for a draw that may fall in the tail. A wider one leaves fewer challengers to hash and
 /// fetch, and costs more to send and to read.
-const OPEN_HEAD: usize = 128;
+const OPEN_HEAD: usize = 256;
 
 /// `None` if the row is on the host, or if the choice takes all of it.
 #[inline]
 pub fn choose(pipeline: Pipeline, input: Input, wanted: Wanted) -> Result<Option<Choice>> {
-    let Some(row) = input.row.remote().filter(|_| input.ids.is_none()) else { return Ok(None) };
+    let row = input.row.remote().filter(|_| input.ids.is_none());
+    row.map_or(Ok(None), |row| choose_remotely(pipeline, row, input, wanted))
+}
+
+#[inline(never)]
+fn choose_remotely(
+    pipeline: Pipeline,
+    row: DeviceRow,
+    input: Input,
+    wanted: Wanted,
+) -> Result<Option<Choice>> {
     let Some(opening) = pipeline.plan.opening else { return Ok(None) };
     let (width, mut allowed) = (input.row.len(), Vec::new());
     pipeline.check_width(width, false)?;
@@ -49,15 +59,16 @@ impl Summarized<'_> {
         }
         let is_weighed = match opening.cut {
             FirstCut::None => wanted.report(LogprobMode::Final).is_some(),
-            FirstCut::Near(_) => false,
+            FirstCut::Top(_) | FirstCut::Near(_) => false,
             FirstCut::Mass(_) => true,
         };
         // A logit of the rest that can only fall is still below the ceiling, but its weight is unknown.
         let raises = pipeline.plan.settings.logit_bias.iter().any(|entry| entry.1 > 0.0);
         let names_adjusted = is_weighed || raises || !opening.only_lowers;
         let top = match opening.cut {
-            FirstCut::Near(k) => head_for(k),
-            FirstCut::Mass(min_keep) => head_for(min_keep).max(OPEN_HEAD),
+            FirstCut::Top(k) => head_for(k),
+            FirstCut::Near(k) => head_for(k).max(OPEN_HEAD / 2),
+            FirstCut::Mass(k) => head_for(k).max(OPEN_HEAD),
             FirstCut::None => OPEN_HEAD,
         };
         let draw = self.query(top, names_adjusted, is_weighed.then_some(opening.scale));

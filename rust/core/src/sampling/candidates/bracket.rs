@@ -7,8 +7,8 @@ use crate::kernels::Softmax;
 
 /// A prime, so that no pattern among the ids is in step with it.
 const STRIDE: usize = 31;
-const BINS_IN_A_HALVING: f64 = 8.0;
-const BINS: usize = 384;
+const BINS_IN_A_HALVING: f64 = 16.0;
+const BINS: usize = 640;
 
 /// Two logits, such that the tokens below the first weigh less than `tail` and those below the
 /// second more.
@@ -33,7 +33,7 @@ pub fn around(view: View, width: usize, softmax: Softmax, tail: f64) -> [f32; 2]
         (0, 1.0)
     };
     // The sample's own error is below the root of that share.
-    let margin = (2.0 * bin_of(tail).1.sqrt()).clamp(0.01, 0.6);
+    let margin = (1.7 * bin_of(tail).1.sqrt()).clamp(0.01, 0.6);
     [bin_of(tail * (1.0 - margin)).0 + 1, bin_of(tail * (1.0 + margin)).0]
         .map(|edge| (softmax.best - (edge as f64 / bins_in_a_unit) as f32).max(view.floor))
 }

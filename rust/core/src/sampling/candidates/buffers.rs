@@ -20,10 +20,6 @@ impl TokenList {
         &self.0.values
     }
 
-    pub fn tokens(&self) -> &[u32] {
-        &self.0.indices
-    }
-
     pub fn token(&self, index: u32) -> u32 {
         self.0.indices[index as usize]
     }

@@ -127,6 +127,10 @@ impl Nucleus {
             let key =
                 if self.cut.is_by_likelihood() { depth - self.softmax.best } else { depth * 0.5 };
             let cut = Cut { order: self.order, key, before: usize::MAX };
+            // A block that is open mostly holds two such tokens or more.
+            if self.cut.is_by_likelihood() && survivors.blocks_from(-key) > most / 3 {
+                break;
+            }
             let Some(mut head) = Selection::at_most(survivors, cut, most) else { break };
             if halvings == f64::INFINITY || !keeps(head.len(), to_float(head.mass(self.softmax))) {
                 let Edge { cut, count, mass } = head.edge(self.order, self.softmax, (0, 0), keeps);
@@ -161,7 +165,9 @@ impl Nucleus {
             return false;
         }
         let mut band = Selection::between(survivors, low, high);
-        let Some(edge) = band.edge(Order::Likely, softmax, (count, above), keeps).cut else {
+        let Edge { cut: Some(edge), mass, .. } =
+            band.edge(Order::Likely, softmax, (count, above), keeps)
+        else {
             return false;
         };
         let is_tie_split = band
@@ -172,6 +178,7 @@ impl Nucleus {
         } else {
             survivors.keep_from((-edge.key).next_up(), 1);
         }
+        survivors.note_mass(softmax, mass);
         true
     }
 }

@@ -66,13 +66,17 @@ impl<'s, 'a> Selection<'s, 'a> {
         kernels::mass_of(self.0.view().level, &self.0.selected().logits.values, f32::MIN, softmax)
     }
 
+    /// Each candidate with its weight.
+    pub fn weighted(&mut self, softmax: Softmax) -> impl Iterator<Item = (Candidate, Fixed)> {
+        self.weigh(softmax);
+        self.iter().zip(self.0.selected().weights.iter().map(|&weight| kernels::fixed(weight)))
+    }
+
     /// How many have a key below `key`, and their mass.
     pub fn tally_below(&mut self, order: Order, key: f32, softmax: Softmax) -> (usize, f64) {
-        self.weigh(softmax);
-        let Selected { logits, weights, .. } = self.0.selected();
-        let below = logits.iter().zip(weights).filter(|((_, logit), _)| order.key(*logit) < key);
-        let (count, mass) = below
-            .fold((0, 0), |(count, mass), (_, &weight)| (count + 1, mass + kernels::fixed(weight)));
+        let below = self.weighted(softmax).filter(|(other, _)| order.key(other.logit) < key);
+        let (count, mass) =
+            below.fold((0, 0), |(count, mass), (_, weight)| (count + 1, mass + weight));
         (count, to_float(mass))
     }
 

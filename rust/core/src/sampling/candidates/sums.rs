@@ -3,8 +3,8 @@
 use std::f64::consts::LN_2;
 
 use super::survivors::Survivors;
-use crate::kernels::{self, BLOCK, Order, estimate, to_float};
-use crate::math::{Bounds, ln};
+use crate::kernels::{self, BLOCK, Order, Softmax, estimate, to_float};
+use crate::math::{Bounds, exp, ln};
 
 impl Survivors<'_> {
     /// Whether an exact sum is as quick as bounds on it.
@@ -14,7 +14,16 @@ impl Survivors<'_> {
 
     /// The sum of the weights, of which the best token's is 1.
     pub fn mass(&self) -> f64 {
-        self.mass_from(f32::MIN)
+        self.noted_mass().unwrap_or_else(|| self.mass_from(f32::MIN))
+    }
+
+    /// Keeps the exact mass until the survivors change.
+    pub(super) fn note_mass(&mut self, softmax: Softmax, mass: f64) {
+        self.known_mass = Some((softmax.rate(), mass));
+    }
+
+    fn noted_mass(&self) -> Option<f64> {
+        self.known_mass.filter(|known| known.0 == self.softmax().rate()).map(|known| known.1)
     }
 
     pub fn mass_from(&self, least: f32) -> f64 {
@@ -29,13 +38,19 @@ impl Survivors<'_> {
     }
 
     fn estimate_mass(&self) -> Option<estimate::Estimate> {
-        let view = Some(self.view()).filter(|_| !self.is_small())?;
+        let view = Some(self.view()).filter(|_| !self.is_small() && self.noted_mass().is_none())?;
         estimate::mass(view.level, &view.blocks, view.maxima, view.floor, self.softmax())
     }
 
     /// The mass to about 1e-6, for reports. It must never decide a cut.
     pub fn reported_mass(&self) -> f64 {
         self.estimate_mass().map_or_else(|| self.mass(), |estimate| estimate.value.max(1.0))
+    }
+
+    /// Bounds on a token's probability in their distribution, whose sum in `f64` the estimate bounds too.
+    pub fn bound_probability(&self, token: u32) -> Option<Bounds> {
+        let weight = exp(self.log_weight(self.logit(token)));
+        Some(self.estimate_mass()?.bounds().map(|mass| weight / mass))
     }
 
     pub fn mass_and_entropy(&self) -> (f64, f64) {
@@ -58,16 +73,10 @@ impl Survivors<'_> {
     /// A threshold that the same survivors reach as any from `low` to `high`, if there is one.
     pub fn settle(&self, [low, high]: [f32; 2]) -> Option<f32> {
         let (view, between) = (self.view(), (Order::Likely, [-high.next_down(), -low]));
-        let is_in_doubt = low < high
-            && kernels::any_between(
-                view.level,
-                &view.blocks,
-                view.maxima,
-                view.floor,
-                between,
-                high,
-            );
-        (!is_in_doubt).then_some(low)
+        let in_doubt = || {
+            kernels::count_between(view.level, &view.blocks, view.maxima, view.floor, between, high)
+        };
+        (low >= high || in_doubt() == 0).then_some(low)
     }
 
     /// The same for bounds on a log weight.

@@ -65,6 +65,8 @@ pub struct Survivors<'a> {
     floor: f32,
     /// Whether every logit is sure to be finite.
     is_dense: bool,
+    /// Their mass at some rate, if the last cut came upon it.
+    pub(super) known_mass: Option<(f64, f64)>,
     /// The highest logit.
     pub best: f32,
     /// One over the temperature so far. Applying it lazily keeps the order of logits exact.
@@ -98,6 +100,7 @@ impl<'a> Survivors<'a> {
             block_bounds,
             floor,
             is_dense: false,
+            known_mass: None,
             best,
             scale,
         };
@@ -133,6 +136,7 @@ impl<'a> Survivors<'a> {
             block_bounds,
             floor,
             is_dense: false,
+            known_mass: None,
             best,
             scale,
         };
@@ -168,7 +172,7 @@ impl<'a> Survivors<'a> {
     fn scan(&mut self) -> bool {
         let mut maxima = std::mem::take(&mut self.store.maxima);
         let scanned = kernels::block_maxima(self.level, &self.view().blocks, &mut maxima);
-        self.store.maxima = maxima;
+        (self.store.maxima, self.known_mass) = (maxima, None);
         scanned
             .map(|scanned| (self.best, self.is_dense) = (scanned.best, scanned.is_dense))
             .is_some()
@@ -294,7 +298,7 @@ impl<'a> Survivors<'a> {
         if threshold > self.best || (min_keep > 1 && self.count_from(threshold) < min_keep) {
             self.keep_top(min_keep.max(1));
         } else {
-            self.floor = self.floor.max(threshold);
+            (self.floor, self.known_mass) = (self.floor.max(threshold), None);
         }
     }
 
@@ -316,7 +320,8 @@ impl<'a> Survivors<'a> {
         let Store { allowed, overlay, list, maxima, .. } = &mut *self.store;
         if let Place::Row(row) = self.place {
             kernels::edit(self.level, row, allowed, overlay, maxima, edits, change);
-            (self.best, self.is_dense) = (kernels::largest(self.level, maxima), false);
+            self.best = kernels::largest(self.level, maxima);
+            (self.is_dense, self.known_mass) = (false, None);
             return;
         }
         for (token, argument) in edits {

@@ -1,7 +1,7 @@
 //! Drawing without finding the last cut by mass: only the winner is tested against it.
 
 use super::race;
-use crate::kernels::{self, Cut, Order, estimate, to_float};
+use crate::kernels::{self, Cut, Order, Softmax, estimate, to_float};
 use crate::math::Bounds;
 use crate::sampling::candidates::nucleus::{MassCut, Nucleus, SHALLOW};
 use crate::sampling::candidates::selection::Selection;
@@ -100,6 +100,29 @@ fn among_those_before(
     judge(nucleus, ahead, (winner, mass), noise, |_| Some(Bounds::exactly(0.0)))
 }
 
+/// Whether top_p is sure to keep `winner`, going by `head` alone. That must hold the winner and all
+/// that rank before it. Any other survivors in it raise the lower bound on the total.
+pub fn surely_keeps(
+    cut: MassCut,
+    mut head: Selection,
+    winner: Candidate,
+    softmax: Softmax,
+) -> bool {
+    let is_before = |other: Candidate| {
+        other.logit > winner.logit || (other.logit == winner.logit && other.index < winner.index)
+    };
+    let count = head.iter().filter(|&other| is_before(other)).count();
+    if count == 0 {
+        return true;
+    }
+    let (mut mass, mut total) = (0, 0);
+    for (other, weight) in head.weighted(softmax) {
+        total += weight;
+        mass += if is_before(other) { weight } else { 0 };
+    }
+    cut.keeps(count, to_float(mass), to_float(total))
+}
+
 /// The winner inside the cut among `entrants`, which hold all the survivors that rank before any
 /// of them. `unseen(winner)` is the mass before a winner of tokens that are not among the survivors.
 pub fn draw_among(
@@ -128,15 +151,24 @@ fn judge(
     unseen: impl Fn(Candidate) -> Option<Bounds>,
 ) -> Option<Candidate> {
     for _ in 0..4 * TRIES {
-        let mass_before = unseen(winner)?.plus(Bounds::exactly(mass));
-        let is_kept = nucleus.verdict(ahead.len(), mass_before)?;
-        if let Some(near) = blurred_keys(nucleus, winner)
-            && is_any_near(nucleus, ahead.survivors(), near, winner)
-        {
-            // The tokens that rank before it in any case may still be enough to cut all the others.
-            let (count, mass) = ahead.tally_below(nucleus.order, near[0], nucleus.softmax);
-            (nucleus.verdict(count, Bounds::exactly(mass)) == Some(false)).then_some(())?;
-        } else if is_kept {
+        let (count, mass_before) = (ahead.len(), unseen(winner)?.plus(Bounds::exactly(mass)));
+        let near = blurred_keys(nucleus, winner)
+            .map(|keys| (keys, tally_near(nucleus, ahead.survivors(), keys, winner)));
+        let is_kept = match near.filter(|(_, near)| near.0 > 0) {
+            None => nucleus.verdict(count, mass_before)?,
+            // It stays even if all those that are near rank before it.
+            Some((_, (more, heavier)))
+                if nucleus.cut.keeps(count + more, mass + heavier, nucleus.total.low) =>
+            {
+                true
+            }
+            // It goes even if none does, and with it all that are not ahead.
+            Some(([low, _], _)) => {
+                let (count, mass) = ahead.tally_below(nucleus.order, low, nucleus.softmax);
+                nucleus.verdict(count, Bounds::exactly(mass)).filter(|is_kept| !is_kept)?
+            }
+        };
+        if is_kept {
             return Some(winner);
         }
         (winner, mass) = next_winner(nucleus, &mut ahead, noise);
@@ -153,14 +185,25 @@ fn blurred_keys(nucleus: &Nucleus, winner: Candidate) -> Option<[f32; 2]> {
     (!nucleus.total.is_exact()).then_some([key - blur, key + blur])
 }
 
-fn is_any_near(
+/// How many tokens of other logits than the winner's have such keys, and a bound on their mass.
+fn tally_near(
     nucleus: &Nucleus,
     survivors: &Survivors,
     keys: [f32; 2],
     winner: Candidate,
-) -> bool {
+) -> (usize, f64) {
     let (view, near) = (survivors.view(), (nucleus.order, keys));
-    kernels::any_between(view.level, &view.blocks, view.maxima, view.floor, near, winner.logit)
+    let count = kernels::count_between(
+        view.level,
+        &view.blocks,
+        view.maxima,
+        view.floor,
+        near,
+        winner.logit,
+    );
+    // The heaviest lies that far above the mean, which is as far below the best as the best's key says.
+    let above_best = 2.0 * f64::from(keys[1] - nucleus.order.key(nucleus.softmax.best));
+    (count, count as f64 * (1.001 * (above_best * nucleus.softmax.rate()).exp2().min(1.0) + 1e-13))
 }
 
 /// A lower bound on the mass from the winner on, which saves most passes over a whole row: the winner,

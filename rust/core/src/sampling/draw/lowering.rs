@@ -3,8 +3,9 @@
 //! A logit before stages that raise none is a bound, so they are looked up only for tokens that
 //! could win. Where the proof fails, nothing has changed and the stages run as usual.
 
+use super::deferred::surely_keeps;
 use super::race;
-use crate::kernels::{Cut, Order, Softmax, to_float};
+use crate::kernels::{Cut, Softmax};
 use crate::math::saturate;
 use crate::sampling::candidates::nucleus::MassCut;
 use crate::sampling::candidates::selection::Selection;
@@ -71,13 +72,6 @@ impl LoweredDraw {
         let mut near = Selection::at_most(survivors, Cut::at_least(least), count / 2)?;
         near.map_logits(lowered);
         let best = near.iter().fold(winner.logit, |best, other| best.max(other.logit));
-        let softmax = Softmax::new(best, scale);
-        let least_total = to_float(near.mass(softmax));
-        near.narrow(Cut {
-            order: Order::Likely,
-            key: -winner.logit,
-            before: winner.index as usize,
-        });
-        cut.keeps(near.len(), to_float(near.mass(softmax)), least_total).then_some(winner.token)
+        surely_keeps(cut, near, winner, Softmax::new(best, scale)).then_some(winner.token)
     }
 }

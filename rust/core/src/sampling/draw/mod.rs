@@ -4,6 +4,7 @@ pub mod adaptive;
 pub mod deferred;
 pub mod head;
 pub mod lowering;
-pub mod outline;
+pub mod near_best;
+pub mod opening;
 pub mod race;
 pub mod summary;

@@ -159,10 +159,9 @@ impl Bar {
         (self.logit - (gumbel + self.ln_e) / self.scale) as f32
     }
 
-    /// The ids below `len`, ascending, whose noise may beat the leader with a logit up to `ceiling`.
-    pub fn challengers(self, ceiling: f32, len: usize) -> impl Iterator<Item = u32> {
-        let most = exp(self.ln_e + (f64::from(ceiling) - self.logit) * self.scale + MARGIN);
-        self.noise.luckier_than(most, len)
+    /// With a logit up to `ceiling`, a token whose E is above this loses.
+    pub fn most_noise(self, ceiling: f32) -> f64 {
+        exp(self.ln_e + (f64::from(ceiling) - self.logit) * self.scale + MARGIN)
     }
 }
 

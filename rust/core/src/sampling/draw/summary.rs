@@ -23,7 +23,8 @@ pub enum Lack {
 /// What `attempt` makes of a summary of `row`, or `None` if it takes the whole row.
 ///
 /// After `first`, the device is asked for a wider head once at most, and for challengers once at most.
-/// `asker` tells those answers from any that others get of the same row.
+/// `asker` tells those answers from any that others get of the same row. For a draw it stands for
+/// the noise.
 pub fn prove<T>(
     row: DeviceRow,
     first: &Query,
@@ -90,10 +91,12 @@ pub fn winner(head: &mut Head, fetched: &Fetched, noise: Noise) -> Result<Candid
         return Ok(leader);
     }
     let (bar, len) = (Bar::new(leader, noise, head.survivors.scale), fetched.query.len);
-    let challengers = bar.challengers(fetched.ceiling, len);
-    let most = len / LARGEST_SHARE / 4;
-    let unseen: Vec<_> =
-        challengers.filter(|&token| fetched.logit(token).is_none()).take(most + 1).collect();
+    let (luck, most) = (bar.most_noise(fetched.ceiling), len / LARGEST_SHARE / 4);
+    let mut unseen = Vec::new();
+    if luck > fetched.query.luck {
+        let challengers = noise.luckier_than(luck, len);
+        unseen.extend(challengers.filter(|&token| fetched.logit(token).is_none()).take(most + 1));
+    }
     if unseen.len() > most {
         return Err(Lack::Width);
     }
@@ -105,7 +108,7 @@ pub fn winner(head: &mut Head, fetched: &Fetched, noise: Noise) -> Result<Candid
     if let Some(winner) = unseen.is_empty().then(|| head.winner(noise, probed)).flatten() {
         return Ok(winner);
     }
-    Err(Lack::Challengers(ask_for(unseen, head, fetched, bar)))
+    Err(Lack::Challengers(Query { luck, ..ask_for(unseen, head, fetched, bar) }))
 }
 
 /// A query for all that was sent before, and the `unseen` challengers.

@@ -1,5 +1,6 @@
 //! Tokens with their probabilities. They are sorted only for a caller that wants them all in order.
 
+use std::cell::RefCell;
 use std::sync::OnceLock;
 
 use foldhash::HashSet;
@@ -12,23 +13,43 @@ use crate::sampling::candidates::survivors::Survivors;
 /// Its order is the likeliest first, and ties to the lower id.
 #[derive(Clone, Debug)]
 pub struct Distribution {
-    /// Ascending.
-    ids: Vec<u32>,
+    /// Ascending. Without them `probs` is a whole row, in which 0 marks a token that is not listed.
+    ids: Option<Vec<u32>>,
     probs: Vec<f64>,
+    count: usize,
     sorted: OnceLock<Sorted>,
 }
 
 #[derive(Clone, Debug)]
 struct Sorted {
-    /// Places in `ids`.
+    /// Places in `probs`.
     order: Vec<u32>,
     tokens: Vec<u32>,
     probs: Vec<f64>,
 }
 
+/// New memory for a row of probabilities takes longer to get from the system than to fill. So each
+/// thread keeps that of a few distributions that were dropped.
+const MOST_SPARE: usize = 4;
+thread_local!(static SPARE: RefCell<Vec<Vec<f64>>> = RefCell::default());
+
+impl Drop for Distribution {
+    fn drop(&mut self) {
+        if self.ids.is_none() {
+            let probs = std::mem::take(&mut self.probs);
+            _ = SPARE.try_with(|spare| {
+                let mut spare = spare.borrow_mut();
+                if spare.len() < MOST_SPARE {
+                    spare.push(probs);
+                }
+            });
+        }
+    }
+}
+
 impl PartialEq for Distribution {
     fn eq(&self, other: &Self) -> bool {
-        self.by_id() == other.by_id()
+        self.entries().eq(other.entries())
     }
 }
 
@@ -65,35 +86,67 @@ impl Distribution {
             tokens.iter().zip(probs).map(|(&token, prob)| (token, prob / divisor)).collect();
         pairs.sort_unstable_by_key(|pair| pair.0);
         let (ids, probs) = pairs.into_iter().unzip();
-        Ok(Self { ids, probs, sorted: OnceLock::new() })
+        Ok(Self { ids: Some(ids), probs, count: tokens.len(), sorted: OnceLock::new() })
     }
 
     /// The survivors' softmax, without the tokens whose probability rounds to 0.
     pub(crate) fn of(survivors: &mut Survivors) -> Self {
-        let (level, best, scale) = (survivors.view().level, survivors.best, survivors.scale);
-        let list = survivors.compact();
-        let (mut ids, mut probs) = (list.tokens().to_vec(), Vec::new());
-        if !kernels::probabilities(level, list.logits(), ids.len(), best, scale, &mut probs) {
-            let mut is_possible = probs.iter().map(|&prob| prob > 0.0);
-            ids.retain(|_| is_possible.next() == Some(true));
-            probs.retain(|&prob| prob > 0.0);
+        // A row is weighed where it lies, unless most of it is out.
+        if survivors.list().is_some() || survivors.count() < survivors.width() / 2 {
+            survivors.compact();
         }
-        Self { ids, probs, sorted: OnceLock::new() }
+        let view = survivors.view();
+        let spare = view.list.is_none().then(|| SPARE.with_borrow_mut(Vec::pop));
+        let mut probs = spare.flatten().unwrap_or_default();
+        let count = kernels::probabilities(
+            view.level,
+            &view.blocks,
+            view.floor,
+            survivors.best,
+            survivors.scale,
+            &mut probs,
+        );
+        let ids = view.list.map(|list| {
+            let possible = list.iter().zip(&probs).filter(|entry| *entry.1 > 0.0);
+            let ids = possible.map(|((token, _), _)| token).collect();
+            probs.retain(|&prob| prob > 0.0);
+            ids
+        });
+        Self { ids, probs, count, sorted: OnceLock::new() }
     }
 
-    /// The tokens and their probabilities, in the order of ids.
-    pub(super) fn by_id(&self) -> (&[u32], &[f64]) {
-        (&self.ids, &self.probs)
+    /// The probabilities in the order of ids, perhaps with zeros between them.
+    pub(super) fn by_id(&self) -> &[f64] {
+        &self.probs
+    }
+
+    /// The token at a place of `by_id`.
+    pub(super) fn token(&self, place: usize) -> u32 {
+        self.ids.as_ref().map_or(place as u32, |ids| ids[place])
+    }
+
+    /// Whether the same token is at each place of the two.
+    pub(super) fn is_aligned_with(&self, other: &Self) -> bool {
+        self.probs.len() == other.probs.len() && self.ids == other.ids
+    }
+
+    fn places(&self) -> impl Iterator<Item = usize> {
+        (0..self.probs.len()).filter(|&place| self.ids.is_some() || self.probs[place] > 0.0)
+    }
+
+    /// In the order of ids.
+    pub(super) fn entries(&self) -> impl Iterator<Item = (u32, f64)> {
+        self.places().map(|place| (self.token(place), self.probs[place]))
     }
 
     fn sorted(&self) -> &Sorted {
         self.sorted.get_or_init(|| {
             let mut keys: Vec<_> =
-                self.probs.iter().zip(0..).map(|(&prob, place)| rank(prob, place)).collect();
+                self.places().map(|place| rank(self.probs[place], place as u32)).collect();
             keys.sort_unstable();
             let order: Vec<_> = keys.into_iter().map(|key| key as u32).collect();
             Sorted {
-                tokens: order.iter().map(|&place| self.ids[place as usize]).collect(),
+                tokens: order.iter().map(|&place| self.token(place as usize)).collect(),
                 probs: order.iter().map(|&place| self.probs[place as usize]).collect(),
                 order,
             }
@@ -106,7 +159,7 @@ impl Distribution {
 
     /// How many tokens it lists, which is never 0.
     pub fn count(&self) -> usize {
-        self.ids.len()
+        self.count
     }
 
     pub fn tokens(&self) -> &[u32] {
@@ -119,6 +172,8 @@ impl Distribution {
 
     /// The probability of `token`, which is 0 if it is not listed.
     pub fn prob(&self, token: u32) -> f64 {
-        self.ids.binary_search(&token).map_or(0.0, |place| self.probs[place])
+        let place =
+            self.ids.as_ref().map_or(Some(token as usize), |ids| ids.binary_search(&token).ok());
+        place.and_then(|place| self.probs.get(place)).map_or(0.0, |&prob| prob)
     }
 }

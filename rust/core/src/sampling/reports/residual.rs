@@ -7,6 +7,7 @@ use std::borrow::Cow;
 
 use super::distribution::{Distribution, rank};
 use crate::error::{Result, ensure};
+use crate::kernels::{SimdLevel, each_between};
 use crate::math::Bounds;
 
 /// Up to this many tokens are quicker to sort.
@@ -15,59 +16,70 @@ const FEW: usize = 256;
 const BIN_SHIFT: u32 = 46;
 const BINS: usize = 4096;
 
-/// A weight for each token of a distribution.
+/// max(scale * target - draft, 0) for each token of the target.
 pub(crate) struct Residual<'a> {
     target: &'a Distribution,
-    /// In the order of ids.
-    weights: Cow<'a, [f64]>,
-    /// Their sum, in no set order.
+    scale: f64,
+    /// The draft's probability at each of the target's places. It is empty if there is no draft.
+    drafted: Cow<'a, [f64]>,
+    /// The sum of the weights, in no set order.
     mass: f64,
+}
+
+#[inline(always)]
+fn excess(scaled: f64, drafted: f64) -> f64 {
+    let excess = scaled - drafted;
+    if excess > 0.0 { excess } else { 0.0 }
 }
 
 impl<'a> Residual<'a> {
     fn whole(target: &'a Distribution) -> Self {
-        Self { target, weights: target.by_id().1.into(), mass: 1.0 }
+        Self { target, scale: 1.0, drafted: Cow::default(), mass: 1.0 }
     }
 
-    /// max(`scale` * `target` - `draft`, 0).
-    pub fn new(target: &'a Distribution, draft: &Distribution, scale: f64) -> Self {
-        let ((tokens, probs), (draft_tokens, draft_probs)) = (target.by_id(), draft.by_id());
-        let excess = |prob: f64, drafted: f64| {
-            let excess = scale * prob - drafted;
-            if excess > 0.0 { excess } else { 0.0 }
-        };
-        let weights: Vec<_> = if tokens == draft_tokens {
-            probs.iter().zip(draft_probs).map(|(&prob, &drafted)| excess(prob, drafted)).collect()
+    pub fn new(target: &'a Distribution, draft: &'a Distribution, scale: f64) -> Self {
+        let probs = target.by_id();
+        let drafted: Cow<[f64]> = if target.is_aligned_with(draft) {
+            draft.by_id().into()
         } else {
-            let mut drafted = draft_tokens.iter().zip(draft_probs).peekable();
-            let weight = |(token, &prob)| {
-                while drafted.next_if(|entry| entry.0 < token).is_some() {}
-                excess(
-                    prob,
-                    drafted.next_if(|entry| entry.0 == token).map_or(0.0, |entry| *entry.1),
-                )
+            let mut entries = draft.entries().peekable();
+            let drafted = |token| {
+                while entries.next_if(|entry| entry.0 < token).is_some() {}
+                entries.next_if(|entry| entry.0 == token).map_or(0.0, |entry| entry.1)
             };
-            tokens.iter().zip(probs).map(weight).collect()
+            (0..probs.len()).map(|place| target.token(place)).map(drafted).collect()
         };
-        let (whole, rest) = weights.as_chunks::<16>();
-        let lanes = whole
-            .iter()
-            .fold([0.0; 16], |sums, chunk| std::array::from_fn(|lane| sums[lane] + chunk[lane]));
-        Self { target, mass: lanes.iter().chain(rest).sum(), weights: weights.into() }
+        let ((groups, rest), mut sums) = (probs.as_chunks::<16>(), [0.0; 16]);
+        let (drafted_groups, drafted_rest) = drafted.as_chunks::<16>();
+        for (probs, drafted) in groups.iter().zip(drafted_groups) {
+            for lane in 0..16 {
+                sums[lane] += excess(scale * probs[lane], drafted[lane]);
+            }
+        }
+        let rest =
+            rest.iter().zip(drafted_rest).map(|(prob, &drafted)| excess(scale * prob, drafted));
+        Self { target, scale, mass: rest.chain(sums).sum(), drafted }
+    }
+
+    #[inline(always)]
+    fn weight(&self, place: usize) -> f64 {
+        excess(
+            self.scale * self.target.by_id()[place],
+            self.drafted.get(place).map_or(0.0, |&prob| prob),
+        )
     }
 
     /// Two sums of n terms that are not negative differ by n 2^-52 of either at most. This is
     /// twice that, and more for the few roundings of whoever uses them.
     fn tolerance(&self) -> f64 {
-        2.0 * f64::EPSILON * (self.weights.len() + 8) as f64
+        2.0 * f64::EPSILON * (self.target.by_id().len() + 8) as f64
     }
 
     fn in_order(&self) -> impl Iterator<Item = (u32, f64)> {
-        let tokens = self.target.by_id().0;
         self.target
             .order()
             .iter()
-            .map(|&place| (tokens[place as usize], self.weights[place as usize]))
+            .map(|&place| (self.target.token(place as usize), self.weight(place as usize)))
     }
 
     fn exact_mass(&self) -> f64 {
@@ -94,7 +106,7 @@ impl<'a> Residual<'a> {
         let slack = 2.0 * self.tolerance() * self.mass;
         let mark = Bounds { low: near_mark - slack, high: near_mark + slack };
         // The mark is mostly among the likeliest few.
-        let floors = if self.weights.len() > FEW { &[1.0 / 16384.0, 0.0][..] } else { &[] };
+        let floors = if self.target.by_id().len() > FEW { &[1.0 / 16384.0, 0.0][..] } else { &[] };
         if let Some(token) = floors.iter().find_map(|&floor| self.walk_bins(floor, mark)) {
             return token;
         }
@@ -111,42 +123,35 @@ impl<'a> Residual<'a> {
     /// Finds the bin that holds the mark, among the probabilities from `floor` on, which must be the
     /// edge of a bin. Only that bin is sorted.
     fn walk_bins(&self, floor: f64, mark: Bounds) -> Option<u32> {
-        let (tokens, probs) = self.target.by_id();
+        let (probs, level) = (self.target.by_id(), SimdLevel::current().ok()?);
         let top = 2f64.to_bits() >> BIN_SHIFT;
         let bin_of =
             |prob: f64| ((top - (prob.abs().to_bits() >> BIN_SHIFT)) as usize).min(BINS - 1);
         let mut bins = [0.0; BINS];
-        each_between(probs, floor, 2.0, |place| bins[bin_of(probs[place])] += self.weights[place]);
+        each_between(level, probs, floor, 2.0, |place| {
+            bins[bin_of(probs[place])] += self.weight(place)
+        });
         let (mut sum, mut bin) = (0.0, 0);
         while sum + *bins.get(bin)? <= mark.high {
             (sum, bin) = (sum + bins[bin], bin + 1);
         }
         let edge = |bin: usize| f64::from_bits((top + 1 - bin as u64) << BIN_SHIFT);
         let mut places = Vec::new();
-        each_between(probs, if bin + 1 < BINS { edge(bin + 1) } else { 0.0 }, edge(bin), |place| {
-            places.push(place)
-        });
+        each_between(
+            level,
+            probs,
+            if bin + 1 < BINS { edge(bin + 1) } else { 0.0 },
+            edge(bin),
+            |place| places.push(place),
+        );
         places.sort_unstable_by_key(|&place| rank(probs[place], place as u32));
         for place in places {
-            if sum + self.weights[place] > mark.high {
-                return (sum < mark.low).then_some(tokens[place]);
+            if sum + self.weight(place) > mark.high {
+                return (sum < mark.low).then(|| self.target.token(place));
             }
-            sum += self.weights[place];
+            sum += self.weight(place);
         }
         None
-    }
-}
-
-/// Calls `visit` with the place of each probability from `low` up to, but not including, `high`.
-#[inline]
-fn each_between(probs: &[f64], low: f64, high: f64, mut visit: impl FnMut(usize)) {
-    let is_between = |prob: f64| (prob >= low) & (prob < high);
-    for (chunk, first) in probs.chunks(32).zip((0..).step_by(32)) {
-        if chunk.iter().fold(false, |any, &prob| any | is_between(prob)) {
-            for (place, _) in (first..).zip(chunk).filter(|entry| is_between(*entry.1)) {
-                visit(place);
-            }
-        }
     }
 }
 

@@ -3,12 +3,18 @@
 use super::inputs::{Rows, Rule, Verification};
 use crate::Result;
 use crate::sampling::noise::{Purpose, keyed_uniform};
-use crate::sampling::{Distribution, Residual, Sampler, check_uniform};
+use crate::sampling::{Distribution, Input, Residual, Sampler, check_uniform};
 
 /// p / q, and 0 for a token that the draft could not have drawn.
-fn ratio(target: &Distribution, draft: &Distribution, token: u32) -> f64 {
+fn ratio(prob: f64, draft: &Distribution, token: u32) -> f64 {
     let drafted = draft.prob(token);
-    if drafted > 0.0 { target.prob(token) / drafted } else { 0.0 }
+    if drafted > 0.0 { prob / drafted } else { 0.0 }
+}
+
+/// A lower bound on that, which shows most acceptances without the target's distribution.
+fn least_ratio(sampler: &Sampler, input: Input, draft: &Distribution, token: u32) -> Result<f64> {
+    let bounds = sampler.bound_probability(input, token)?;
+    Ok(bounds.map_or(0.0, |bounds| ratio(bounds.low, draft, token)))
 }
 
 /// One step of speculative sampling. Returns whether `token` is accepted, and the token to commit.
@@ -21,7 +27,7 @@ pub fn rejection_sample(
 ) -> Result<(bool, u32)> {
     check_uniform("u_accept", u_accept)?;
     check_uniform("u_resample", u_resample)?;
-    if u_accept < ratio(target, draft, token) {
+    if u_accept < ratio(target.prob(token), draft, token) {
         return Ok((true, token));
     }
     Ok((false, Residual::new(target, draft, 1.0).draw(u_resample)))
@@ -62,15 +68,13 @@ fn rejection(
         let input = rows.input(index, &draft[..index])?;
         let [u_accept, u_resample] = [Purpose::Accept, Purpose::Resample]
             .map(|purpose| keyed_uniform(sampler.seed(), purpose, sampler.position(), 0));
-        let (accepted, token) = rejection_sample(
-            &sampler.distribution(input)?,
-            drawn_from[index],
-            token,
-            u_accept,
-            u_resample,
-        )?;
-        if !accepted {
-            return Ok((index, Some(token)));
+        if u_accept >= least_ratio(sampler, input, drawn_from[index], token)? {
+            let target = sampler.distribution(input)?;
+            if let (false, other) =
+                rejection_sample(&target, drawn_from[index], token, u_accept, u_resample)?
+            {
+                return Ok((index, Some(other)));
+            }
         }
         sampler.advance(input, Some(token), None)?;
     }
@@ -87,13 +91,28 @@ fn block(
     // again: they are keyed by the step's first position, not by each token's own.
     let (seed, start) = (sampler.seed(), sampler.position());
     let uniform = |index: usize| keyed_uniform(seed, Purpose::BlockRule, start, index as u64);
+    // Accepting the whole draft takes only the ratios.
+    let mut least = 1.0;
+    for (index, &token) in draft.iter().enumerate() {
+        let input = rows.input(index, &draft[..index])?;
+        least = f64::min(1.0, least * least_ratio(sampler, input, drawn_from[index], token)?);
+        if least == 0.0 {
+            break;
+        }
+        sampler.advance(input, Some(token), None)?;
+    }
+    if uniform(draft.len() + 1) < least {
+        return Ok((draft.len(), None));
+    }
+    sampler.restore(start as usize);
     // The latest place at which it may cut. Only the last of them is resampled.
     let (mut cut, mut weight) = (None, 1.0);
     for (index, &token) in draft.iter().enumerate() {
         let input = rows.input(index, &draft[..index])?;
         let target = sampler.distribution(input)?;
         let chance = |mass| mass / (mass + (1.0 - weight));
-        let next_weight = f64::min(1.0, weight * ratio(&target, drawn_from[index], token));
+        let next_weight =
+            f64::min(1.0, weight * ratio(target.prob(token), drawn_from[index], token));
         if weight == 1.0
             || Residual::new(&target, drawn_from[index], weight).exceeds(uniform(index + 1), chance)
         {
