@@ -114,20 +114,6 @@ impl<'a> Blocks<'a> {
         buffer.block()
     }
 
-    /// All of `run` if it can be read in place, and else its first block.
-    #[inline(always)]
-    pub(super) fn load_run<'b, S: Simd>(
-        &'b self,
-        simd: S,
-        run: Range<usize>,
-        buffer: &'b mut Buffer,
-    ) -> &'b [u8] {
-        match self.plain.get(run.clone()) {
-            Some(blocks) => blocks.as_flattened(),
-            None => self.load(simd, run.start, buffer),
-        }
-    }
-
     /// Shows `visit` the blocks whose maximum reaches `floor`, up to `most` of them at a time.
     #[inline(always)]
     pub(super) fn each_open<S: Simd>(
@@ -139,13 +125,54 @@ impl<'a> Blocks<'a> {
         mut visit: impl FnMut(&[u8]),
     ) {
         let (mut open, mut buffer) = (OpenBlocks::new(simd, maxima, floor), Buffer::default());
-        while let Some((mut block, count)) = open.next_run(most) {
-            let end = block + count;
-            while block < end {
-                let values = self.load_run(simd, block..end, &mut buffer);
-                block += values.len() / (4 * BLOCK);
-                visit(values);
-            }
+        while let Some((first, count)) = open.next_run(most) {
+            self.visit_run(
+                simd,
+                first..first + count,
+                &mut buffer,
+                #[inline(always)]
+                |values| visit(values),
+            );
+        }
+    }
+
+    /// The same for these blocks.
+    #[inline(always)]
+    pub(super) fn each_run<S: Simd>(
+        &self,
+        simd: S,
+        blocks: Range<usize>,
+        most: usize,
+        mut visit: impl FnMut(&[u8]),
+    ) {
+        let mut buffer = Buffer::default();
+        for first in blocks.clone().step_by(most) {
+            self.visit_run(
+                simd,
+                first..blocks.end.min(first + most),
+                &mut buffer,
+                #[inline(always)]
+                |values| visit(values),
+            );
+        }
+    }
+
+    /// Shows `visit` all of `run` at once if it can be read in place, and else block by block.
+    #[inline(always)]
+    pub(super) fn visit_run<S: Simd>(
+        &self,
+        simd: S,
+        mut run: Range<usize>,
+        buffer: &mut Buffer,
+        mut visit: impl FnMut(&[u8]),
+    ) {
+        while !run.is_empty() {
+            let values = match self.plain.get(run.clone()) {
+                Some(blocks) => blocks.as_flattened(),
+                None => self.load(simd, run.start, buffer),
+            };
+            run.start += values.len() / (4 * BLOCK);
+            visit(values);
         }
     }
 

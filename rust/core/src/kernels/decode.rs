@@ -53,6 +53,12 @@ pub(super) fn vectors<S: Simd>(simd: S, bytes: &[u8]) -> impl Iterator<Item = S:
     )
 }
 
+/// Writes a vector at the start of `out`, and moves that on.
+#[inline(always)]
+pub(super) fn store_next<S: Simd>(_: S, values: S::f32s, out: &mut &mut [f32]) {
+    values.store_slice(out.split_off_mut(..lanes::<S>()).expect("there is room for each"));
+}
+
 #[inline(always)]
 pub(super) fn splat<S: Simd>(simd: S, value: f32) -> S::f32s {
     S::f32s::splat(simd, value)

@@ -10,7 +10,7 @@ use fearless_simd::prelude::*;
 use super::blocks::OpenBlocks;
 use super::decode::{Buffer, lanes, splat, vector};
 use super::level::dispatch;
-use super::{BLOCK, Blocks, SimdLevel, Softmax};
+use super::{Blocks, SimdLevel, Softmax};
 use crate::math::Bounds;
 
 /// How far, relatively, a sum of weights can be from the exact one, with u = 2^-24:
@@ -120,17 +120,21 @@ fn sum<S: Simd, const N: usize>(
     let (mut buffer, mut totals) = (Buffer::default(), [[0.0; LANES / 2]; N]);
     let mut open = OpenBlocks::new(simd, maxima, floor);
     while let Some((first, count)) = open.next_run(RUN) {
-        let (mut sums, mut block) = ([[splat(simd, 0.0); N]; 4], first);
-        while block < first + count {
-            // Hiding the length keeps the loop from being unrolled, which crowds out its constants.
-            let values = black_box(blocks.load_run(simd, block..first + count, &mut buffer));
-            block += values.len() / (4 * BLOCK);
-            for values in values.as_chunks::<{ 4 * LANES }>().0 {
-                for (index, sums) in sums[..LANES / lanes::<S>()].iter_mut().enumerate() {
-                    *sums = add(vector(simd, values, index * lanes::<S>()), *sums);
+        let mut sums = [[splat(simd, 0.0); N]; 4];
+        blocks.visit_run(
+            simd,
+            first..first + count,
+            &mut buffer,
+            #[inline(always)]
+            |values| {
+                // Hiding the length keeps the loop from being unrolled, which crowds out its constants.
+                for values in black_box(values).as_chunks::<{ 4 * LANES }>().0 {
+                    for (index, sums) in sums[..LANES / lanes::<S>()].iter_mut().enumerate() {
+                        *sums = add(vector(simd, values, index * lanes::<S>()), *sums);
+                    }
                 }
-            }
-        }
+            },
+        );
         for (kind, totals) in totals.iter_mut().enumerate() {
             let mut spread = [0.0; LANES];
             for (sums, out) in sums.iter().zip(spread.chunks_exact_mut(lanes::<S>())) {

@@ -27,5 +27,6 @@ pub use select::{
 };
 pub use softmax::{Softmax, weight, weights};
 pub use sums::{
-    Fixed, LOG_UNSEEN, deviation, fixed, mass, mass_and_gap, mass_and_head, mass_of, to_float,
+    Fixed, LOG_UNSEEN, deviation, fixed, mass, mass_after_cut, mass_and_gap, mass_and_head,
+    mass_of, to_float,
 };

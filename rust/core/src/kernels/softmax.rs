@@ -5,7 +5,7 @@ use std::hint::black_box;
 
 use fearless_simd::prelude::*;
 
-use super::decode::{Block, lanes, splat, vector};
+use super::decode::{Block, lanes, splat, store_next, vector};
 use super::level::dispatch;
 use super::{BLOCK, SimdLevel};
 
@@ -161,13 +161,17 @@ pub fn weights(level: SimdLevel, values: &[f32], softmax: Softmax, out: &mut Vec
 }
 
 #[inline(always)]
-pub(super) fn write_weights<S: Simd>(simd: S, blocks: &[Block], softmax: Softmax, out: &mut [f32]) {
-    let mut out = out.chunks_exact_mut(lanes::<S>());
+pub(super) fn write_weights<S: Simd>(
+    simd: S,
+    blocks: &[Block],
+    softmax: Softmax,
+    mut out: &mut [f32],
+) {
     softmax.weigh(
         simd,
         blocks.as_flattened(),
         f32::MIN,
         #[inline(always)]
-        |weighed| weighed.weights.store_slice(out.next().expect("there is room for each")),
+        |weighed| store_next(simd, weighed.weights, &mut out),
     );
 }

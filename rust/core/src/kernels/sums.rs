@@ -2,7 +2,7 @@
 
 use fearless_simd::prelude::*;
 
-use super::decode::{lanes, splat, vectors};
+use super::decode::{lanes, splat, store_next, vectors};
 use super::level::dispatch;
 use super::softmax::Weighed;
 use super::{BLOCK, Blocks, SimdLevel, Softmax};
@@ -104,6 +104,43 @@ pub fn mass_of(level: SimdLevel, values: &[f32], floor: f32, softmax: Softmax) -
         }
         mass.flush()
     })
+}
+
+/// The mass of the tokens that reach `floor`, and then of those that reach `least(that mass)`, which is
+/// returned too. Each weight is found once and kept in `weights`.
+pub fn mass_after_cut(
+    level: SimdLevel,
+    blocks: &Blocks,
+    (floor, softmax): (f32, Softmax),
+    weights: &mut Vec<f32>,
+    least: impl FnOnce(Fixed) -> f32,
+) -> (f32, Fixed) {
+    let count = blocks.row.len().div_ceil(BLOCK);
+    weights.resize(count * BLOCK, 0.0);
+    let total = dispatch!(level, simd => {
+        let (mut mass, mut out) = (Accumulator::new(simd), &mut weights[..]);
+        blocks.each_run(simd, 0..count, RUN, #[inline(always)] |logits| {
+            softmax.weigh(simd, logits, floor, #[inline(always)] |weighed| {
+                mass.add(weighed.weights);
+                store_next(simd, weighed.weights, &mut out);
+            });
+            mass.end(logits);
+        });
+        mass.flush()
+    });
+    let least = least(total);
+    let mass = dispatch!(level, simd => {
+        let (mut mass, mut kept) = (Accumulator::new(simd), bytemuck::cast_slice(weights));
+        blocks.each_run(simd, 0..count, RUN, #[inline(always)] |logits| {
+            let weights = kept.split_off(..logits.len()).expect("each has a weight");
+            for (logits, weights) in vectors(simd, logits).zip(vectors(simd, weights)) {
+                mass.add(logits.simd_ge(least).select(weights, splat(simd, 0.0)));
+            }
+            mass.end(logits);
+        });
+        mass.flush()
+    });
+    (least, mass)
 }
 
 /// The mass, and the sum of another term for each token.

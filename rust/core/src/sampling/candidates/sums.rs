@@ -84,6 +84,35 @@ impl Survivors<'_> {
         self.settle([self.threshold(bounds.low), self.threshold(bounds.high)])
     }
 
+    /// Whether most blocks hold a log weight that reaches `least(their mass)`, going by their maxima.
+    pub fn surely_keeps_most_blocks(&self, least: impl Fn(f64) -> f64) -> bool {
+        let view = self.view();
+        let of_maxima =
+            to_float(kernels::mass_of(view.level, view.maxima, view.floor, self.softmax()));
+        let threshold = self.threshold(least(BLOCK as f64 * of_maxima));
+        2 * BLOCK * self.blocks_from(threshold) > self.width()
+    }
+
+    /// Keeps the survivors whose log weight reaches `least(their mass)`, for a caller that needs the
+    /// exact mass of what is left. Where most are left, weighing all of them once is the quickest way.
+    pub fn keep_most_by_mass(&mut self, least: impl Fn(f64) -> f64) {
+        let (softmax, mut weights) =
+            (self.softmax(), std::mem::take(&mut self.selected_mut().1.weights));
+        let view = self.view();
+        let (threshold, mass) = kernels::mass_after_cut(
+            view.level,
+            &view.blocks,
+            (view.floor, softmax),
+            &mut weights,
+            |mass| self.threshold(least(to_float(mass))),
+        );
+        self.selected_mut().1.weights = weights;
+        self.keep_from(threshold, 1);
+        if threshold <= self.best {
+            self.note_mass(softmax, to_float(mass));
+        }
+    }
+
     /// A threshold that the survivors reach whose log weight reaches `least(their mass)`.
     pub fn threshold_by_mass(&self, least: impl Fn(f64) -> f64) -> f32 {
         self.estimate_mass()

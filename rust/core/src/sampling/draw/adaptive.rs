@@ -97,14 +97,15 @@ impl AdaptiveDraw {
             Self::Mirostat { mu, .. } => {
                 let least = |mass: f64| ln(mass) - mu * LN_2;
                 // On easy text the limit drifts up, until all that it cuts had summed as 0.
-                let threshold = if least(1.0) < kernels::LOG_UNSEEN {
+                if least(1.0) < kernels::LOG_UNSEEN {
                     let total = survivors.mass();
                     mass = (least(total) < kernels::LOG_UNSEEN).then_some(total);
-                    survivors.threshold(least(total))
+                    survivors.keep_from(survivors.threshold(least(total)), 1);
+                } else if survivors.surely_keeps_most_blocks(least) {
+                    survivors.keep_most_by_mass(least);
                 } else {
-                    survivors.threshold_by_mass(least)
-                };
-                survivors.keep_from(threshold, 1);
+                    survivors.keep_from(survivors.threshold_by_mass(least), 1);
+                }
             }
             Self::Target { target, sum, weight, .. } => {
                 let aim = (2.0 * target - sum / weight).clamp(0.0, 1.0) as f32;

@@ -17,7 +17,7 @@ pub enum Lack {
     /// More of the likeliest tokens.
     Width,
     /// The tokens whose noise is large enough to win.
-    Challengers(Query),
+    Challengers(Box<Query>),
 }
 
 /// What `attempt` makes of a summary of `row`, or `None` if it takes the whole row.
@@ -44,7 +44,7 @@ pub fn prove<T>(
             Some(Err(Lack::Width)) if asked_again.is_none() => {
                 Query { top: (8 * top).min(first.len / LARGEST_SHARE / 2), ..first.clone() }
             }
-            Some(Err(Lack::Challengers(query))) if top > 0 => query,
+            Some(Err(Lack::Challengers(query))) if top > 0 => *query,
             _ => return Ok(None),
         };
         if !is_worth_asking(&again) || (1..=top).contains(&again.top) {
@@ -108,7 +108,7 @@ pub fn winner(head: &mut Head, fetched: &Fetched, noise: Noise) -> Result<Candid
     if let Some(winner) = unseen.is_empty().then(|| head.winner(noise, probed)).flatten() {
         return Ok(winner);
     }
-    Err(Lack::Challengers(Query { luck, ..ask_for(unseen, head, fetched, bar) }))
+    Err(Lack::Challengers(Query { luck, ..ask_for(unseen, head, fetched, bar) }.into()))
 }
 
 /// A query for all that was sent before, and the `unseen` challengers.
