@@ -63,7 +63,7 @@ fn assert_near(ours: &Logprobs, theirs: &Logprobs) {
 }
 
 fn check_sampler(dice: &mut Dice, traffic: &Arc<Traffic>) {
-    let len = dice.pick(&[700, 2000, 5001]);
+    let len = dice.pick(&[1400, 5001, 9000]);
     let (rows, settings) = ([row(dice, len)], settings(dice, len));
     // The history holds some of the likeliest tokens, so that penalties change the head.
     let best = top_tokens(rows[0][..].into(), len, 200).unwrap_or(vec![(0, 0.0)]);
