@@ -5,7 +5,9 @@
 mod support;
 
 use support::{Dice, Layout, check_paths_agree};
-use tokendraw_core::sampling::{Input, Plan, Sampler, Settings};
+use tokendraw_core::sampling::{Distribution, Input, Plan, Sampler, Settings};
+use tokendraw_core::speculation::tree::Tree;
+use tokendraw_core::speculation::verify::{Rule, Verification, verify};
 
 fn sampler(settings: Settings, seed: u64) -> Sampler {
     Sampler::new(Plan::new(settings).unwrap(), seed, &[], None).unwrap()
@@ -79,17 +81,70 @@ fn a_cut_at_its_very_edge_falls_where_the_exact_sums_put_it() {
     assert!(edges.iter().all(|&count| count > 50), "{edges:?}");
 }
 
+const IDS: [u32; 6] = [3, 200, 300, 500, 700, 900];
+
+fn spread_out(logits: &[f32]) -> Vec<f32> {
+    let mut row = vec![f32::NEG_INFINITY; 1000];
+    IDS.iter().zip(logits).for_each(|(&id, &logit)| row[id as usize] = logit);
+    row
+}
+
+/// As one logit moves, tokens on the two sides of the mean change places in the order of typicality.
+#[test]
+fn two_tokens_that_are_as_typical_rank_as_the_exact_entropy_has_them() {
+    let mut edges = 0;
+    for seed in 0..400 {
+        let mut dice = Dice::new(seed, &[]);
+        let settings = Settings { typical_p: 0.1 + 0.7 * dice.unit(), ..Settings::default() };
+        let others = IDS.map(|_| 3.0 * dice.unit() as f32);
+        let logits = |first: f64| [&[first as f32], &others[1..]].concat();
+        let draw = |input: Input| sampler(settings.clone(), seed).sample(input).unwrap();
+        let exact = |first| draw(Input { ids: Some(&IDS), ..logits(first)[..].into() });
+        for first in edge(0.0, 4.0, |first| exact(first) == exact(0.0)).into_iter().flatten() {
+            assert_eq!(draw(spread_out(&logits(first))[..].into()), exact(first), "seed {seed}");
+            edges += 1;
+        }
+    }
+    assert!(edges > 300, "{edges}");
+}
+
+#[test]
+fn a_draft_token_at_the_edge_of_acceptance_is_judged_by_the_exact_ratio() {
+    let (draft, mut edges) = (Tree::chain(vec![IDS[0]]).unwrap(), 0);
+    for seed in 0..100 {
+        let mut dice = Dice::new(seed, &[]);
+        let logits = IDS.map(|_| 3.0 * dice.unit() as f32);
+        let (row, listed) = (spread_out(&logits), Input { ids: Some(&IDS), ..logits[..].into() });
+        let verdict = |input: Input, drafted: f64| {
+            let drawn_from = Distribution::new(&IDS[..2], &[drafted, 1.0 - drafted]).unwrap();
+            let (rule, distributions) =
+                ([Rule::Rejection, Rule::Block][seed as usize % 2], &[&drawn_from]);
+            let verification = Verification { rule, distributions, ..(&draft).into() };
+            verify(&mut sampler(Settings::default(), seed), &mut &[input; 2][..], verification)
+                .unwrap()
+        };
+        for drafted in edge(1e-3, 1.0, |drafted| verdict(listed, drafted).path.is_empty())
+            .into_iter()
+            .flatten()
+        {
+            assert_eq!(verdict(row[..].into(), drafted), verdict(listed, drafted), "seed {seed}");
+            edges += 1;
+        }
+    }
+    assert!(edges > 100, "{edges}");
+}
+
 /// Deep in the tail the exact sums are those of `distribution`, which the oracle checks.
 #[test]
 fn a_winner_deep_in_the_tail_is_judged_at_the_very_edge() {
     let mut edges = 0;
-    for seed in 0..24 {
+    for seed in 0..36 {
         let mut dice = Dice::new(seed, &[]);
         let step = dice.pick(&[1e-6, 1.0 / 32.0]);
         let mut row: Vec<_> =
             (0..70_000).map(|_| ((-0.4 * dice.unit().ln() / step).round() * step) as f32).collect();
         // One likely token puts the mean of the surprise above the tail.
-        row[77] = dice.pick(&[5.0, 12.0]);
+        row[77] = dice.pick(&[5.0, 11.3, 11.3, 12.0]);
         let (settings, low, high) = KNOBS[seed as usize % 3];
         let winner = sampler(Settings::default(), seed).sample(&row[..]).unwrap();
         let is_kept = |value| {

@@ -139,6 +139,26 @@ fn a_cut_within_the_tolerance_falls_where_the_whole_row_puts_it() {
     assert!(moved > 300, "{moved}");
 }
 
+/// top_k ends among the ties at the ceiling, so most of those that were sent are not in top_p's total.
+#[test]
+fn ties_that_top_k_drops_add_nothing_to_the_mass() {
+    let (traffic, mut rows) = (Arc::<Traffic>::default(), [vec![0.0; 3000]]);
+    rows[0][100..103].copy_from_slice(&[2.0, 1.9, 1.8]);
+    for seed in 0..200 {
+        let top_p = 0.05 + seed as f64 / 300.0;
+        let plan =
+            Plan::new(Settings { top_k: 5, top_p, min_p: 0.5, ..Settings::default() }).unwrap();
+        let draw =
+            |row: AnyRow| Sampler::new(plan.clone(), seed, &[], None).unwrap().sample(row).unwrap();
+        assert_eq!(
+            draw(on_device(&rows, 0.0, &traffic).row(0)),
+            draw(rows[0][..].into()),
+            "{seed}"
+        );
+    }
+    assert!(traffic.whole_rows.load(Relaxed) < 100);
+}
+
 #[test]
 fn a_batch_shares_its_transfers() {
     for seed in 0..40 {

@@ -200,12 +200,6 @@ impl Matches {
         let mut live = std::mem::take(&mut self.live);
         live.clear();
         let (start, end) = (self.start(tokens.len()), tokens.len());
-        // A rewind moves the window back, which may show more of a loop.
-        if let Some(Loop { start: first, period, .. }) = &mut self.last_loop {
-            while *first > start && tokens[*first - 1] == tokens[*first - 1 + *period] {
-                *first -= 1;
-            }
-        }
         let open_loop = self.open_loop(end);
         // The match that reaches furthest back covers `reach..anchor`.
         let (mut anchor, mut reach, mut mirror) = (end, end, 0);
