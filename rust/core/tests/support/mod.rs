@@ -91,6 +91,11 @@ pub fn check_paths_agree(sampler: &Sampler, layout: &Layout) -> u32 {
             level.name()
         );
     }
+    // A final report finds every survivor, so only a bare draw takes the short cuts.
+    for level in SimdLevel::available() {
+        let token = with_simd_level(level, || sampler.fork(None).sample(layout.input()).unwrap());
+        assert_eq!(token, report.token, "{} {:?}", level.name(), sampler.settings());
+    }
     let noise = Noise::new(sampler.seed(), sampler.history().len() as u64);
     let times = distribution
         .tokens()
