@@ -11,13 +11,27 @@ engine for every prompt. A draft model adds the methods that use it, and transfo
 import argparse
 import statistics
 import time
+from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import tokendraw as td
 from corpus import MODEL
 from prompts import chat, two_dozen
 
 GREEDY, SAMPLED = {"temperature": 0}, {"temperature": 0.8, "top_p": 0.95}
+
+
+class Result(NamedTuple):
+    tokens: int
+    seconds: float
+    # Each with its draft nodes and its seconds.
+    steps: list[tuple[int, float]]
+
+    @property
+    def speed(self):
+        return self.tokens / self.seconds
 
 
 def warmed(name):
@@ -54,13 +68,13 @@ class Race:
                 self.peers["assisted"] = {"assistant_model": warmed(arguments.draft_model).model}
 
     def run(self, text, fields, seed):
-        """For each method: its tokens a second, and for ours the tokens a step."""
+        """A `Result` for each method."""
         prompt, settings = chat(self.model, text), td.Settings(**fields)
         streams = {
             name: engine().stream(prompt, settings, seed, self.tokens)
             for name, engine in self.engines.items()
         }
-        seconds = dict.fromkeys(streams, 0.0)
+        steps = {name: [] for name in streams}
 
         def advance(tokens):
             """Returns the length of the shortest text that has ended, if one has."""
@@ -70,18 +84,20 @@ class Race:
                 (count, name), end = min(stats), min(ends, default=None)
                 if count >= min(tokens, end or tokens):
                     return end
-                start = time.perf_counter()
-                next(streams[name])
-                seconds[name] += time.perf_counter() - start
+                stream, own = streams[name], steps[name]
+                nodes, start = stream.stats.drafted.total(), time.perf_counter()
+                next(stream)
+                if stream.stats.steps > len(own):
+                    own.append((stream.stats.drafted.total() - nodes, time.perf_counter() - start))
 
         # Only one loop of transformers' can call ours between its steps. Any other runs afterwards.
         results = {
-            name: (self.theirs(prompt, fields, seed, options, advance), None)
+            name: Result(*self.theirs(prompt, fields, seed, options, advance), [])
             for name, options in self.peers.items()
         }
         advance(self.tokens)
         for name, stream in streams.items():
-            results[name] = stream.stats.tokens / seconds[name], stream.stats.tokens_per_step
+            results[name] = Result(stream.stats.tokens, sum(s for _, s in steps[name]), steps[name])
             stream.close()
         return results
 
@@ -112,20 +128,47 @@ class Race:
             **sampling,
             **options,
         )
-        return (output.shape[1] - len(prompt)) / (time.perf_counter() - start - paused)
+        return output.shape[1] - len(prompt), time.perf_counter() - start - paused
+
+
+def steadied(races):
+    """Our methods, with each step at the run's median time for its nodes, and one prefill for all.
+
+    A single prompt's times can be a tenth apart for the very same work, and these cannot.
+    """
+    plains = [statistics.median(seconds for _, seconds in race["off"].steps) for race in races]
+    samples = defaultdict(list)
+    for race, plain in zip(races, plains, strict=True):
+        for name, result in race.items():
+            for nodes, seconds in result.steps[1:]:
+                samples[name == "off", nodes].append(seconds / plain)
+    costs = {key: statistics.median(found) for key, found in samples.items()}
+    curve = sorted((nodes, cost) for (is_off, nodes), cost in costs.items() if not is_off)
+    print("plain steps for a step of n nodes:", *(f"{n}: {cost:.2f}," for n, cost in curve))
+
+    def steady(name, race, plain):
+        nodes = [nodes for nodes, _ in race[name].steps]
+        steps = np.interp(nodes, *zip(*curve, strict=True)).sum()
+        steps = len(nodes) * costs[True, 0] if name == "off" else steps
+        return race[name]._replace(seconds=race["off"].steps[0][1] + (steps - 1) * plain)
+
+    return [
+        {name: steady(name, race, plain) for name in race if race[name].steps}
+        for race, plain in zip(races, plains, strict=True)
+    ]
 
 
 def report(label, races):
     print(f"{label}, {len(races)} prompts: geometric mean (worst, best)")
+    mean = statistics.geometric_mean
     for name in races[0]:
-        cells = []
+        results, cells = [race[name] for race in races], []
         for base in (base for base in ("generate", "off") if base in races[0]):
-            ratios = [race[name][0] / race[base][0] for race in races]
-            mean = statistics.geometric_mean(ratios)
-            cells.append(f"{mean:.2f} ({min(ratios):.2f}, {max(ratios):.2f}) over {base}")
-        speeds, steps = zip(*(race[name] for race in races), strict=True)
-        cells.append(f"{statistics.geometric_mean(speeds):.1f} a second")
-        cells += [f"{statistics.geometric_mean(steps):.2f} a step"] if steps[0] else []
+            ratios = [race[name].speed / race[base].speed for race in races]
+            cells.append(f"{mean(ratios):.2f} ({min(ratios):.2f}, {max(ratios):.2f}) over {base}")
+        cells.append(f"{mean(each.speed for each in results):.1f} a second")
+        if results[0].steps:
+            cells.append(f"{mean(each.tokens / len(each.steps) for each in results):.2f} a step")
         print(f"  {name:18}{'; '.join(cells)}")
 
 
@@ -134,11 +177,13 @@ def main(arguments):
     for seed, (label, text) in enumerate(two_dozen(arguments.data)[: arguments.prompts]):
         kind, fields = ("sampled", SAMPLED) if seed % 2 else ("greedy", GREEDY)
         races[kind].append(results := race.run(text, fields, seed))
-        cells = (f"{name} {speed:.1f}" for name, (speed, _) in results.items())
+        cells = (f"{name} {each.speed:.1f}" for name, each in results.items())
         print(f"{label}, {kind}: {', '.join(cells)}", flush=True)
     for label, found in (*races.items(), ("all", races["greedy"] + races["sampled"])):
         if found:
             report(label, found)
+    if not arguments.draft_model:
+        report("all, at median step times", steadied(races["greedy"] + races["sampled"]))
 
 
 def read_arguments():

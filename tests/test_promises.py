@@ -74,6 +74,24 @@ def test_drafter_version_1():
     assert drafter.start([50]).propose(1).tokens == [51]
 
 
+def test_a_full_drafter_of_version_1_keeps_all_its_text():
+    assert td.Drafter.load(FIXTURES / "drafter-v1-full.bin").token_count == 163
+
+
+def test_drafter_version_2():
+    drafter = td.Drafter.load(FIXTURES / "drafter-v2.bin")
+    assert (drafter.vocab_size, drafter.max_bytes, drafter.token_count) == (100, 2**20, 20)
+    assert drafter.start([11, 12]).propose(3).tokens == [13, 14, 15]
+
+
+def test_engine_version_1():
+    model = td.backends.from_function(lambda text: 9.0 * np.eye(100)[text[-1] + 1], 100)
+    engine = td.Engine(model, speculate="ouroboros", draft_model=model)
+    engine.load(FIXTURES / "engine-v1.bin")
+    [result] = engine.generate([[11]], td.Settings(temperature=0), 0, 9, width=8)
+    assert result.tokens == list(range(12, 21)) and result.stats.accepted["pool"]
+
+
 def test_sampler_and_settings_version_1():
     sampler = pickle.loads((FIXTURES / "sampler-v1.pickle").read_bytes())
     settings = td.Settings(

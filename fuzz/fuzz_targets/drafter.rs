@@ -7,7 +7,8 @@ use tokendraw_core::speculation::drafter::{Drafter, Growth, Request};
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     _ = Drafter::from_bytes(data);
-    if let Ok(drafter) = Drafter::from_bytes(&envelope::sealed(b"tdrawDFT", 1, data)) {
+    let read = |version| Drafter::from_bytes(&envelope::sealed(b"tdrawDFT", version, data));
+    if let Ok(drafter) = read(1).or_else(|_| read(2)) {
         let prompt = [11, 12, 50].map(|token| token % drafter.vocab_size() as u32);
         let mut request = Request::new(&drafter).with_prompt(&prompt).unwrap();
         let draft = Growth::propose(&mut request, &drafter, None, 20, true).unwrap();

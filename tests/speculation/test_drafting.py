@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tokendraw as td
+from helpers import GREEDY
 from tokendraw._speculation.replay import replay
 
 
@@ -55,6 +56,26 @@ def test_each_source_drafts():
         draft = request.propose(1)
         assert (draft.tokens, draft._sources) == ([token], [source])
     assert 22 not in drafter.start([20, 21]).propose(64, tree=True).tokens
+
+
+@pytest.mark.parametrize("changed", [1, 2])
+def test_a_copy_is_taken_up_again_right_after_an_edit(changed):
+    text = random_text(0, 60)
+    request = td.Drafter(5000).start([*text, *text[:30], *range(changed)])
+    assert request.propose(4).tokens == text[30 + changed :][:4]
+
+
+@pytest.mark.parametrize("is_given", [True, False])
+def test_samples_of_one_prompt_draft_from_each_other_and_no_others_do(is_given):
+    drafter = td.Drafter(100) if is_given else None
+    batch = td.Batch(100, drafter=drafter)
+    ahead, behind, stranger = (batch.add(prompt, GREEDY) for prompt in ([1, 2], [1, 2], [3, 2]))
+    batch.propose(9)
+    for token in range(10, 16):
+        batch.verify(batch.propose(0, requests=[ahead]), 9 * np.eye(100)[[token]])
+    batch.propose(1, requests=[ahead])
+    drafts = [batch.propose(4, requests=[each]).drafts[0].tokens for each in (behind, stranger)]
+    assert (drafts[0] == [10, 11, 12, 13]) == is_given and 10 not in drafts[1]
 
 
 def test_a_tree_grows_best_first():

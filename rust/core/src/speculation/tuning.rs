@@ -57,6 +57,10 @@ pub const LAG_WORTH: f64 = 0.5;
 pub const TIMES_KEPT: usize = 5;
 /// After this many steps unmeasured, a width's old times give way to a new one. Fake clock.
 pub const STALE_STEPS: u64 = 200;
+/// A width that was measured only once counts as unmeasured after this many steps. Replay.
+pub const LONE_TIME_STEPS: u64 = 48;
+/// A step is taken to cost at most this many plain steps more than its rows would one by one. By hand.
+pub const STALL_MARGIN: f64 = 1.0;
 /// A width measured this often, and within this many steps, shows the machine's drift. By hand.
 pub const DRIFT_SAMPLES: usize = 3;
 pub const DRIFT_STEPS: u64 = 8;

@@ -82,9 +82,15 @@ impl CostModel {
         if !(seconds > 0.0 && seconds.is_finite()) || width > WIDTHS[WIDTHS.len() - 1] {
             return;
         }
-        if let Some(expected) = self.seconds(texts, width).filter(|_| self.is_loaded) {
+        let expected = self.seconds(texts, width);
+        if let Some(expected) = expected.filter(|_| self.is_loaded) {
             (self.slowdown, self.is_loaded) = ((seconds / expected).clamp(1e-6, 1e6), false);
         }
+        // A stall says nothing of the width, which at that price would never be tried again.
+        let most = self.seconds(texts, 0).filter(|_| width > 0).map_or(seconds, |plain| {
+            plain * (tuning::STALL_MARGIN + (texts + width) as f64 / texts as f64)
+        });
+        let seconds = seconds.min(most);
         let (curve, rows) =
             (self.curves.entry(rounded(texts)).or_default(), (rounded(texts) + width) as f64);
         if let Some(usual) = curve.usual(width, rows) {
@@ -198,22 +204,22 @@ impl CostModel {
             let width = width.min(probs.len());
             (width, texts as f64 + probs[..width].iter().sum::<f64>(), estimate(width))
         };
-        let mut options: Vec<_> = WIDTHS[..=width_index(probs.len())].iter().map(option).collect();
-        // Chances err together, so a long draft is a large bet. It has to be earned by shorter ones.
+        let options: Vec<_> = WIDTHS[..=width_index(probs.len())].iter().map(option).collect();
+        // Chances err together, so a long draft is a large bet. It has to be earned by shorter ones,
+        // or else be paid for as a probe.
         let stake = tuning::FIRST_STAKE + tuning::STAKE_RAISE * self.streak;
         let most = estimate(1).expected.max(options[0].2.expected) + stake * options[0].2.expected;
-        options.retain(|option| option.2.least <= most);
         drop(estimate);
         type Choice = (usize, f64, Estimate);
         let expected = |(_, tokens, time): Choice| tokens / time.expected;
         let at_best = |(_, tokens, time): Choice| tokens / time.least;
         let all = || options.iter().copied();
-        let best = fastest(all(), expected).unwrap_or(options[0]);
+        let best = fastest(all().filter(|option| option.2.expected <= most), expected).unwrap_or(options[0]);
         let rate = expected(best);
         // The more there is to gain, the sooner it is worth finding out.
         self.possible_gain = all().map(at_best).fold(rate, f64::max) / rate - 1.0;
         let loss = |(_, tokens, time): Choice| {
-            (time.expected - tokens / rate) / options[0].2.expected * probe_price(texts)
+            (time.expected - most.min(tokens / rate)) / options[0].2.expected * probe_price(texts)
         };
         let affordable = all().filter(|&option| {
             may_probe && loss(option) <= (self.probe_budget + self.savings.min(0.0)).max(1e-9)

@@ -86,14 +86,22 @@ impl Curve {
         self.steps >= tuning::STEPS_BEFORE_PLAIN && self.timings[0].recent.is_empty()
     }
 
+    /// A width's time. One that was taken only once may have been a stall, and is soon set aside.
+    fn trusted(&self, index: usize) -> Option<Point> {
+        let Timings { recent, typical, last_step } = &self.timings[index];
+        let is_old = last_step + tuning::LONE_TIME_STEPS < self.steps;
+        typical.filter(|_| index == 0 || recent.len() > 1 || !is_old)
+    }
+
     /// A function from a width and its rows to their time. A `prefill` stands for very wide steps.
     pub fn estimator(&self, prefill: Option<Point>) -> impl Fn(usize, f64) -> Estimate {
-        let mut known: Vec<_> = self.timings.iter().filter_map(|timings| timings.typical).collect();
+        let mut known: Vec<_> = (0..WIDTHS.len()).filter_map(|index| self.trusted(index)).collect();
         let widest = known.last().map_or(0.0, |point| point.rows);
         known.extend(prefill.filter(|prefill| prefill.rows >= 2.0 * widest));
         move |width, rows| {
-            let Timings { recent, typical, last_step } = &self.timings[width_index(width)];
-            let Some(typical) = typical else { return interpolate(&known, rows) };
+            let index = width_index(width);
+            let Some(typical) = self.trusted(index) else { return interpolate(&known, rows) };
+            let Timings { recent, last_step, .. } = &self.timings[index];
             let doubt = tuning::FIRST_DOUBT / recent.len().pow(2) as f64
                 + (self.steps - last_step) as f64 / tuning::DOUBT_STEPS;
             let Estimate { expected, least } = if typical.rows == rows {
