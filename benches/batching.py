@@ -65,10 +65,12 @@ def engines(model, prompts, settings, tokens):
 def peer(model, arguments):
     prompts, tokens = sixteen_chats(model, arguments.data), arguments.tokens
     padded = model.tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt")
+    # Taking a backend's own model unpacks its weights.
+    hf_model = warmed(arguments).model
     for label, fields in (("greedy", GREEDY), ("T 0.8, top_p 0.95", SAMPLED)):
         options = {"do_sample": True, "top_k": 0, **fields} if fields is SAMPLED else {}
         theirs = {
-            "transformers": lambda options=options: model.model.generate(
+            "transformers": lambda options=options: hf_model.generate(
                 **padded, min_new_tokens=tokens, max_new_tokens=tokens, **options
             )
         }

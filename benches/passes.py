@@ -77,7 +77,9 @@ def main():
     for tokens in options.tokens:
         room = tokens + 3 * options.rounds
         sizes = {"context_length": room, "cache_tokens": texts * room}
-        model = td.load(options.model, **(sizes if is_gguf else {"device": options.device}))
+        # All the ways get the same weights, so that only their attention differs.
+        plain = {"device": options.device, "pack_weights": False}
+        model = td.load(options.model, **(sizes if is_gguf else plain))
         fill(model, texts, tokens, options.shared or not is_gguf)
         ways = {
             "one pass": ours(model, [range(texts)]),

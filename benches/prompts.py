@@ -4,7 +4,6 @@ from collections import defaultdict
 
 from corpus import read_jsonl
 
-STORY = "Write a story about a lighthouse keeper who finds a message in a bottle."
 CODE_EDIT = """\
 Rename the variable `total` to `result` in this function, and show the whole function.
 

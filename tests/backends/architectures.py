@@ -6,7 +6,7 @@
 
 Each runs in a process of its own, on one core, under a time and a memory cap. It ends as:
 
-    right     plain, speculative, batched and scored results all agree
+    right     plain, speculative, batched and scored results all agree, as do packed weights
     refused   `from_transformers` raises a ValueError that names the architecture
     untried   transformers itself cannot build or run it at this size
     WRONG     anything else, which makes the exit status 1
@@ -24,6 +24,7 @@ import tiny_models
 import tokendraw as td
 import torch
 import transformers
+from tokendraw.backends._linear import pack, unpack
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 SECONDS, BYTES = 60, 12 << 30
@@ -54,6 +55,19 @@ def check(model, backend, **options):
     np.testing.assert_allclose(td.score(backend, pairs), expected, rtol=2e-3, err_msg="scores")
 
 
+def check_packed_weights(kind):
+    """The logits are the same with the weights that `load` packs, and unpacking restores them."""
+    model, twin, ids = tiny_models.shrunk(kind), tiny_models.shrunk(kind), torch.tensor([PROMPT])
+    twin.load_state_dict(model.state_dict())
+    pack(twin)
+    with torch.inference_mode():
+        for count in (1, len(PROMPT)):
+            ours, theirs = (each(ids[:, :count], use_cache=False).logits for each in (twin, model))
+            assert (ours - theirs).abs().max() <= 1e-3 * theirs.abs().max(), "packed logits differ"
+    unpack(twin)
+    torch.testing.assert_close(twin.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
 def outcome(kind):
     try:
         model = tiny_models.shrunk(kind)
@@ -66,6 +80,7 @@ def outcome(kind):
         except ValueError as error:
             return "refused" if type(model).__name__ in str(error) else "WRONG", str(error)
         check(model, backend)
+        check_packed_weights(kind)
     except Exception as error:
         return "WRONG", repr(error)
     return "right", backend.supports + (", packed" if backend._passes.packs else "")

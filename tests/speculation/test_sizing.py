@@ -208,3 +208,13 @@ def test_a_stall_during_the_first_drafts_does_not_end_drafting(stalls):
 
     stats = generate(looping, cost, 1000)[0]
     assert not delays and stats.seconds < 40 * stalls + 600
+
+
+def test_a_long_spell_of_noisy_plain_steps_leaves_the_price_of_drafts_alone():
+    def next_token(tokens):
+        return novel(tokens) if 100 < len(tokens) < 2000 else looping(tokens)
+
+    # As on a real machine, noise only ever adds time.
+    noise = iter(np.random.default_rng(0).exponential(0.15, 3000))
+    _, widths, _ = generate(next_token, lambda n: (0.8 + 0.2 * n) * (1 + next(noise)), 2300)
+    assert sum(widths[-20:]) > 200

@@ -61,6 +61,8 @@ pub const STALE_STEPS: u64 = 200;
 pub const LONE_TIME_STEPS: u64 = 48;
 /// A step is taken to cost at most this many plain steps more than its rows would one by one. By hand.
 pub const STALL_MARGIN: f64 = 1.0;
+/// After this many steps with drafts, a plain one may cost as little as this share of any of them. Replay.
+pub const PLAIN_CHECK: (u64, f64) = (3, 0.82);
 /// A width measured this often, and within this many steps, shows the machine's drift. By hand.
 pub const DRIFT_SAMPLES: usize = 3;
 pub const DRIFT_STEPS: u64 = 8;

@@ -214,7 +214,8 @@ impl CostModel {
         let expected = |(_, tokens, time): Choice| tokens / time.expected;
         let at_best = |(_, tokens, time): Choice| tokens / time.least;
         let all = || options.iter().copied();
-        let best = fastest(all().filter(|option| option.2.expected <= most), expected).unwrap_or(options[0]);
+        let best = fastest(all().filter(|option| option.2.expected <= most), expected)
+            .unwrap_or(options[0]);
         let rate = expected(best);
         // The more there is to gain, the sooner it is worth finding out.
         self.possible_gain = all().map(at_best).fold(rate, f64::max) / rate - 1.0;

@@ -50,17 +50,30 @@ pub fn width_index(width: usize) -> usize {
 }
 
 impl Curve {
+    fn is_fresh(&self, timings: &Timings) -> bool {
+        timings.recent.len() >= tuning::DRIFT_SAMPLES
+            && timings.last_step + tuning::DRIFT_STEPS > self.steps + 1
+    }
+
     /// The time of this very step, if it was measured lately and often enough to show drift.
     pub fn usual(&self, width: usize, rows: f64) -> Option<f64> {
         let timings = &self.timings[width_index(width)];
-        let is_fresh = timings.recent.len() >= tuning::DRIFT_SAMPLES
-            && timings.last_step + tuning::DRIFT_STEPS > self.steps + 1;
-        timings.typical.filter(|point| is_fresh && point.rows == rows).map(|point| point.seconds)
+        let typical = timings.typical.filter(|point| self.is_fresh(timings) && point.rows == rows);
+        typical.map(|point| point.seconds)
     }
 
     pub fn record(&mut self, width: usize, point: Point) {
+        // The narrowest width in use is the yardstick of the drift, and keeps its time. If both could
+        // move, noise would carry them ever further apart, and with them the price of every other width.
+        let index = width_index(width);
+        let is_yardstick = self.usual(width, point.rows).is_some()
+            && self.timings[index].recent.len() == tuning::TIMES_KEPT
+            && !self.timings[..index].iter().any(|timings| self.is_fresh(timings));
         self.steps += 1;
-        let timings = &mut self.timings[width_index(width)];
+        let timings = &mut self.timings[index];
+        if is_yardstick {
+            return timings.last_step = self.steps;
+        }
         // After a long gap, old times must not outvote the new one.
         let is_stale = timings.last_step + tuning::STALE_STEPS < self.steps;
         let kept = if is_stale { 1 } else { tuning::TIMES_KEPT - 1 };
@@ -109,6 +122,11 @@ impl Curve {
             } else {
                 interpolate(&known, rows)
             };
+            // Where drafts seem free, the plain step's time is likelier to be out of date.
+            let is_due = index == 0 && last_step + tuning::PLAIN_CHECK.0 <= self.steps;
+            let wider = known.iter().skip(1).filter(|_| is_due);
+            let least =
+                wider.fold(least, |least, point| least.min(point.seconds * tuning::PLAIN_CHECK.1));
             Estimate {
                 expected,
                 least: least.min(expected * (1.0 - doubt.min(tuning::MOST_DOUBT))),
