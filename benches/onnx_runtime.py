@@ -10,7 +10,9 @@ import statistics
 
 import onnxruntime_genai
 import tokendraw as td
-from prompts import CODE_EDIT, STORY, chat
+from prompts import CODE_EDIT, chat
+
+STORY = "Write a story about a lighthouse keeper who finds a message in a bottle."
 
 
 def race(model, text, tokens, turn):

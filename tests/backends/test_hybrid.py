@@ -76,7 +76,7 @@ def opened(tiny, tmp_path_factory):
                 tmp_path_factory.mktemp(kind) / name,
             )
             getattr(tiny_models, f"write_{kind}_gguf")(model, tiny.tokenizer, path)
-            backend = td.load(path, check=False)
+            backend = td.load(path, threads=1, check=False)
             decode = backend._context.decode
             backend._context.decode = lambda tokens: calls.append(1) or decode(tokens)
         return backend, torch.no_grad()(tiny_models.uncached(model)), calls

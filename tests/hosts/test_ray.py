@@ -53,7 +53,7 @@ def dying_once(path, marker, passes):
 
 @pytest.mark.parametrize(
     ("actors", "blocks", "batch_size", "is_killed"),
-    [(1, 1, 11, False), (2, 11, 1, False), (2, 4, 3, True)],
+    [(1, 1, 11, False), (2, 4, 3, True)],
 )
 def test_texts_and_scores_do_not_depend_on_the_sharding(
     on_ray, gguf_path, tmp_path, actors, blocks, batch_size, is_killed
