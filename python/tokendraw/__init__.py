@@ -6,7 +6,7 @@ from ._engine.constraint import Constraint, ConstraintState
 from ._engine.engine import Engine
 from ._engine.generate import generate, stream
 from ._engine.results import Chunk, Generation, Stats
-from ._engine.score import score
+from ._engine.score import prompt_logprobs, score
 from ._engine.stream import Stream
 from ._native import (
     CandidatePool,
@@ -43,8 +43,9 @@ __all__ = [
     "Distribution", "Draft", "DraftRequest", "Drafter", "Engine", "Explanation", "Feed",
     "Generation", "LogitsError", "Logprobs", "Ouroboros", "Output", "Request", "Rows", "Sampler",
     "Settings", "StageReport", "Stats", "Step", "Stream", "Tokenizer", "Verified", "Vocabulary",
-    "__version__", "backends", "generate", "grammar", "load", "logprobs", "rejection_sample",
-    "sample_batch", "score", "simd_level", "stream", "testing", "uniform", "verify_batch",
+    "__version__", "backends", "generate", "grammar", "load", "logprobs", "prompt_logprobs",
+    "rejection_sample", "sample_batch", "score", "simd_level", "stream", "testing", "uniform",
+    "verify_batch",
 ]  # fmt: skip
 
 _pickles.keep_released_names()

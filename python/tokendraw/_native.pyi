@@ -12,8 +12,11 @@ from ._sampling.settings import Settings
 
 __all__ = [
     "MAX_BREAKERS",
+    "MAX_CALLBACKS",
     "MAX_HISTORY",
+    "MAX_TAG",
     "MAX_VOCABULARY",
+    "BannedStrings",
     "Batch",
     "CandidatePool",
     "Detokenizer",
@@ -23,6 +26,7 @@ __all__ = [
     "Drafter",
     "Engine",
     "Explanation",
+    "Healing",
     "KvCache",
     "Learnt",
     "LogitsError",
@@ -31,6 +35,7 @@ __all__ = [
     "NewRequest",
     "Output",
     "Plan",
+    "PromptScoring",
     "Request",
     "Sampler",
     "Scoring",
@@ -39,6 +44,7 @@ __all__ = [
     "Step",
     "StopStrings",
     "Ticket",
+    "Triggered",
     "Verified",
     "Vocabulary",
     "__version__",
@@ -56,7 +62,7 @@ __all__ = [
 # A NumPy array, a CPU torch tensor, a buffer, a DLPack exporter, or a sequence of rows of those.
 _Array: TypeAlias = Any
 _Ids: TypeAlias = Iterable[SupportsIndex]
-_FinishReason: TypeAlias = Literal["stop", "length", "error"]
+_FinishReason: TypeAlias = Literal["stop", "length", "repetition", "error"]
 _Path: TypeAlias = str | os.PathLike[str]
 _Mode: TypeAlias = Literal["raw", "adjusted", "final"]
 _OnError: TypeAlias = Literal["raise", "skip"]
@@ -64,7 +70,9 @@ _Counts: TypeAlias = int | Sequence[int | None]
 
 __version__: str
 MAX_BREAKERS: int
+MAX_CALLBACKS: int
 MAX_HISTORY: int
+MAX_TAG: int
 MAX_VOCABULARY: int
 
 class LogitsError(ValueError):
@@ -405,6 +413,29 @@ class StopStrings:
     def __bool__(self) -> bool: ...
 
 @final
+class BannedStrings:
+    def __new__(cls, strings: Iterable[str], ignores_case: bool) -> Self: ...
+    def __bool__(self) -> bool: ...
+
+@final
+class Healing:
+    @staticmethod
+    def of(
+        vocabulary: Vocabulary, token: int, specials: list[int], vocab_size: int
+    ) -> Healing | None: ...
+
+@final
+class Triggered:
+    def __new__(
+        cls, state: object, trigger: str, vocabulary: Vocabulary, vocab_size: int
+    ) -> Self: ...
+    def mask(self, ahead: _Ids) -> _Array: ...
+    def forced(self) -> list[int]: ...
+    def accept(self, tokens: _Ids) -> None: ...
+    def _forced_after(self, ahead: _Ids) -> list[int]: ...
+    def _may_end_before(self, ahead: _Ids, tail: str) -> bool: ...
+
+@final
 class Learnt: ...
 
 @final
@@ -425,9 +456,13 @@ class NewRequest:
         cls,
         sampler: Sampler,
         max_tokens: int,
+        *,
+        constraints: Sequence[object],
+        healing: Healing | None,
         detokenizer: Detokenizer | None,
         stops: StopStrings,
-        constraint: object,
+        banned: BannedStrings,
+        processors: Sequence[object],
         logprobs: int | None,
         logprob_mode: str,
         rule: str,
@@ -503,3 +538,17 @@ class Scoring:
     def step(self) -> bool: ...
     def progress(self) -> tuple[int, int]: ...
     def scores(self) -> list[tuple[float, bool]]: ...
+
+@final
+class PromptScoring:
+    def __new__(
+        cls,
+        model: Model,
+        text: list[int],
+        top: int,
+        window: int | None,
+        stride: int | None,
+        budget: int,
+    ) -> Self: ...
+    def step(self) -> bool: ...
+    def reports(self) -> list[Logprobs]: ...

@@ -4,7 +4,7 @@ import argparse
 import math
 
 from .. import Sampler, Settings, logprobs
-from .._engine.request import make_sampler
+from .._engine.request import filled_settings, make_sampler
 from . import options
 
 
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
                 f"--token must be one token of the model's, but {text!r} gives the ids {ids}"
             )
         asked += ids
-    sampler = make_sampler(model, prompt, settings, arguments.seed)
+    sampler = make_sampler(model, prompt, filled_settings(model, settings), arguments.seed)
     model.truncate(0)
     row = model.forward(prompt, range(-1, len(prompt) - 1), [len(prompt) - 1])[0]
     explanation, final = sampler.explain(row), sampler.distribution(row)

@@ -63,7 +63,7 @@ class Batch:
     ) -> Request:
         """Adds a request, whose prompt is text, ids or chat messages. It joins the next step.
 
-        The options are `stop`, `constraint`, `logprobs` and `logprob_mode`, as in `generate`.
+        The options are those of `tokendraw.stream`, but for `rule`, `width` and `clock`.
         """
         check_option_names(dict(options), RequestOptions)
         maker = RequestMaker(self._model, **options)

@@ -27,7 +27,11 @@ def stream(
     `Ouroboros` to reuse. The options are:
 
     - `stop`: a string, or several, at which the text ends.
-    - `constraint`: a grammar, such as `tokendraw.grammar.json_schema(...)`.
+    - `constraint`: a grammar, such as `tokendraw.grammar.json_schema(...)`, or a list of them.
+    - `banned_strings`: a string, or several, that the text must not hold. It goes back to avoid
+      them. With `banned_strings_ignore_case`, their case does not matter.
+    - `processors`: pure functions `fn(tokens, logits) -> logits`, which run before all else.
+    - `heal_prompt`: drop the prompt's last token, and let the model spell it again.
     - `logprobs` and `logprob_mode`: report on each token, with that many of the likeliest.
     - `rule`: "match", or with `speculate="model"` also "rejection" or "block".
     - `width`: a fixed number of draft nodes, in place of sizing by the clock.

@@ -1,15 +1,21 @@
 """A request's arguments, checked against the model and filled in from it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
 
 from .. import _native
 from .._native import Sampler
 from .._sampling.settings import Settings, end_tokens
+from .._sampling.sizes import at_most
 from .._text.prompts import Prompt, prompt_ids
 from .._text.tokenizer import Tokenizer
 from .constraint import Constraint
 from .registry import tables_of
+
+Processor = Callable[[NDArray[np.int32], NDArray[np.float32]], Any]
 
 
 class ModelInfo(Protocol):
@@ -25,9 +31,13 @@ class ModelInfo(Protocol):
 
 class RequestOptions(TypedDict, total=False):
     stop: str | Sequence[str] | None
-    constraint: Constraint | None
+    constraint: Constraint | Sequence[Constraint] | None
     logprobs: int | None
     logprob_mode: str
+    banned_strings: str | Sequence[str] | None
+    banned_strings_ignore_case: bool
+    processors: Sequence[Processor] | None
+    heal_prompt: bool
 
 
 def check_option_names(options: dict[str, Any], known: type) -> None:
@@ -49,14 +59,10 @@ def checked_prompt(model: ModelInfo, prompt: Prompt, longest: int | None) -> lis
     return ids
 
 
-def make_sampler(
-    model: ModelInfo,
-    prompt: list[int],
-    settings: Settings | None,
-    seed: int | None,
-    must_end: bool = False,
-) -> Sampler:
-    """A sampler whose settings take from the model what they leave open."""
+def filled_settings(
+    model: ModelInfo, settings: Settings | None, must_end: bool = False
+) -> Settings:
+    """Takes from the model what the settings leave open."""
     settings = Settings() if settings is None else settings
     if not isinstance(settings, Settings):
         raise TypeError(f"settings must be a tokendraw.Settings, got {type(settings).__name__}")
@@ -71,13 +77,40 @@ def make_sampler(
         changes["min_tokens_holds_stops"] = (
             settings.min_tokens_holds_stops and settings.min_tokens > 0
         )
-    settings = settings.replace(**changes)
+    return settings.replace(**changes)
+
+
+def make_sampler(
+    model: ModelInfo, prompt: list[int], settings: Settings, seed: int | None
+) -> Sampler:
     has_texts = settings.dry_multiplier and any(
         isinstance(breaker, str) for breaker in settings.dry_breakers
     )
     tokenizer = model.tokenizer if has_texts else None
     vocabulary = None if tokenizer is None else tables_of(model).vocabulary(tokenizer)
     return Sampler(settings, seed, prompt, vocabulary)
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
+    return bool(value)
+
+
+def _texts(value: Any) -> Any:
+    return [value] if isinstance(value, str) else () if value is None else value
+
+
+def _callbacks(name: str, value: Any, method: str, kind: str) -> list[Any]:
+    """One or several objects that have `method`, as a list."""
+    is_several = isinstance(value, Iterable) and not isinstance(value, str | dict)
+    is_one = hasattr(value, method) and not isinstance(value, list | tuple)
+    given = value if is_several and not is_one else () if value is None else [value]
+    items = at_most(name, given, _native.MAX_CALLBACKS)
+    for item in items:
+        if not hasattr(item, method):
+            raise TypeError(f"{name} must be {kind} or a list of them, got {type(item).__name__}")
+    return items
 
 
 class RequestMaker:
@@ -89,32 +122,65 @@ class RequestMaker:
         longest: int = _native.MAX_HISTORY,
         *,
         stop: str | Sequence[str] | None = None,
-        constraint: Constraint | None = None,
+        constraint: Constraint | Sequence[Constraint] | None = None,
         logprobs: int | None = None,
         logprob_mode: str = "raw",
+        banned_strings: str | Sequence[str] | None = None,
+        banned_strings_ignore_case: bool = False,
+        processors: Sequence[Processor] | None = None,
+        heal_prompt: bool = False,
         rule: str = "match",
         width: int | None = None,
         has_text: bool = True,
     ) -> None:
-        self._model, self._longest, self._constraint = model, longest, constraint
-        self._options = logprobs, logprob_mode, rule, width
-        self._stops = _native.StopStrings([stop] if isinstance(stop, str) else stop or ())
+        self._model, self._longest = model, longest
+        self._constraints = _callbacks("constraint", constraint, "start", "a grammar")
+        self._heals = _flag("heal_prompt", heal_prompt)
+        stops = _native.StopStrings(_texts(stop))
+        ignores_case = _flag("banned_strings_ignore_case", banned_strings_ignore_case)
+        banned = _native.BannedStrings(_texts(banned_strings), ignores_case)
         tokenizer = model.tokenizer if has_text else None
-        if self._stops and tokenizer is None:
-            raise ValueError("the model has no tokenizer, so it cannot have stop strings")
-        if constraint is not None and not hasattr(constraint, "start"):
-            raise TypeError(f"constraint must be a grammar, got {type(constraint).__name__}")
-        self._detokenizer = None if tokenizer is None else tables_of(model).detokenizer(tokenizer)
+        needs_text = {"stop strings": stops, "banned strings": banned, "heal_prompt": heal_prompt}
+        for name, is_given in needs_text.items():
+            if is_given and tokenizer is None:
+                raise ValueError(f"the model has no tokenizer, so it cannot have {name}")
+        self._options: dict[str, Any] = {
+            "detokenizer": None if tokenizer is None else tables_of(model).detokenizer(tokenizer),
+            "stops": stops,
+            "banned": banned,
+            "processors": _callbacks("processors", processors, "__call__", "a function"),
+            "logprobs": logprobs,
+            "logprob_mode": logprob_mode,
+            "rule": rule,
+            "width": width,
+        }
 
     def make(
         self, prompt: Prompt, settings: Settings | None, seed: int | None, max_tokens: int
     ) -> _native.NewRequest:
-        model, constraint = self._model, self._constraint
+        model: Any = self._model
         ids = checked_prompt(model, prompt, self._longest)
-        sampler = make_sampler(model, ids, settings, seed, getattr(constraint, "_must_end", False))
+        must_end = any(getattr(each, "_must_end", False) for each in self._constraints)
+        settings = filled_settings(model, settings, must_end)
+        ids, healing = _healed(model, ids, settings) if self._heals else (ids, None)
+        sampler = make_sampler(model, ids, settings, seed)
         room = min(_native.checked_count("max_tokens", max_tokens), self._longest - len(ids))
-        ends = end_tokens(sampler.settings)
-        state = None if constraint is None else constraint.start(model, ends)  # type: ignore[arg-type]
+        states = [each.start(model, end_tokens(settings)) for each in self._constraints]
         return _native.NewRequest(
-            sampler, room, self._detokenizer, self._stops, state, *self._options
+            sampler, room, constraints=states, healing=healing, **self._options
         )
+
+
+def _healed(
+    model: Any, prompt: list[int], settings: Settings
+) -> tuple[list[int], _native.Healing | None]:
+    """The prompt less its last token, unless that has no other spelling."""
+    tables, tokenizer = tables_of(model), model.tokenizer
+    specials = [*tables.specials(tokenizer), *model.eos_tokens, *end_tokens(settings)]
+    size = settings.vocab_size or model.vocab_size
+    healing = _native.Healing.of(tables.spellings(tokenizer), prompt[-1], specials, size)
+    if healing is None:
+        return prompt, None
+    if not (shorter := prompt[:-1] or prompt_ids(tokenizer, tables, [])):
+        raise ValueError("heal_prompt needs a prompt of two tokens, or a model with a start token")
+    return shorter, healing

@@ -6,7 +6,7 @@ from typing import Literal
 
 from .._native import Logprobs
 
-FinishReason = Literal["stop", "length", "error"]
+FinishReason = Literal["stop", "length", "repetition", "error"]
 
 
 @dataclass(kw_only=True)
@@ -64,8 +64,9 @@ class Chunk:
 class Generation:
     """The new tokens and their text, which leaves out an end token or a stop string.
 
-    `finish_reason` is "stop" for those two, and "length" for `max_tokens` or a full context. In an
-    engine it may be "error", with the exception in `error` and the text up to there.
+    `finish_reason` is "stop" for those two, "length" for `max_tokens` or a full context, and
+    "repetition" for a loop. In an engine it may be "error", with the exception in `error` and the
+    text up to there.
     """
 
     tokens: list[int]

@@ -1,4 +1,4 @@
-"""Scoring continuations. The core plans and runs the passes; this file tokenises."""
+"""Scoring continuations and prompts. The core plans and runs the passes; this file tokenises."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -81,3 +81,32 @@ def score(
     check_backend_type("model", model)
     ids = [tokenise_pair(model, f"pair {index}", pair) for index, pair in enumerate(pairs)]
     return [logprob for logprob, _ in score_ids(model, ids, batch_tokens, progress)]
+
+
+def prompt_logprobs(
+    model: Backend,
+    text: Prompt,
+    top: int = 0,
+    *,
+    window: int | None = None,
+    stride: int | None = None,
+    batch_tokens: int = BATCH_TOKENS,
+) -> list[_native.Logprobs | None]:
+    """A report on each token of `text`, with the `top` likeliest. The first token's is None.
+
+    `text` is read as a prompt is. A token is scored after at most `window` others, by default the
+    model's context. Past that the window moves on by `stride` tokens, by default half of it.
+    """
+    driven, count = Driven("model", model), _native.checked_count
+    ids = prompt_ids(model.tokenizer, tables_of(model), text)
+    scoring = _native.PromptScoring(
+        driven.native,
+        ids,
+        count("top", top),
+        None if window is None else count("window", window),
+        None if stride is None else count("stride", stride),
+        count("batch_tokens", batch_tokens),
+    )
+    while scoring.step():
+        pass
+    return [None, *scoring.reports()] if ids else []

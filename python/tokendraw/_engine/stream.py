@@ -1,17 +1,14 @@
 """Reading one request's text as it comes."""
 
-import time
-from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from .. import _native
 from .._sampling.settings import Settings
 from .._speculation.modes import Speculate
 from .._text.prompts import Prompt
 from ..backends._protocol import Backend
-from .constraint import Constraint
 from .results import Chunk, FinishReason, Generation, Stats
-from .runner import Clock, Runner
+from .runner import Clock, Options, Runner
 
 
 class Stream:
@@ -30,19 +27,10 @@ class Stream:
         max_tokens: int = 256,
         speculate: Speculate = "auto",
         draft_model: Backend | None = None,
-        *,
-        stop: str | Sequence[str] | None = None,
-        constraint: Constraint | None = None,
-        logprobs: int | None = None,
-        logprob_mode: str = "raw",
-        rule: str = "match",
-        width: int | None = None,
-        clock: Clock = time.perf_counter,
+        **options: Unpack[Options],
     ) -> None:
         runner = Runner(model, speculate, draft_model, is_default=True)
-        options = {"stop": stop, "constraint": constraint, "logprobs": logprobs}
-        options |= {"logprob_mode": logprob_mode, "rule": rule, "width": width}
-        maker, _ = runner.read_options({**options, "clock": clock})
+        maker, clock = runner.read_options(dict(options))
         request = maker.make(prompt, settings, seed, max_tokens)
         self._begin(runner, request, runner.native.submit([request], True)[0], clock)
 

@@ -38,6 +38,18 @@ def token_bytes(tokenizer: Any) -> list[bytes]:
     return pieces
 
 
+def knows_bytes(tokenizer: Any) -> bool:
+    return hasattr(tokenizer, "token_bytes") or fast_tokenizer(tokenizer) is not None
+
+
+def bytes_in_context(tokenizer: Any) -> list[bytes]:
+    """From `decode` alone, which may drop a space at the start. A part of a character gets none."""
+    before = list(tokenizer.encode("a", add_special_tokens=False))
+    start = tokenizer.decode(before)
+    texts = (tokenizer.decode([*before, token]) for token in range(len(tokenizer)))
+    return [b"" if "\ufffd" in text else text.removeprefix(start).encode() for text in texts]
+
+
 def _byte_level(piece: str) -> bytes:
     try:
         return piece.translate(_BYTE_LEVEL).encode("latin-1")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._native import Detokenizer
-from . import detokenizer, plain
+from . import detokenizer, pieces, plain
 from .tokenizer import Tokenizer
 from .vocabulary import Vocabulary
 
@@ -15,6 +15,7 @@ class TokenTables:
 
     def __init__(self) -> None:
         self._vocabulary: Vocabulary | None = None
+        self._spellings: Vocabulary | None = None
         self._table: Detokenizer | None = None
         self._has_tried_table = False
         self._specials: dict[int, str] | None = None
@@ -26,6 +27,14 @@ class TokenTables:
         if self._vocabulary is None:
             self._vocabulary = Vocabulary.from_tokenizer(tokenizer)
         return self._vocabulary
+
+    def spellings(self, tokenizer: Tokenizer) -> Vocabulary:
+        """What each token adds to a text."""
+        if pieces.knows_bytes(tokenizer):
+            return self.vocabulary(tokenizer)
+        if self._spellings is None:
+            self._spellings = Vocabulary(pieces.bytes_in_context(tokenizer))
+        return self._spellings
 
     def detokenizer(self, tokenizer: Tokenizer) -> Detokenizer:
         if not self._has_tried_table and detokenizer.may_have_table(tokenizer):

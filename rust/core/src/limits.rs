@@ -10,9 +10,16 @@ pub const MAX_HISTORY: usize = 1 << 24;
 pub const MAX_DRAFT: usize = 1 << 16;
 /// The most draft nodes that a request may fix for each of its steps.
 pub const MAX_WIDTH: usize = 1 << 10;
-/// The most bytes in a stop string, and in all those of one request.
+/// The most bytes in a stop string, in a banned string, and in all of either kind in one request.
 pub const MAX_STOP_LENGTH: usize = 1 << 16;
-pub const MAX_STOP_BYTES: usize = 1 << 20;
+pub const MAX_BANNED_LENGTH: usize = 1 << 10;
+pub const MAX_PATTERN_BYTES: usize = 1 << 20;
+/// The most times that banned strings may send a text back while none of its tokens comes out.
+pub const MAX_BACKTRACKS: usize = 1 << 10;
+/// The most processors in a request, and the most constraints.
+pub const MAX_CALLBACKS: usize = 64;
+/// The most bytes or ids in a reasoning tag or a grammar's trigger.
+pub const MAX_TAG: usize = 1 << 10;
 /// The most texts in one backend's cache.
 pub const MAX_SEQUENCES: usize = 1 << 12;
 /// The most rows of logits in one call.

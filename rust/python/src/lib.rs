@@ -33,11 +33,18 @@ mod _native {
     use super::{
         batch::{
             host::Batch,
-            request::NewRequest,
+            request::{Healing, NewRequest},
             step::{Output, Request, Step},
+            triggered::Triggered,
         },
         convert::{checked_count, checked_ids},
-        engine::{model::Model, runner::Engine, scoring::Scoring, ticket::Ticket, turns::KvCache},
+        engine::{
+            model::Model,
+            runner::Engine,
+            scoring::{PromptScoring, Scoring},
+            ticket::Ticket,
+            turns::KvCache,
+        },
         errors::LogitsError,
         sampling::batch::{sample_batch, verify_batch},
         sampling::distribution::{Distribution, rejection_sample, uniform},
@@ -50,13 +57,17 @@ mod _native {
         speculation::drafter::{DraftRequest, Drafter},
         speculation::pool::CandidatePool,
         speculation::speculator::{Learnt, Speculator},
-        text::detokenizer::{Detokenizer, StopStrings},
+        text::detokenizer::{BannedStrings, Detokenizer, StopStrings},
         text::vocabulary::Vocabulary,
     };
     use pyo3::prelude::*;
 
     #[pymodule_export]
     const MAX_BREAKERS: usize = super::limits::MAX_BREAKERS;
+    #[pymodule_export]
+    const MAX_CALLBACKS: usize = super::limits::MAX_CALLBACKS;
+    #[pymodule_export]
+    const MAX_TAG: usize = super::limits::MAX_TAG;
     #[pymodule_export]
     const MAX_HISTORY: usize = super::limits::MAX_HISTORY;
     #[pymodule_export]

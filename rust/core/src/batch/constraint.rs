@@ -1,32 +1,60 @@
 //! How a grammar takes part in a step.
 
-use crate::sampling::{Input, top_tokens};
-use crate::speculation::Logits;
-use crate::speculation::verify::Rows;
-use crate::{Mask, Result};
+use crate::Mask;
+use crate::error::{Result, ensure};
 
 /// A mask that is ours, since its maker may fill its own buffer again.
+#[derive(Clone)]
 pub enum MaskBuffer {
     Bits(Vec<u32>),
     Bools(Vec<u8>),
 }
 
 impl MaskBuffer {
+    pub(super) fn filled(vocab_size: usize, is_allowed: bool) -> Self {
+        Self::Bits(vec![if is_allowed { u32::MAX } else { 0 }; vocab_size.div_ceil(32)])
+    }
+
     pub fn mask(&self) -> Mask<'_> {
         match self {
             Self::Bits(words) => Mask::Bits(words),
             Self::Bools(bytes) => Mask::Bools(bytes),
         }
     }
+
+    /// A token past its end stays banned.
+    pub(super) fn set(&mut self, token: u32, is_allowed: bool) {
+        let (token, bit) = (token as usize, token % 32);
+        match self {
+            Self::Bits(words) if token / 32 < words.len() => {
+                words[token / 32] = words[token / 32] & !(1 << bit) | u32::from(is_allowed) << bit
+            }
+            Self::Bools(bytes) if token < bytes.len() => bytes[token] = is_allowed.into(),
+            _ => {}
+        }
+    }
+
+    fn packed(&self, vocab_size: usize) -> Result<Vec<u32>> {
+        if let Self::Bools(bytes) = self {
+            ensure!(
+                Shape: bytes.len() >= vocab_size,
+                "a bool mask must have one entry for each of the {vocab_size} tokens, got {}",
+                bytes.len()
+            );
+        }
+        let mut words = Vec::new();
+        self.mask().pack(vocab_size, &mut words);
+        Ok(words)
+    }
 }
 
-/// Where one text stands in a grammar.
+/// Where one text stands in a grammar. Tokens `ahead` of the text may yet be taken back.
 pub trait Constraint: Send {
     /// What may follow the text and then `ahead`. `None` allows all.
     fn mask(&mut self, ahead: &[u32]) -> Result<Option<MaskBuffer>>;
 
-    /// Tokens that are sure to come next, if any are known.
-    fn forced(&mut self) -> Result<Vec<u32>>;
+    /// Tokens that are sure to follow the text and then `ahead`, if any are known.
+    fn forced(&mut self, ahead: &[u32]) -> Result<Vec<u32>>;
 
     fn accept(&mut self, tokens: &[u32]) -> Result<()>;
 
@@ -36,48 +64,46 @@ pub trait Constraint: Send {
     }
 }
 
-/// One request's rows of a pass. Each mask is made once, and only when its row is reached.
-pub(super) struct MaskedRows<'a> {
-    logits: &'a dyn Logits,
-    first_row: usize,
-    constraint: Option<&'a mut Box<dyn Constraint>>,
-    /// The rows that were reached, in order.
-    masks: Vec<(usize, Option<MaskBuffer>)>,
+/// Any number of constraints, which must all allow a token.
+pub(super) struct AllOf {
+    pub constraints: Vec<Box<dyn Constraint>>,
+    pub vocab_size: usize,
 }
 
-impl<'a> MaskedRows<'a> {
-    pub fn new(
-        logits: &'a dyn Logits,
-        first_row: usize,
-        constraint: Option<&'a mut Box<dyn Constraint>>,
-    ) -> Self {
-        Self { logits, first_row, constraint, masks: Vec::new() }
-    }
-
-    /// If the deepest row that was reached is sound, and its mask allows end tokens and nothing else:
-    /// how many draft tokens lead there.
-    pub fn depth_of_completion(&self, ends: &[u32], vocab_size: usize) -> Option<usize> {
-        let (row, mask) = self.masks.last()?;
-        let mask = mask.as_ref()?.mask();
-        top_tokens(self.logits.row(self.first_row + row).ok()?, vocab_size, 0).ok()?;
-        let mut allowed = (0..vocab_size as u32).filter(|&token| mask.allows(token)).peekable();
-        (allowed.peek().is_some() && allowed.all(|token| ends.contains(&token)))
-            .then_some(self.masks.len() - 1)
-    }
-}
-
-impl Rows for MaskedRows<'_> {
-    fn input(&mut self, row: usize, accepted: &[u32]) -> Result<Input<'_>> {
-        if let Some(constraint) =
-            self.constraint.as_mut().filter(|_| accepted.len() >= self.masks.len())
-        {
-            self.masks.push((row, constraint.mask(accepted)?));
+impl Constraint for AllOf {
+    fn mask(&mut self, ahead: &[u32]) -> Result<Option<MaskBuffer>> {
+        let mut shared: Option<MaskBuffer> = None;
+        for constraint in &mut self.constraints {
+            shared = match (shared, constraint.mask(ahead)?) {
+                (Some(first), Some(second)) => {
+                    let pairs = first.packed(self.vocab_size)?.into_iter();
+                    let pairs = pairs.zip(second.packed(self.vocab_size)?);
+                    Some(MaskBuffer::Bits(pairs.map(|(first, second)| first & second).collect()))
+                }
+                (first, second) => first.or(second),
+            };
         }
-        let mask = self.masks.get(accepted.len()).and_then(|(_, mask)| mask.as_ref());
-        Ok(Input {
-            row: self.logits.row(self.first_row + row)?,
-            mask: mask.map(MaskBuffer::mask),
-            ids: None,
-        })
+        Ok(shared)
+    }
+
+    fn forced(&mut self, ahead: &[u32]) -> Result<Vec<u32>> {
+        let mut longest = Vec::new();
+        for constraint in &mut self.constraints {
+            longest = std::cmp::max_by_key(constraint.forced(ahead)?, longest, Vec::len);
+        }
+        Ok(longest)
+    }
+
+    fn accept(&mut self, tokens: &[u32]) -> Result<()> {
+        self.constraints.iter_mut().try_for_each(|constraint| constraint.accept(tokens))
+    }
+
+    fn may_end_before(&mut self, ahead: &[u32], tail: &str) -> Result<bool> {
+        for constraint in &mut self.constraints {
+            if !constraint.may_end_before(ahead, tail)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 }

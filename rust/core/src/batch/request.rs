@@ -1,56 +1,49 @@
 //! One request: its sampler, its text, its grammar and its limits.
 
-use std::sync::Arc;
-
-use super::constraint::{Constraint, MaskedRows};
+use super::constraint::{AllOf, Constraint};
+use super::late_start::LateStart;
+use super::options::Options;
+use super::rows::{Processor, RequestRows};
 use super::step::{Entry, FinishReason, Output};
+use super::transcript::{Event, Held, Transcript};
 use crate::error::{Error, Result, ensure};
-use crate::limits::{MAX_HISTORY, MAX_WIDTH};
-use crate::sampling::{LogprobRequest, Sampler, Settings};
+use crate::limits::{MAX_HISTORY, MAX_VOCABULARY, MAX_WIDTH};
+use crate::sampling::{LogprobMode, LogprobRequest, Sampler, Settings, raw_report};
 use crate::speculation::Logits;
 use crate::speculation::drafter::Shares;
 use crate::speculation::speculator::Drafting;
 use crate::speculation::verify::{Rule, Verification, Verified, verify};
-use crate::text::{Detokenizer, StopStrings, TextStream};
+use crate::text::{BanMatcher, Decoder, TextStream};
 
-pub struct Options {
-    pub max_tokens: usize,
-    /// Without one, the text is empty.
-    pub detokenizer: Option<Detokenizer>,
-    pub stops: Arc<StopStrings>,
-    pub constraint: Option<Box<dyn Constraint>>,
-    pub logprobs: Option<LogprobRequest>,
-    pub rule: Rule,
-    /// A fixed number of draft nodes, in place of a share of the step's budget.
-    pub width: Option<usize>,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            max_tokens: usize::MAX,
-            detokenizer: None,
-            stops: Arc::default(),
-            constraint: None,
-            logprobs: None,
-            rule: Rule::Match,
-            width: None,
-        }
-    }
-}
+/// A grammar or a processor may leave nothing in place of a banned string, and then the text has to
+/// go further back. So it holds this many more tokens.
+const DEAD_END_MARGIN: usize = 16;
 
 pub struct Request {
     pub(super) sampler: Sampler,
     pub(super) drafting: Drafting,
     /// The longest that its text may get, with the prompt.
     limit: usize,
-    text: Option<TextStream>,
+    transcript: Transcript,
     constraint: Option<Box<dyn Constraint>>,
+    processors: Vec<Box<dyn Processor>>,
     logprobs: Option<LogprobRequest>,
     /// How many of its tokens the host holds.
     pub(super) held: usize,
-    /// What went wrong while it was drafting. Its next output carries it.
+    pub(super) steps: u64,
+    /// The greatest length from which it has gone back.
+    furthest: usize,
+    /// What went wrong while it was drafting, or after its last tokens. Its next output carries it.
     failure: Option<Error>,
+}
+
+/// Why no token could follow those that were drawn.
+enum Halt {
+    /// The grammar can only end here, where the settings ban the end tokens.
+    Complete,
+    /// Banned strings have taken every token that was left.
+    DeadEnd,
+    Failed(Error),
 }
 
 /// The tokens of one step, which the sampler has committed and nothing else has seen.
@@ -58,14 +51,23 @@ pub struct Request {
 pub(super) struct Drawn {
     pub verified: Verified,
     pub recycled: Vec<(usize, Shares)>,
-    /// Whether the grammar can only end here, where the settings ban the end tokens.
-    is_complete: bool,
+    halt: Option<Halt>,
+}
+
+/// What the tokens of a step come to.
+enum Verdict {
+    GoesOn,
+    Ends(FinishReason),
+    /// At an end token, which no grammar is shown.
+    EndsAtToken,
+    /// To the token at this position.
+    GoesBack(usize),
 }
 
 impl Request {
     /// The sampler holds the prompt.
     pub fn new(sampler: Sampler, options: Options) -> Result<Self> {
-        let Options { max_tokens, detokenizer, stops, constraint, logprobs, rule, width } = options;
+        let Options { stops, banned, constraints, processors, healing, width, .. } = options;
         let prompt = sampler.history();
         ensure!(!prompt.is_empty(), "prompt must have at least one token, got none");
         ensure!(
@@ -73,17 +75,33 @@ impl Request {
             "width must be at most {MAX_WIDTH}, got {}",
             width.unwrap_or(0)
         );
+        let mut decoder = options.detokenizer.map(|way| Decoder::after(way, prompt)).transpose()?;
+        let margin =
+            if constraints.is_empty() && processors.is_empty() { 0 } else { DEAD_END_MARGIN };
+        let vocab_size = sampler.settings().vocab_size.unwrap_or(MAX_VOCABULARY);
+        let (is_free, grammars) = (constraints.is_empty(), AllOf { constraints, vocab_size });
+        let constraint: Option<Box<dyn Constraint>> = match healing {
+            Some(healing) => {
+                decoder = decoder.map(|decoder| decoder.hiding(healing.token)).transpose()?;
+                Some(Box::new(LateStart::new(healing, Box::new(grammars), vocab_size)))
+            }
+            None => (!is_free).then(|| Box::new(grammars) as _),
+        };
+        let matcher = decoder.as_ref().filter(|_| !banned.is_empty());
+        let matcher = matcher.map(|decoder| BanMatcher::new(decoder.clone(), banned));
+        let stream = decoder.map(|decoder| TextStream::new(decoder, stops));
         Ok(Self {
-            limit: prompt.len().saturating_add(max_tokens).min(MAX_HISTORY),
-            text: detokenizer
-                .map(|detokenizer| TextStream::new(detokenizer, prompt, stops))
-                .transpose()?,
-            drafting: Drafting::new(width, rule),
+            limit: prompt.len().saturating_add(options.max_tokens).min(MAX_HISTORY),
+            transcript: Transcript::new(prompt.len(), stream, matcher, margin),
+            drafting: Drafting::new(width, options.rule),
+            logprobs: options.logprobs,
             held: 0,
+            steps: 0,
+            furthest: 0,
             failure: None,
             sampler,
             constraint,
-            logprobs,
+            processors,
         })
     }
 
@@ -108,10 +126,12 @@ impl Request {
 
     /// Up to `most` tokens that its grammar is sure of.
     pub(super) fn forced(&mut self, most: usize, vocab_size: usize) -> Result<Vec<u32>> {
-        let Some(constraint) = self.constraint.as_mut().filter(|_| most > 0) else {
+        let Some(constraint) =
+            self.constraint.as_mut().filter(|_| most > 0 && self.failure.is_none())
+        else {
             return Ok(Vec::new());
         };
-        match constraint.forced() {
+        match constraint.forced(&self.sampler.history()[self.transcript.released()..]) {
             Ok(tokens) => Ok(tokens
                 .into_iter()
                 .take(most)
@@ -135,31 +155,18 @@ impl Request {
         if self.failure.is_some() {
             return Ok(Drawn::default());
         }
-        let distributions: Vec<_> = entry.draft.distributions.iter().collect();
-        let verification = Verification {
-            draft: &entry.draft.tree,
-            // Any other draft was not sampled.
-            rule: if distributions.is_empty() { Rule::Match } else { self.drafting.rule },
-            distributions: &distributions,
-            max_tokens: self.remaining(),
-            logprobs: self.logprobs,
-        };
-        let mut rows = MaskedRows::new(logits, entry.first_row, self.constraint.as_mut());
-        let (verified, is_complete) = match verify(&mut self.sampler, &mut rows, verification) {
-            Err(error @ Error::Logits(_)) => {
-                let depth = rows
-                    .depth_of_completion(&self.sampler.settings().eos_tokens, vocab_size)
-                    .ok_or(error)?;
-                let verified = verify(
-                    &mut self.sampler,
-                    &mut rows,
-                    Verification { max_tokens: depth, ..verification },
-                )?;
-                let is_there = verified.path.len() == depth;
-                (verified, is_there)
+        let width = self.sampler.settings().vocab_size.unwrap_or(vocab_size);
+        let (mut verified, halt) = self.verify(entry, logits, width)?;
+        // Raw logprobs are the model's own, and the sampler saw the processed rows.
+        if let Some(LogprobRequest { top, mode: LogprobMode::Raw, .. }) = self.logprobs
+            && !self.processors.is_empty()
+        {
+            let rows = [0].into_iter().chain(verified.path.iter().map(|node| node + 1));
+            for (report, row) in verified.logprobs.iter_mut().zip(rows) {
+                let row = logits.row(entry.first_row + row)?.truncated(width);
+                *report = raw_report(row, report.token, top)?;
             }
-            other => (other?, false),
-        };
+        }
         let mut recycled = Vec::new();
         for row in entry.recycling.rows(entry.draft.tree.len(), &verified.path) {
             // Only rows that the text reaches may fail it, as in plain decoding.
@@ -169,70 +176,140 @@ impl Request {
                 Err(_) => {}
             }
         }
-        Ok(Drawn { verified, recycled, is_complete })
+        Ok(Drawn { verified, recycled, halt })
     }
 
-    /// Turns the drawn tokens into an output, up to whatever ends the text.
+    fn verify(
+        &mut self,
+        entry: &Entry,
+        logits: &dyn Logits,
+        vocab_size: usize,
+    ) -> Result<(Verified, Option<Halt>)> {
+        let distributions: Vec<_> = entry.draft.distributions.iter().collect();
+        // Any other draft was not sampled. And where the text has been before, those rules would meet
+        // the very uniforms that led it to a banned string.
+        let is_matched = distributions.is_empty() || self.tokens().len() < self.furthest;
+        let verification = Verification {
+            draft: &entry.draft.tree,
+            rule: if is_matched { Rule::Match } else { self.drafting.rule },
+            distributions: &distributions,
+            max_tokens: self.remaining(),
+            logprobs: self.logprobs,
+        };
+        let text = self.sampler.history();
+        let mut rows = RequestRows {
+            logits,
+            first_row: entry.first_row,
+            vocab_size,
+            processors: &self.processors,
+            text: if self.processors.is_empty() { Vec::new() } else { text.into() },
+            constraint: self.constraint.as_mut(),
+            unaccepted: text[self.transcript.released()..].into(),
+            bans: self.transcript.bans().collect(),
+            reached: Vec::new(),
+            depth: 0,
+        };
+        let error = match verify(&mut self.sampler, &mut rows, verification) {
+            Ok(verified) => return Ok((verified, None)),
+            Err(interrupt @ Error::Interrupt(_)) => return Err(interrupt),
+            Err(error) => error,
+        };
+        let (depth, ends) = (rows.depth, &self.sampler.settings().eos_tokens);
+        let halt = match matches!(error, Error::Logits(_)) && rows.is_sound() {
+            true if rows.allows_only(ends) => Halt::Complete,
+            true if depth == 0 && !rows.bans.is_empty() => Halt::DeadEnd,
+            _ if depth == 0 => return Err(error),
+            _ => Halt::Failed(error),
+        };
+        // The tokens before that row stand, and the text may end or go back before it gets there.
+        let shorter = Verification { max_tokens: depth, ..verification };
+        let verified = verify(&mut self.sampler, &mut rows, shorter)?;
+        let is_there = verified.path.len() == depth;
+        Ok((verified, is_there.then_some(halt)))
+    }
+
+    /// Turns the drawn tokens into an output, up to whatever ends the text or sends it back.
     pub(super) fn emit(&mut self, drawn: &mut Drawn) -> Result<Output> {
         if let Some(error) = self.failure.take() {
             return Err(error);
         }
+        let start = self.tokens().len() - drawn.verified.tokens.len();
+        let (mut output, accepted) = (Output::default(), self.transcript.released());
+        let mut verdict = self.read(drawn, &mut output)?;
+        if let (Verdict::Ends(_) | Verdict::EndsAtToken, None) = (&verdict, &output.stop_string)
+            && let Some(position) = self.transcript.ban_at_end()
+        {
+            verdict = Verdict::GoesBack(position);
+        }
+        match verdict {
+            Verdict::GoesOn => {}
+            Verdict::Ends(reason) => self.transcript.finish(reason, &mut output),
+            Verdict::EndsAtToken => self.transcript.finish(FinishReason::Stop, &mut output),
+            Verdict::GoesBack(position) => {
+                self.furthest = self.furthest.max(self.tokens().len());
+                self.sampler.restore(self.transcript.backtrack(position)?);
+            }
+        }
+        if let Some(constraint) = &mut self.constraint {
+            let is_ended = matches!(verdict, Verdict::EndsAtToken);
+            let end = self.transcript.released() - usize::from(is_ended);
+            constraint.accept(&self.sampler.history()[accepted..end])?;
+        }
+        // The last token is fed in the next step, even if it was a node or the host has it.
+        let most = self.tokens().len() - usize::from(output.finish_reason.is_none());
+        output.path = drawn.verified.path.clone();
+        output.path.truncate(most.saturating_sub(start));
+        self.held = most.min(start + output.path.len());
+        self.steps += 1;
+        Ok(output)
+    }
+
+    /// Adds the drawn tokens to the transcript one by one, so that how they were batched cannot matter.
+    fn read(&mut self, drawn: &mut Drawn, output: &mut Output) -> Result<Verdict> {
         let Verified { tokens, path, logprobs } = &mut drawn.verified;
-        let (mut output, start) = (Output::default(), self.tokens().len() - tokens.len());
-        let (ends, mut is_ended) = (&self.sampler.settings().eos_tokens, false);
-        let Settings { min_tokens, min_tokens_holds_stops, .. } = *self.sampler.settings();
-        let stops_from = self.sampler.prompt_len().saturating_add(if min_tokens_holds_stops {
-            min_tokens
-        } else {
-            0
-        });
-        for count in 1..=tokens.len() {
-            let mut may_end_before = |count: usize, tail: &str| match &mut self.constraint {
-                Some(constraint) => constraint.may_end_before(&tokens[..count], tail),
+        let (history, accepted) = (self.sampler.history(), self.transcript.released());
+        let Settings { min_tokens, min_tokens_holds_stops, ref eos_tokens, .. } =
+            *self.sampler.settings();
+        let held_stops = if min_tokens_holds_stops { min_tokens } else { 0 };
+        let stops_from = self.sampler.prompt_len().saturating_add(held_stops);
+        let (start, mut reports) = (history.len() - tokens.len(), logprobs.drain(..));
+        for (count, end) in (1..=tokens.len()).zip(start + 1..) {
+            let mut may_end_before = |end: usize, tail: &str| match &mut self.constraint {
+                Some(constraint) => constraint.may_end_before(&history[accepted..end], tail),
                 None => Ok(true),
             };
+            let token = history[end - 1];
+            let held = Held { token, is_drafted: count <= path.len(), logprobs: reports.next() };
             // An end token may be ordinary text too, which is all that it is to an unfinished grammar.
-            is_ended = ends.contains(&tokens[count - 1]) && may_end_before(count - 1, "")?;
-            if let Some(text) = self.text.as_mut().filter(|_| !is_ended) {
-                let may_stop =
-                    |tail: &str| Ok(start + count > stops_from && may_end_before(count, tail)?);
-                output.stop_string =
-                    text.push(tokens[count - 1], &mut output.text, may_stop)?.map(Into::into);
+            let verdict = if eos_tokens.contains(&token) && may_end_before(end - 1, "")? {
+                self.transcript.push_end(held);
+                Verdict::EndsAtToken
+            } else {
+                let may_stop = |tail: &str| Ok(end > stops_from && may_end_before(end, tail)?);
+                match self.transcript.push(held, may_stop)? {
+                    Some(Event::Banned(position)) => return Ok(Verdict::GoesBack(position)),
+                    Some(Event::Stop(string)) => output.stop_string = Some(string),
+                    None => {
+                        self.transcript.release(output);
+                        continue;
+                    }
+                }
+                Verdict::Ends(FinishReason::Stop)
+            };
+            tokens.truncate(count);
+            path.truncate(count);
+            self.sampler.restore(end);
+            return Ok(verdict);
+        }
+        Ok(match drawn.halt.take() {
+            Some(Halt::Complete) => Verdict::Ends(FinishReason::Stop),
+            Some(Halt::DeadEnd) => Verdict::GoesBack(history.len() - 1),
+            _ if self.remaining() == 0 => Verdict::Ends(FinishReason::Length),
+            Some(Halt::Failed(error)) => {
+                self.failure = Some(error);
+                Verdict::GoesOn
             }
-            if count <= path.len() {
-                output.drafted_bytes = output.text.len();
-            }
-            if is_ended || output.stop_string.is_some() {
-                tokens.truncate(count);
-                path.truncate(count);
-                logprobs.truncate(count);
-                break;
-            }
-        }
-        self.sampler.restore(start + tokens.len());
-        if let Some(constraint) = &mut self.constraint {
-            constraint.accept(&tokens[..tokens.len() - usize::from(is_ended)])?;
-        }
-        if is_ended || drawn.is_complete || output.stop_string.is_some() {
-            output.finish_reason = Some(FinishReason::Stop);
-        } else if self.remaining() == 0 {
-            output.finish_reason = Some(FinishReason::Length);
-        }
-        if let (Some(text), Some(_), None) =
-            (&mut self.text, output.finish_reason, &output.stop_string)
-        {
-            text.finish(&mut output.text);
-        }
-        if output.finish_reason.is_none() {
-            // The last token is fed in the next step, even if it was a node.
-            path.truncate(tokens.len().saturating_sub(1));
-        }
-        self.held = start + path.len();
-        Ok(Output {
-            tokens: tokens.clone(),
-            path: path.clone(),
-            logprobs: std::mem::take(logprobs),
-            ..output
+            None => Verdict::GoesOn,
         })
     }
 }

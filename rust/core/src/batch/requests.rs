@@ -118,6 +118,7 @@ impl Batch {
                 draft: Draft::default(),
                 first_row: 0,
                 recycling: Recycling::None,
+                steps: request.steps,
             });
             let widest = request.drafting.width.unwrap_or(ask.widest).min(ask.room);
             if self.speculator.is_on() && widest > 0 && ask.twin_of.is_none() {
@@ -187,7 +188,7 @@ impl Batch {
         {
             let Some(request) = request else { continue };
             ensure!(
-                request.tokens().len() == step.entries[place].position,
+                request.steps == step.entries[place].steps,
                 "this step is out of date: one of its requests has moved on"
             );
             jobs.push((place, request, Ok(Drawn::default())));

@@ -35,6 +35,8 @@ pub struct Entry {
     /// Where its rows start: that of the last token fed, and one for each node.
     pub first_row: usize,
     pub(super) recycling: Recycling,
+    /// How many steps the request had made. Its length cannot tell, since it may go back.
+    pub(super) steps: u64,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -53,13 +55,22 @@ impl Step {
 pub enum FinishReason {
     Stop,
     Length,
+    Repetition,
     Error,
 }
 
 impl FinishReason {
     pub fn name(self) -> &'static str {
-        ["stop", "length", "error"][self as usize]
+        ["stop", "length", "repetition", "error"][self as usize]
     }
+}
+
+/// Some of an output's tokens, all from a draft or none, and how much of its text came with them.
+#[derive(Clone, Copy, Debug)]
+pub struct Run {
+    pub tokens: usize,
+    pub bytes: usize,
+    pub is_drafted: bool,
 }
 
 /// What one step gave one request.
@@ -68,13 +79,14 @@ pub struct Output {
     pub id: u64,
     /// Its place among the step's entries.
     pub entry: usize,
-    /// The draft nodes that were accepted. They hold the first of `tokens`.
+    /// The draft nodes that were accepted. The host's cache keeps them.
     pub path: Vec<usize>,
+    /// The tokens that are now final. Banned strings can make them lag behind the cache.
     pub tokens: Vec<u32>,
     pub logprobs: Vec<Logprobs>,
-    /// What may now be shown, of which the first `drafted_bytes` came with the tokens of `path`.
+    /// What may now be shown.
     pub text: String,
-    pub drafted_bytes: usize,
+    pub runs: Vec<Run>,
     pub finish_reason: Option<FinishReason>,
     pub stop_string: Option<String>,
     pub error: Option<Error>,

@@ -53,46 +53,26 @@ impl Progress {
     }
 
     pub(super) fn deliver(&mut self, output: Output, draft: &Draft) {
-        let Output {
-            path,
-            mut tokens,
-            mut logprobs,
-            mut text,
-            drafted_bytes,
-            finish_reason,
-            error,
-            ..
-        } = output;
+        let Output { path, tokens, logprobs, text, runs, finish_reason, error, .. } = output;
         if let Some(error) = error {
             return self.fail(error);
         }
         self.stats.tokens += tokens.len();
         draft.sources.iter().for_each(|&source| self.stats.drafted[source as usize] += 1);
         path.iter().for_each(|&node| self.stats.accepted[draft.sources[node] as usize] += 1);
-        let drafted = path.len();
-        if 0 < drafted && drafted < tokens.len() {
-            self.chunks.push_back(Chunk {
-                tokens: tokens.drain(..drafted).collect(),
-                text: text.drain(..drafted_bytes).collect(),
-                is_drafted: true,
-                logprobs: logprobs.drain(..drafted.min(logprobs.len())).collect(),
+        let mut rest = Chunk { tokens, text, logprobs, finish_reason, is_drafted: false };
+        if let Some((last, earlier)) = runs.split_last() {
+            self.chunks.extend(earlier.iter().map(|run| Chunk {
+                tokens: rest.tokens.drain(..run.tokens).collect(),
+                text: rest.text.drain(..run.bytes).collect(),
+                is_drafted: run.is_drafted,
+                logprobs: rest.logprobs.drain(..run.tokens.min(rest.logprobs.len())).collect(),
                 finish_reason: None,
-            });
-            self.chunks.push_back(Chunk {
-                tokens,
-                text,
-                is_drafted: false,
-                logprobs,
-                finish_reason,
-            });
-        } else {
-            self.chunks.push_back(Chunk {
-                tokens,
-                text,
-                is_drafted: drafted > 0,
-                logprobs,
-                finish_reason,
-            });
+            }));
+            rest.is_drafted = last.is_drafted;
+        }
+        if !runs.is_empty() || finish_reason.is_some() {
+            self.chunks.push_back(rest);
         }
         self.is_over |= finish_reason.is_some();
     }

@@ -79,6 +79,10 @@ impl<'a> Row<'a> {
         Self { len: self.len.min(len), ..self }
     }
 
+    pub fn to_vec(&self) -> Vec<f32> {
+        (0..self.len).map(|index| self.get(index)).collect()
+    }
+
     /// Whether the kernels can read this row in place.
     pub(crate) fn is_packed(&self) -> bool {
         self.format != Format::F64 && self.stride == self.format.size() as isize

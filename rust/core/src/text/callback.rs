@@ -21,6 +21,7 @@ pub trait Decode: Send + Sync {
     fn revisable(&self) -> usize;
 }
 
+#[derive(Clone)]
 pub struct Window {
     tokenizer: Arc<dyn Decode>,
     tokens: Vec<u32>,
@@ -84,6 +85,10 @@ impl Window {
             self.settled = self.text.chars().count().saturating_sub(unsettled);
         }
         Ok(())
+    }
+
+    pub fn is_cut(&self) -> bool {
+        self.stuck > 0
     }
 
     pub fn finish(&mut self, pending: &mut Pending) {

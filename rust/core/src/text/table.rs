@@ -3,7 +3,7 @@
 use super::pending::Pending;
 
 /// How many bytes at the end are the start of a character.
-fn cut_length(bytes: &[u8]) -> usize {
+pub fn cut_length(bytes: &[u8]) -> usize {
     let is_cut = |&len: &usize| {
         let error = str::from_utf8(&bytes[bytes.len() - len..]).err();
         error.is_some_and(|error| error.valid_up_to() == 0 && error.error_len().is_none())
@@ -12,6 +12,7 @@ fn cut_length(bytes: &[u8]) -> usize {
 }
 
 /// All the bytes are one stream of UTF-8, with U+FFFD for each stretch that is not valid.
+#[derive(Clone)]
 pub struct Utf8 {
     /// The start of a character.
     cut: Vec<u8>,
@@ -23,6 +24,10 @@ impl Utf8 {
     pub fn after(prompt_end: &[u8]) -> Self {
         let cut = prompt_end[prompt_end.len() - cut_length(prompt_end)..].to_vec();
         Self { is_from_prompt: !cut.is_empty(), cut }
+    }
+
+    pub fn is_cut(&self) -> bool {
+        !self.cut.is_empty()
     }
 
     pub fn push(&mut self, bytes: &[u8], pending: &mut Pending) {
@@ -40,7 +45,7 @@ impl Utf8 {
 
 /// SentencePiece's byte fallback, as the tokenizers library decodes it. A run of byte tokens is its
 /// text if all of it is valid, and else one U+FFFD for each byte. It is provisional until it ends.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct ByteRun {
     cut: Vec<u8>,
     /// How many of its bytes follow the prompt and are not yet settled.
@@ -53,6 +58,10 @@ impl ByteRun {
     pub fn after(run: &[u8]) -> Self {
         let (whole, cut) = run.split_at(run.len() - cut_length(run));
         Self { cut: cut.into(), unsettled: 0, is_invalid: str::from_utf8(whole).is_err() }
+    }
+
+    pub fn is_cut(&self) -> bool {
+        !self.cut.is_empty()
     }
 
     pub fn push_byte(&mut self, byte: u8, pending: &mut Pending) {

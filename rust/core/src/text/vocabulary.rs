@@ -1,3 +1,5 @@
+use std::sync::OnceLock;
+
 use crate::Result;
 use crate::limits::{MAX_VOCABULARY, check_size};
 
@@ -6,6 +8,8 @@ use crate::limits::{MAX_VOCABULARY, check_size};
 pub struct Vocabulary {
     bytes: Vec<u8>,
     ends: Vec<usize>,
+    /// The ids, by their bytes.
+    sorted: OnceLock<Vec<u32>>,
 }
 
 impl Vocabulary {
@@ -17,7 +21,7 @@ impl Vocabulary {
             check_size("the size of a vocabulary", ends.len(), MAX_VOCABULARY)?;
         }
         check_size("the size of a vocabulary", ends.len(), MAX_VOCABULARY)?;
-        Ok(Self { bytes, ends })
+        Ok(Self { bytes, ends, sorted: OnceLock::new() })
     }
 
     pub fn size(&self) -> usize {
@@ -37,6 +41,31 @@ impl Vocabulary {
             .zip(other.tokens())
             .find(|(ours, theirs)| differ(ours.1, theirs.1))
             .map(|(ours, _)| ours.0)
+    }
+
+    /// An id past the table is padding, and has no bytes.
+    pub(crate) fn piece(&self, token: u32) -> &[u8] {
+        self.token_bytes(token).unwrap_or_default()
+    }
+
+    pub(crate) fn sorted(&self) -> &[u32] {
+        self.sorted.get_or_init(|| {
+            let mut tokens: Vec<_> = (0..self.size() as u32).collect();
+            tokens.sort_by_key(|&token| self.piece(token));
+            tokens
+        })
+    }
+
+    pub(crate) fn starting_with(&self, start: &[u8]) -> &[u32] {
+        let sorted = self.sorted();
+        let rest = &sorted[sorted.partition_point(|&token| self.piece(token) < start)..];
+        &rest[..rest.partition_point(|&token| self.piece(token).starts_with(start))]
+    }
+
+    /// The tokens that have just these bytes, by id. A byte token comes before a piece that equals it.
+    pub(crate) fn spelling(&self, bytes: &[u8]) -> &[u32] {
+        let longer = self.starting_with(bytes);
+        &longer[..longer.partition_point(|&token| self.piece(token).len() == bytes.len())]
     }
 
     pub fn tokens(&self) -> impl Iterator<Item = (u32, &[u8])> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tokendraw_core::Result;
-use tokendraw_core::text::{Decode, Detokenizer, StopStrings, TextStream, Vocabulary};
+use tokendraw_core::text::{Decode, Decoder, Detokenizer, StopStrings, TextStream, Vocabulary};
 
 use super::Dice;
 
@@ -105,7 +105,7 @@ pub fn check_text_stream(dice: &mut Dice) {
 
     let automaton = Arc::new(StopStrings::new(stops.clone()).unwrap());
     let (mut stream, mut shown) =
-        (TextStream::new(detokenizer, &prompt, automaton).unwrap(), String::new());
+        (TextStream::new(Decoder::after(detokenizer, &prompt).unwrap(), automaton), String::new());
     for count in 1..=tokens.len() {
         let stop = stream.push(tokens[count - 1], &mut shown, |_| Ok(true)).unwrap();
         let text = pieces.text(&tokens[..count]);

@@ -1,6 +1,8 @@
 //! Requests, and the batch that a host steps itself.
 
+pub mod callbacks;
 pub mod host;
 pub mod logits;
 pub mod request;
 pub mod step;
+pub mod triggered;

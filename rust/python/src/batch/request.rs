@@ -1,50 +1,35 @@
 //! A request that has been checked, and has yet to join a batch. It is private to the package.
 
 use pyo3::exceptions::PyValueError;
-use pyo3::intern;
 use pyo3::prelude::*;
-use tokendraw_core::Result;
-use tokendraw_core::batch::{self as core, Constraint, MaskBuffer, Options};
+use tokendraw_core::batch::{self as core, Options};
 use tokendraw_core::shared::Shared;
 
-use crate::arrays::rows::{HeldMask, one_row};
+use super::callbacks::{HostConstraint, HostProcessor};
 use crate::convert::{self, Optional};
-use crate::errors::{call_back, run};
+use crate::errors::run;
 use crate::sampling::reports;
 use crate::sampling::sampler::Sampler;
-use crate::text::detokenizer::{Detokenizer, StopStrings};
+use crate::text::detokenizer::{BannedStrings, Detokenizer, StopStrings};
+use crate::text::vocabulary::Vocabulary;
 
-/// A `tokendraw.ConstraintState`.
-struct HostConstraint {
-    state: Py<PyAny>,
-    /// Only our own grammars can tell. Any other leaves its stop strings to do as they will.
-    may_end_before: Option<Py<PyAny>>,
-}
+/// The ways to spell a prompt's last token again. It serves one request.
+#[pyclass(frozen, module = "tokendraw._native")]
+pub struct Healing(Shared<Option<core::Healing>>);
 
-impl Constraint for HostConstraint {
-    fn mask(&mut self, ahead: &[u32]) -> Result<Option<MaskBuffer>> {
-        call_back(|py| {
-            let mask = self.state.bind(py).call_method1(intern!(py, "mask"), (ahead,))?;
-            (!mask.is_none()).then(|| HeldMask::buffer(&one_row("mask", &mask)?)).transpose()
-        })
-    }
-
-    fn forced(&mut self) -> Result<Vec<u32>> {
-        call_back(|py| {
-            convert::ids(
-                "the forced tokens",
-                &self.state.bind(py).call_method0(intern!(py, "forced"))?,
-            )
-        })
-    }
-
-    fn accept(&mut self, tokens: &[u32]) -> Result<()> {
-        call_back(|py| self.state.call_method1(py, intern!(py, "accept"), (tokens,)).map(drop))
-    }
-
-    fn may_end_before(&mut self, ahead: &[u32], tail: &str) -> Result<bool> {
-        let Some(method) = &self.may_end_before else { return Ok(true) };
-        call_back(|py| method.call1(py, (ahead, tail))?.is_truthy(py))
+#[pymethods]
+impl Healing {
+    /// None if the token has no other spelling.
+    #[staticmethod]
+    fn of(
+        vocabulary: &Vocabulary,
+        token: u32,
+        specials: Vec<u32>,
+        vocab_size: usize,
+    ) -> PyResult<Option<Self>> {
+        let healing =
+            run(|| Ok(core::Healing::new(vocabulary.inner.clone(), token, specials, vocab_size)))?;
+        Ok(healing.map(|healing| Self(Shared::new(Some(healing)))))
     }
 }
 
@@ -72,26 +57,29 @@ impl NewRequest {
 #[pymethods]
 impl NewRequest {
     #[new]
+    #[pyo3(signature = (sampler, max_tokens, *, constraints, healing, detokenizer, stops, banned, processors, logprobs, logprob_mode, rule, width))]
     fn new(
         sampler: &Sampler,
         max_tokens: usize,
+        constraints: Vec<Bound<PyAny>>,
+        healing: Option<&Healing>,
         detokenizer: Option<&Detokenizer>,
         stops: &StopStrings,
-        constraint: Optional,
+        banned: &BannedStrings,
+        processors: Vec<Py<PyAny>>,
         logprobs: Optional,
         logprob_mode: &str,
         rule: &str,
         width: Optional,
     ) -> PyResult<Self> {
-        let constraint = constraint.map(|state| {
-            let may_end_before = state.getattr("_may_end_before").ok().map(Bound::unbind);
-            Box::new(HostConstraint { state: state.clone().unbind(), may_end_before }) as _
-        });
         let options = Options {
             max_tokens,
             detokenizer: detokenizer.map(|detokenizer| detokenizer.0.clone()),
             stops: stops.0.clone(),
-            constraint,
+            banned: banned.0.clone(),
+            constraints: constraints.iter().map(HostConstraint::boxed).collect(),
+            processors: processors.into_iter().enumerate().map(HostProcessor::boxed).collect(),
+            healing: healing.and_then(|healing| healing.0.lock().take()),
             logprobs: reports::request(logprobs, logprob_mode)?,
             rule: run(|| rule.parse())?,
             width: width.map(|width| convert::count("width", width)).transpose()?,

@@ -39,7 +39,7 @@ pub struct Step {
     /// The requests, in the order of their rows.
     #[pyo3(get)]
     pub requests: Py<PyList>,
-    /// How many tokens of its cache each request keeps.
+    /// How many tokens of its cache each request keeps. After a backtrack it is fewer than it holds.
     #[pyo3(get)]
     pub keep: Py<PyList>,
     /// The tokens to feed after those: the prompt at first, and then the last token.
@@ -67,13 +67,13 @@ pub struct Output {
     request: Py<Request>,
     /// The draft nodes that were accepted, which the host's cache should keep.
     path: Vec<usize>,
-    /// The new tokens. Those of `path` come first.
+    /// The new tokens. Those of `path` come first, unless banned strings hold tokens back.
     tokens: Vec<u32>,
     /// The text that may now be shown. It can lag behind the tokens.
     text: String,
     /// A report for each token if they were asked for, and else empty.
     logprobs: Vec<Logprobs>,
-    /// None while the request goes on, and then "stop", "length" or "error".
+    /// None while the request goes on, and then "stop", "length", "repetition" or "error".
     finish_reason: Option<&'static str>,
     /// The stop string that ended the text, if one did.
     stop_string: Option<String>,

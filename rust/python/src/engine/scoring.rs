@@ -7,6 +7,7 @@ use tokendraw_core::engine as core;
 use super::model::Model;
 use crate::errors::{run, run_long};
 use crate::locks::DETACH;
+use crate::sampling::reports::Logprobs;
 
 #[pyclass(module = "tokendraw._native")]
 pub struct Scoring {
@@ -45,6 +46,44 @@ impl Scoring {
 
     fn scores(&self) -> Vec<(f64, bool)> {
         self.inner.scorer().scores().iter().map(|score| (score.logprob, score.is_greedy)).collect()
+    }
+
+    fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
+        visit.call(&self.model)
+    }
+}
+
+#[pyclass(module = "tokendraw._native")]
+pub struct PromptScoring {
+    inner: core::PromptScoring,
+    model: Py<Model>,
+}
+
+#[pymethods]
+impl PromptScoring {
+    #[new]
+    fn new(
+        model: Py<Model>,
+        text: Vec<u32>,
+        top: usize,
+        window: Option<usize>,
+        stride: Option<usize>,
+        budget: usize,
+    ) -> PyResult<Self> {
+        let abilities = model.get().abilities;
+        let inner = run(|| core::PromptScoring::new(text, abilities, top, window, stride, budget))?;
+        Ok(Self { inner, model })
+    }
+
+    /// Runs the next pass, and returns whether there was one.
+    fn step(&mut self, py: Python) -> PyResult<bool> {
+        let (user, model) = (std::ptr::from_ref(self).addr(), self.model.get());
+        let Some(turn) = model.turn(py, user, || false)? else { return Ok(false) };
+        run(|| self.inner.step(model.runtime(&turn), DETACH))
+    }
+
+    fn reports(&self) -> Vec<Logprobs> {
+        self.inner.reports().iter().cloned().map(Into::into).collect()
     }
 
     fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {

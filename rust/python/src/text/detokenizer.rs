@@ -1,4 +1,4 @@
-//! Decoding and stop strings, for requests to share. These are private to the package.
+//! Decoding, stop strings and banned strings, for requests to share. These are private to the package.
 
 use std::sync::Arc;
 
@@ -6,8 +6,8 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 use tokendraw_core::Result;
-use tokendraw_core::limits::MAX_STOP_BYTES;
-use tokendraw_core::text::{self as core, Decode, TextStream};
+use tokendraw_core::limits::MAX_PATTERN_BYTES;
+use tokendraw_core::text::{self as core, Decode, Decoder, TextStream};
 
 use super::vocabulary::Vocabulary;
 use crate::convert;
@@ -69,8 +69,10 @@ impl Detokenizer {
     /// The text that a request with this prompt would show for these tokens.
     fn text(&self, prompt: Vec<u32>, tokens: Vec<u32>) -> PyResult<String> {
         run(|| {
-            let (mut stream, mut text) =
-                (TextStream::new(self.0.clone(), &prompt, Arc::default())?, String::new());
+            let (mut stream, mut text) = (
+                TextStream::new(Decoder::after(self.0.clone(), &prompt)?, Arc::default()),
+                String::new(),
+            );
             for token in tokens {
                 stream.push(token, &mut text, |_| Ok(true))?;
             }
@@ -80,6 +82,29 @@ impl Detokenizer {
     }
 }
 
+/// Reads the option `name`, and makes its automaton with `build`.
+fn patterns<T: Send>(
+    name: &str,
+    value: &Bound<PyAny>,
+    build: impl FnOnce(Vec<String>) -> Result<T> + Send,
+) -> PyResult<Arc<T>> {
+    let mut bytes = 0;
+    let texts =
+        convert::each(name, "a string or a list of them", value, MAX_PATTERN_BYTES, |item| {
+            let text = item
+                .cast::<PyString>()
+                .map_err(|_| wrong_type(&format!("each of {name}"), "a string", item))?
+                .to_str()?;
+            bytes += text.len();
+            require!(
+                bytes <= MAX_PATTERN_BYTES,
+                "{name} may hold {MAX_PATTERN_BYTES} bytes in all, got more"
+            );
+            Ok(text.to_owned())
+        })?;
+    Ok(run_long(value.py(), bytes > 1 << 14, || build(texts))?.into())
+}
+
 #[pyclass(frozen, module = "tokendraw._native")]
 pub struct StopStrings(pub Arc<core::StopStrings>);
 
@@ -87,21 +112,23 @@ pub struct StopStrings(pub Arc<core::StopStrings>);
 impl StopStrings {
     #[new]
     fn new(stops: &Bound<PyAny>) -> PyResult<Self> {
-        const EXPECTED: &str = "a string or a list of them";
-        let mut bytes = 0;
-        let texts = convert::each("stop", EXPECTED, stops, MAX_STOP_BYTES, |stop| {
-            let text = stop
-                .cast::<PyString>()
-                .map_err(|_| wrong_type("each of stop", "a string", stop))?
-                .to_str()?;
-            bytes += text.len();
-            require!(
-                bytes <= MAX_STOP_BYTES,
-                "stop may hold {MAX_STOP_BYTES} bytes in all, got more"
-            );
-            Ok(text.to_owned())
-        })?;
-        Ok(Self(run_long(stops.py(), bytes > 1 << 14, || core::StopStrings::new(texts))?.into()))
+        patterns("stop", stops, core::StopStrings::new).map(Self)
+    }
+
+    fn __bool__(&self) -> bool {
+        !self.0.is_empty()
+    }
+}
+
+#[pyclass(frozen, module = "tokendraw._native")]
+pub struct BannedStrings(pub Arc<core::BannedStrings>);
+
+#[pymethods]
+impl BannedStrings {
+    #[new]
+    fn new(strings: &Bound<PyAny>, ignores_case: bool) -> PyResult<Self> {
+        let build = |texts| core::BannedStrings::new(texts, ignores_case);
+        patterns("banned_strings", strings, build).map(Self)
     }
 
     fn __bool__(&self) -> bool {

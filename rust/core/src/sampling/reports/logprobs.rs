@@ -129,6 +129,15 @@ pub(crate) fn log_softmax(row: Row, tokens: &[u32]) -> Result<(Vec<f64>, u32)> {
     })
 }
 
+/// The model's own report on `token`, with the `top` likeliest.
+pub(crate) fn raw_report(row: Row, token: u32, top: usize) -> Result<Logprobs> {
+    check_ids("tokens", &[token], row.len())?;
+    Workspace::with(|workspace| {
+        let survivors = &mut Survivors::read(row.into(), None, &mut workspace.candidates)?;
+        Ok(Summary::raw(survivors, top, None)?.report(token, row.get(token as usize)))
+    })
+}
+
 /// The log-softmax of each row at its own token.
 pub fn logprobs(rows: &[Row], tokens: &[u32]) -> Result<Vec<f64>> {
     ensure!(

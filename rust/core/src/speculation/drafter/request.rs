@@ -59,6 +59,11 @@ impl Request {
         self.text.len()
     }
 
+    /// Takes back the tokens past `len`. What they taught it stays.
+    pub fn truncate(&mut self, len: usize) {
+        self.text.truncate(len);
+    }
+
     /// Hands the drafter its response, its rows and what it learnt, but not its prompt.
     pub fn finish(&self, shared: &Shared<Drafter>, detach: Detach) -> Result<()> {
         Drafter::remember_response(shared, &self.text[self.prompt_len..], detach)?;

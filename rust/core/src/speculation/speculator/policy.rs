@@ -211,9 +211,14 @@ impl Speculator {
         outcome: Outcome,
     ) -> Result<()> {
         let Outcome { draft, verified, recycled, logits, first_row } = outcome;
+        // A banned string may have made the text shorter than it was.
+        let len = sampler.history().len();
+        (drafting.pooled, drafting.drafted_at) =
+            (drafting.pooled.min(len), drafting.drafted_at.min(len));
         if let (Some(drafter), Some(request)) = (&self.drafter, &mut drafting.request) {
             let drafter = drafter.lock();
             request.observe_shares(&drafter, draft, recycled);
+            request.truncate(len);
             request.accept(&drafter, None, &sampler.history()[request.position()..])?;
         }
         if let (Some(speculator), Some(chain)) = (&self.draft_model, drafting.chain.take()) {

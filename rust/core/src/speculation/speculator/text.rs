@@ -55,7 +55,7 @@ pub struct Text<'a> {
     pub may_branch: bool,
     /// A factor on its nodes' chances, where texts compete for the budget.
     pub worth: f64,
-    /// Tokens that its grammar is sure of.
+    /// Tokens that its grammar or its reasoning budget is sure of.
     pub forced: Vec<u32>,
 }
 

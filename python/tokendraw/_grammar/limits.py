@@ -1,4 +1,4 @@
-"""Limits on schemas and patterns, checked before llguidance sees them.
+"""Limits on schemas, patterns and grammars, checked before llguidance sees them.
 
 It recurses once for each level of a schema, through references too, and a stack overflow ends the
 process. Its work also grows as the square of several counts.
@@ -13,6 +13,8 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 from urllib.parse import unquote
 
+from .._sampling.sizes import at_most
+
 _MOST_CHARACTERS = 2**20
 _MOST_LEVELS = 512
 _MOST_OPERATORS = 2**12
@@ -26,6 +28,11 @@ _MOST_ENTRIES = {
     "allOf": (2**10, 2**13),
 }
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+_MOST_CHOICES = 2**14
+_MOST_RULE_LEVELS = 2**10
+# In Lark: a comment, a string or a pattern.
+LARK_ATOM = re.compile(r"""(?://|#).*|"(?:\\.|[^"\\\n])*+"|/(?:\\.|[^/\\])++/""")
+_LARK_PART = re.compile(rf"%json\s*|{LARK_ATOM.pattern}")
 
 
 def _check(what: str, count: int, most: int) -> None:
@@ -37,12 +44,65 @@ def check_pattern(pattern: str) -> None:
     if not isinstance(pattern, str):
         raise TypeError(f"pattern must be a string, got {type(pattern).__name__}")
     _check("a pattern may hold {} characters", len(pattern), _MOST_CHARACTERS)
-    operators = len(re.findall(r"\(\??|[?*{]", re.sub(r"(?s)\\.", "", pattern)))
-    _check("a pattern may hold {} groups and repeats", operators, _MOST_OPERATORS)
+    _check("a pattern may hold {} groups and repeats", _operators(pattern), _MOST_OPERATORS)
+
+
+def checked_choices(options: Iterable[str]) -> list[str]:
+    if isinstance(options, str) or not isinstance(options, Iterable):
+        raise TypeError(f"options must be a list of strings, got {type(options).__name__}")
+    texts = at_most("options", options, _MOST_CHOICES)
+    if not texts:
+        raise ValueError("options must hold at least one string, got none")
+    for text in texts:
+        if not isinstance(text, str):
+            raise TypeError(f"each of options must be a string, got {type(text).__name__}")
+    _check("options may hold {} characters", sum(map(len, texts)), _MOST_CHARACTERS)
+    return texts
+
+
+def check_length(grammar: str) -> None:
+    if not isinstance(grammar, str):
+        raise TypeError(f"grammar must be a string, got {type(grammar).__name__}")
+    _check("a grammar may hold {} characters", len(grammar), _MOST_CHARACTERS)
+
+
+def check_lark(grammar: str) -> None:
+    check_length(grammar)
+    pieces, place, schema_levels = [], 0, 0
+    while found := _LARK_PART.search(grammar, place):
+        pieces.append(grammar[place : found.start()])
+        place = found.end()
+        if found[0].startswith("%json"):
+            try:
+                end = json.JSONDecoder().raw_decode(grammar, place)[1]
+            except (RecursionError, ValueError) as error:
+                raise ValueError(f"%json must be followed by a schema: {error}") from None
+            schema_levels = max(schema_levels, _checked(grammar[place:end])[1])
+            place = end
+        elif found[0].startswith("/") and not found[0].startswith("//"):
+            check_pattern(found[0])
+    bare = " ".join([*pieces, grammar[place:]])
+    # Any rule might lead to any other from its deepest bracket, so their depths add up.
+    rules, depth = [0], 0
+    for mark in re.findall(r"[][(){}:]", bare):
+        depth = max(depth + (mark in "([{") - (mark in ")]}"), 0)
+        rules[-1:] = [rules[-1], depth + 1] if mark == ":" else [max(rules[-1], depth + 1)]
+    levels = sum(rules) + 2 * schema_levels
+    _check("a grammar may hold {} rules and levels of brackets", levels, _MOST_RULE_LEVELS)
+    _check("a grammar may hold {} groups and repeats", _operators(bare), _MOST_OPERATORS)
+
+
+def _operators(text: str) -> int:
+    return len(re.findall(r"\(\??|[?*{]", re.sub(r"(?s)\\.", "", text)))
 
 
 def checked_schema(schema: Mapping[str, Any] | str) -> str:
     """The schema's JSON."""
+    return _checked(schema)[0]
+
+
+def _checked(schema: Mapping[str, Any] | str) -> tuple[str, int]:
+    """The schema's JSON, and its depth."""
     try:
         text = schema if isinstance(schema, str) else json.dumps(schema)
         _check("a schema may hold {} characters", len(text), _MOST_CHARACTERS)
@@ -56,8 +116,9 @@ def checked_schema(schema: Mapping[str, Any] | str) -> str:
     for node in nodes:
         nodes.extend(_children(node))
     _check_counts([node for node in nodes if isinstance(node, dict)])
-    _check("a schema may be {} levels deep, following each $ref", _depth(nodes), _MOST_LEVELS)
-    return text
+    depth = _depth(nodes)
+    _check("a schema may be {} levels deep, following each $ref", depth, _MOST_LEVELS)
+    return text, depth
 
 
 def _children(node: Any) -> list[Any]:

@@ -1,0 +1,43 @@
+//! What a request may ask for, beside its sampler's settings.
+
+use std::sync::Arc;
+
+use super::constraint::Constraint;
+use super::healing::Healing;
+use super::rows::Processor;
+use crate::sampling::LogprobRequest;
+use crate::speculation::verify::Rule;
+use crate::text::{BannedStrings, Detokenizer, StopStrings};
+
+pub struct Options {
+    pub max_tokens: usize,
+    /// Without one, the text is empty.
+    pub detokenizer: Option<Detokenizer>,
+    pub stops: Arc<StopStrings>,
+    pub banned: Arc<BannedStrings>,
+    pub constraints: Vec<Box<dyn Constraint>>,
+    pub processors: Vec<Box<dyn Processor>>,
+    /// For the token that was dropped from the sampler's prompt.
+    pub healing: Option<Healing>,
+    pub logprobs: Option<LogprobRequest>,
+    pub rule: Rule,
+    /// A fixed number of draft nodes, in place of a share of the step's budget.
+    pub width: Option<usize>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            max_tokens: usize::MAX,
+            detokenizer: None,
+            stops: Arc::default(),
+            banned: Arc::default(),
+            constraints: Vec::new(),
+            processors: Vec::new(),
+            healing: None,
+            logprobs: None,
+            rule: Rule::Match,
+            width: None,
+        }
+    }
+}

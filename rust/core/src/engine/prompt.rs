@@ -1,0 +1,85 @@
+//! The log-probability of each token of a text, through a window that slides by a stride.
+
+use std::sync::Arc;
+
+use super::backend::Abilities;
+use super::cache::Tenant;
+use super::model::{Model, Part, Runtime};
+use crate::error::{Error, Result, ensure};
+use crate::limits::{MAX_HISTORY, check_ids, check_size};
+use crate::sampling::{Logprobs, raw_report};
+use crate::shared::Detach;
+use crate::speculation::tree::Tree;
+
+pub struct PromptScoring {
+    text: Vec<u32>,
+    top: usize,
+    /// The most tokens that one is scored after.
+    window: usize,
+    stride: usize,
+    /// The most rows in a pass.
+    budget: usize,
+    /// For the tokens from the second on.
+    reports: Vec<Logprobs>,
+    tenant: Arc<Tenant>,
+}
+
+impl PromptScoring {
+    /// By default the window is the model's context, and the stride half of it.
+    pub fn new(
+        text: Vec<u32>,
+        abilities: Abilities,
+        top: usize,
+        window: Option<usize>,
+        stride: Option<usize>,
+        budget: usize,
+    ) -> Result<Self> {
+        check_ids("text", &text, abilities.vocab_size)?;
+        check_size("batch_tokens", budget, MAX_HISTORY)?;
+        let longest = abilities.context_length.min(MAX_HISTORY);
+        let window = window.unwrap_or(longest);
+        check_size("window", window, longest)?;
+        let stride = stride.unwrap_or(window.div_ceil(2));
+        ensure!(
+            (1..=window).contains(&stride),
+            "stride must be from 1 to the window's {window} tokens, got {stride}"
+        );
+        let tenant = Arc::new(Tenant { max_sequences: 1, reuses_prefix: false });
+        Ok(Self { text, top, window, stride, budget, reports: Vec::new(), tenant })
+    }
+
+    pub fn reports(&self) -> &[Logprobs] {
+        &self.reports
+    }
+
+    /// Runs the next pass, and returns whether there was one. After an error it cannot go on.
+    pub fn step(&mut self, runtime: Runtime, detach: Detach) -> Result<bool> {
+        let mut model = Model::new(runtime, &self.tenant, &|| Ok(0.0));
+        // The token whose row is needed next.
+        let first = self.reports.len();
+        let goes_on = first + 1 < self.text.len();
+        model.release(|_| goes_on);
+        model.sweep()?;
+        if !goes_on {
+            return Ok(false);
+        }
+        let start = (first + 1).saturating_sub(self.window).next_multiple_of(self.stride);
+        let end = (start + self.window).min(first + self.budget).min(self.text.len() - 1);
+        let placed = model.place(0, &self.text[start..first], 0, end - start)?;
+        let (slot, held) = placed
+            .ok_or_else(|| Error::Invalid("the window does not fit the backend's cache".into()))?;
+        let tokens = &self.text[start + held..end];
+        let wanted = (tokens.len() - (end - first)..tokens.len()).collect();
+        let logits = model.forward(vec![Part { slot, tokens, tree: &Tree::default(), wanted }])?;
+        let vocab_size = model.abilities().vocab_size;
+        let report =
+            |(row, &token)| raw_report(logits.row(row)?.truncated(vocab_size), token, self.top);
+        let scored = self.text[first + 1..=end].iter().enumerate();
+        let reports =
+            detach.run(end - first > 1, || scored.map(report).collect::<Result<Vec<_>>>());
+        self.reports.extend(reports?);
+        drop(logits);
+        model.keep(&[&[]])?;
+        Ok(true)
+    }
+}

@@ -1,0 +1,120 @@
+//! Finding banned strings in a text, and the token in which each begins.
+
+use std::sync::Arc;
+
+use super::decoder::Decoder;
+use super::patterns::Patterns;
+use crate::Result;
+use crate::limits::MAX_BANNED_LENGTH;
+
+#[derive(Default)]
+pub struct BannedStrings {
+    patterns: Patterns,
+    ignores_case: bool,
+}
+
+/// One character for all of a letter's cases. The way through upper case joins the two sigmas.
+fn fold_case(character: char) -> char {
+    fn single(mut mapped: impl ExactSizeIterator<Item = char>) -> Option<char> {
+        if mapped.len() == 1 { mapped.next() } else { None }
+    }
+    if character.is_ascii() {
+        return character.to_ascii_lowercase();
+    }
+    let upper = single(character.to_uppercase()).unwrap_or(character);
+    single(upper.to_lowercase()).unwrap_or(upper)
+}
+
+impl BannedStrings {
+    pub fn new(mut texts: Vec<String>, ignores_case: bool) -> Result<Self> {
+        if ignores_case {
+            texts.iter_mut().for_each(|text| *text = text.chars().map(fold_case).collect());
+        }
+        let patterns = Patterns::new("banned_strings", texts, MAX_BANNED_LENGTH)?;
+        Ok(Self { patterns, ignores_case })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.patterns.is_empty()
+    }
+}
+
+/// Follows one text. A token is named by its position in the history.
+#[derive(Clone)]
+pub struct BanMatcher {
+    strings: Arc<BannedStrings>,
+    decoder: Decoder,
+    /// The end of the text, from where a banned string may begin, in the case that is matched.
+    window: String,
+    /// For each byte of the window, the token in which its character begins.
+    origins: Vec<u32>,
+    /// How much of the window the decoder cannot take back.
+    settled: usize,
+    /// The token that began a character which is still cut.
+    cut_at: Option<u32>,
+}
+
+impl BanMatcher {
+    pub fn new(decoder: Decoder, strings: Arc<BannedStrings>) -> Self {
+        let (window, origins) = Default::default();
+        Self { strings, decoder, window, origins, settled: 0, cut_at: None }
+    }
+
+    /// If the token completes any banned strings, returns where the first of them begins.
+    pub fn push(&mut self, token: u32, position: usize) -> Result<Option<usize>> {
+        self.decoder.push(token)?;
+        Ok(self.search(position as u32))
+    }
+
+    /// The same for the text that a decoder gives only at the end, after the token at `position`.
+    pub fn finish(&mut self, position: usize) -> Option<usize> {
+        self.decoder.finish();
+        self.search(position as u32)
+    }
+
+    /// The first token in which a banned string may yet begin.
+    pub fn earliest_start(&self) -> Option<usize> {
+        self.origins.first().copied().or(self.cut_at).map(|position| position as usize)
+    }
+
+    fn search(&mut self, position: u32) -> Option<usize> {
+        let searched = self.take_text(position);
+        let patterns = &self.strings.patterns;
+        let found = patterns.find(&self.window, searched).into_iter().map(|(start, _)| start).min();
+        if let Some(start) = found {
+            return Some(self.origins[start] as usize);
+        }
+        let clear = patterns.clear_length(&self.window[..self.settled]);
+        self.window.drain(..clear);
+        self.origins.drain(..clear);
+        self.settled -= clear;
+        None
+    }
+
+    /// Brings the window up to date with the decoder, and returns how much of it is as it was.
+    fn take_text(&mut self, position: u32) -> usize {
+        let pending = &self.decoder.pending;
+        let (mut end, mut unchanged) = (self.settled, self.window.len());
+        for (place, character) in pending.text().char_indices() {
+            let character =
+                if self.strings.ignores_case { fold_case(character) } else { character };
+            if !self.window[end..].starts_with(character) {
+                let origin = self.origins.get(end).copied().or(self.cut_at.take());
+                unchanged = unchanged.min(end);
+                self.window.truncate(end);
+                self.window.push(character);
+                self.origins.truncate(end);
+                self.origins.resize(self.window.len(), origin.unwrap_or(position));
+            }
+            end += character.len_utf8();
+            if place < pending.settled().len() {
+                self.settled = end;
+            }
+        }
+        self.window.truncate(end);
+        self.origins.truncate(end);
+        self.decoder.pending.discard(pending.settled().len());
+        self.cut_at = self.decoder.is_cut().then(|| self.cut_at.unwrap_or(position));
+        unchanged.min(end)
+    }
+}
