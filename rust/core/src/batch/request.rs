@@ -3,7 +3,7 @@
 use super::constraint::{AllOf, Constraint};
 use super::late_start::LateStart;
 use super::options::Options;
-use super::rows::{Processor, RequestRows};
+use super::rows::{Halt, Processor, RequestRows};
 use super::step::{Entry, FinishReason, Output};
 use super::transcript::{Event, Held, Transcript};
 use crate::error::{Error, Result, ensure};
@@ -12,7 +12,7 @@ use crate::sampling::{LogprobMode, LogprobRequest, Sampler, Settings, raw_report
 use crate::speculation::Logits;
 use crate::speculation::drafter::Shares;
 use crate::speculation::speculator::Drafting;
-use crate::speculation::verify::{Rule, Verification, Verified, verify};
+use crate::speculation::verify::{Rule, Verification, Verified};
 use crate::text::{BanMatcher, Decoder, TextStream};
 
 /// A grammar or a processor may leave nothing in place of a banned string, and then the text has to
@@ -35,15 +35,6 @@ pub struct Request {
     furthest: usize,
     /// What went wrong while it was drafting, or after its last tokens. Its next output carries it.
     failure: Option<Error>,
-}
-
-/// Why no token could follow those that were drawn.
-enum Halt {
-    /// The grammar can only end here, where the settings ban the end tokens.
-    Complete,
-    /// Banned strings have taken every token that was left.
-    DeadEnd,
-    Failed(Error),
 }
 
 /// The tokens of one step, which the sampler has committed and nothing else has seen.
@@ -156,7 +147,22 @@ impl Request {
             return Ok(Drawn::default());
         }
         let width = self.sampler.settings().vocab_size.unwrap_or(vocab_size);
-        let (mut verified, halt) = self.verify(entry, logits, width)?;
+        let (verified, halt) = self.verify(entry, logits, width)?;
+        let drawn = Drawn { verified, recycled: Vec::new(), halt };
+        self.read_again(drawn, entry, logits, vocab_size)
+            .inspect_err(|_| self.sampler.restore(entry.position))
+    }
+
+    /// Takes what else is needed from the model's own rows.
+    fn read_again(
+        &self,
+        mut drawn: Drawn,
+        entry: &Entry,
+        logits: &dyn Logits,
+        vocab_size: usize,
+    ) -> Result<Drawn> {
+        let Drawn { verified, recycled, .. } = &mut drawn;
+        let width = self.sampler.settings().vocab_size.unwrap_or(vocab_size);
         // Raw logprobs are the model's own, and the sampler saw the processed rows.
         if let Some(LogprobRequest { top, mode: LogprobMode::Raw, .. }) = self.logprobs
             && !self.processors.is_empty()
@@ -167,16 +173,17 @@ impl Request {
                 *report = raw_report(row, report.token, top)?;
             }
         }
-        let mut recycled = Vec::new();
+        let mut is_deferred = false;
         for row in entry.recycling.rows(entry.draft.tree.len(), &verified.path) {
             // Only rows that the text reaches may fail it, as in plain decoding.
             match logits.row(entry.first_row + row).and_then(|row| Shares::of(row, vocab_size)) {
                 Ok(shares) => recycled.push((row, shares)),
                 Err(interrupt @ Error::Interrupt(_)) => return Err(interrupt),
+                Err(Error::Deferred) => is_deferred = true,
                 Err(_) => {}
             }
         }
-        Ok(Drawn { verified, recycled, halt })
+        if is_deferred { Err(Error::Deferred) } else { Ok(drawn) }
     }
 
     fn verify(
@@ -197,7 +204,7 @@ impl Request {
             logprobs: self.logprobs,
         };
         let text = self.sampler.history();
-        let mut rows = RequestRows {
+        let rows = RequestRows {
             logits,
             first_row: entry.first_row,
             vocab_size,
@@ -209,23 +216,7 @@ impl Request {
             reached: Vec::new(),
             depth: 0,
         };
-        let error = match verify(&mut self.sampler, &mut rows, verification) {
-            Ok(verified) => return Ok((verified, None)),
-            Err(interrupt @ Error::Interrupt(_)) => return Err(interrupt),
-            Err(error) => error,
-        };
-        let (depth, ends) = (rows.depth, &self.sampler.settings().eos_tokens);
-        let halt = match matches!(error, Error::Logits(_)) && rows.is_sound() {
-            true if rows.allows_only(ends) => Halt::Complete,
-            true if depth == 0 && !rows.bans.is_empty() => Halt::DeadEnd,
-            _ if depth == 0 => return Err(error),
-            _ => Halt::Failed(error),
-        };
-        // The tokens before that row stand, and the text may end or go back before it gets there.
-        let shorter = Verification { max_tokens: depth, ..verification };
-        let verified = verify(&mut self.sampler, &mut rows, shorter)?;
-        let is_there = verified.path.len() == depth;
-        Ok((verified, is_there.then_some(halt)))
+        rows.verify(&mut self.sampler, verification)
     }
 
     /// Turns the drawn tokens into an output, up to whatever ends the text or sends it back.

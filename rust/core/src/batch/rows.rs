@@ -3,14 +3,23 @@
 use super::constraint::{Constraint, MaskBuffer};
 use crate::Row;
 use crate::error::{Error, Result, ensure};
-use crate::sampling::Input;
+use crate::sampling::{Input, Sampler};
 use crate::speculation::Logits;
-use crate::speculation::verify::Rows;
+use crate::speculation::verify::{Rows, Verification, Verified, verify};
 
 /// A caller's own stage. It must be a pure function.
 pub trait Processor: Send {
     /// The new logits for the token that follows `tokens`.
     fn process(&self, tokens: &[u32], logits: Vec<f32>) -> Result<Vec<f32>>;
+}
+
+/// Why no token could follow those that were drawn.
+pub(super) enum Halt {
+    /// The grammar can only end here, where the settings ban the end tokens.
+    Complete,
+    /// Banned strings have taken every token that was left.
+    DeadEnd,
+    Failed(Error),
 }
 
 /// What was made for a row when it was reached.
@@ -39,8 +48,33 @@ pub(super) struct RequestRows<'a> {
 }
 
 impl RequestRows<'_> {
+    /// Verifies a draft up to the first row that gives no token, and says why that gives none.
+    pub fn verify(
+        mut self,
+        sampler: &mut Sampler,
+        verification: Verification,
+    ) -> Result<(Verified, Option<Halt>)> {
+        let error = match verify(sampler, &mut self, verification) {
+            Ok(verified) => return Ok((verified, None)),
+            Err(error @ (Error::Interrupt(_) | Error::Deferred)) => return Err(error),
+            Err(error) => error,
+        };
+        let (depth, ends) = (self.depth, &sampler.settings().eos_tokens);
+        let halt = match matches!(error, Error::Logits(_)) && self.is_sound()? {
+            true if self.allows_only(ends) => Halt::Complete,
+            true if depth == 0 && !self.bans.is_empty() => Halt::DeadEnd,
+            _ if depth == 0 => return Err(error),
+            _ => Halt::Failed(error),
+        };
+        // The tokens before that row stand, and the text may end or go back before it gets there.
+        let shorter = Verification { max_tokens: depth, ..verification };
+        let verified = verify(sampler, &mut self, shorter)?;
+        let is_there = verified.path.len() == depth;
+        Ok((verified, is_there.then_some(halt)))
+    }
+
     fn process(&self, row: usize, accepted: &[u32]) -> Result<Vec<f32>> {
-        let row = self.logits.row(self.first_row + row)?.truncated(self.vocab_size);
+        let row = self.logits.row(self.first_row + row)?.truncated(self.vocab_size).whole()?;
         if let Some(token) = row.first_unusable() {
             return Err(unusable("logits must be", row, token));
         }
@@ -76,14 +110,14 @@ impl RequestRows<'_> {
     }
 
     /// Whether nothing is wrong with the last row itself, so that a draw fails only for want of a token.
-    pub fn is_sound(&self) -> bool {
-        let row =
-            self.reached.get(self.depth).map(|last| self.logits.row(self.first_row + last.row));
-        matches!(row, Some(Ok(row)) if row.truncated(self.vocab_size).first_unusable().is_none())
+    fn is_sound(&self) -> Result<bool> {
+        let Some(last) = self.reached.get(self.depth) else { return Ok(false) };
+        let row = self.logits.row(self.first_row + last.row)?.truncated(self.vocab_size);
+        Ok(row.whole()?.first_unusable().is_none())
     }
 
     /// Whether the last row's mask allows end tokens and nothing else.
-    pub fn allows_only(&self, ends: &[u32]) -> bool {
+    fn allows_only(&self, ends: &[u32]) -> bool {
         let Some(Reached { mask: Some(mask), .. }) = self.reached.get(self.depth) else {
             return false;
         };
@@ -112,6 +146,6 @@ impl Rows for RequestRows<'_> {
             Some(logits) => logits[..].into(),
             None => self.logits.row(self.first_row + row)?,
         };
-        Ok(Input { mask: mask.as_ref().map(MaskBuffer::mask), ..row.into() })
+        Ok(Input { row, mask: mask.as_ref().map(MaskBuffer::mask), ids: None })
     }
 }

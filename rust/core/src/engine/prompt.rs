@@ -7,7 +7,7 @@ use super::cache::Tenant;
 use super::model::{Model, Part, Runtime};
 use crate::error::{Error, Result, ensure};
 use crate::limits::{MAX_HISTORY, check_ids, check_size};
-use crate::sampling::{Logprobs, raw_report};
+use crate::sampling::{Logprobs, each_row, raw_report};
 use crate::shared::Detach;
 use crate::speculation::tree::Tree;
 
@@ -72,12 +72,13 @@ impl PromptScoring {
         let wanted = (tokens.len() - (end - first)..tokens.len()).collect();
         let logits = model.forward(vec![Part { slot, tokens, tree: &Tree::default(), wanted }])?;
         let vocab_size = model.abilities().vocab_size;
-        let report =
-            |(row, &token)| raw_report(logits.row(row)?.truncated(vocab_size), token, self.top);
-        let scored = self.text[first + 1..=end].iter().enumerate();
-        let reports =
-            detach.run(end - first > 1, || scored.map(report).collect::<Result<Vec<_>>>());
-        self.reports.extend(reports?);
+        let rows = (0..logits.count()).map(|row| logits.row(row)).collect::<Result<Vec<_>>>()?;
+        let (scored, top) = (&self.text[first + 1..], self.top);
+        let reports = detach.run(rows.len() > 1, || {
+            each_row(&rows, |index, row| raw_report(row.truncated(vocab_size), scored[index], top))
+        })?;
+        self.reports.extend(reports.into_iter().collect::<Result<Vec<_>>>()?);
+        drop(rows);
         drop(logits);
         model.keep(&[&[]])?;
         Ok(true)
