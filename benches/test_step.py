@@ -1,5 +1,9 @@
 """Our own time between two passes: a batch's step, and a stream's on a backend that takes none."""
 
+import itertools
+import random
+import re
+
 import corpus
 import numpy as np
 import pytest
@@ -92,6 +96,36 @@ def test_stream(measure, data, tokenizer, mode, length):
         return ()
 
     measure(f"a stream's step at {length:,} tokens: {mode}", "tokendraw", step, prepare, 400)
+
+
+@pytest.mark.parametrize("has_controls", [False, True] * 3)
+@pytest.mark.parametrize("length", [2000, 100_000])
+def test_controls(measure, benchmark, data, tokenizer, length, has_controls):
+    """The stream itself writes `length` tokens first, all within one reasoning block."""
+    rows, text = corpus.real_rows(data), tokenizer.decode(corpus.long_text(data, 30_000))
+    settings, banned, model = DEFAULT, [], Instant(rows, tokenizer)
+    if has_controls:
+        settings = DEFAULT.replace(reasoning_budget=10**6, loop_repeats=20)
+        # They begin as the text's own words do, so most tokens are held back, and never complete.
+        words = sorted(set(re.findall(r"[A-Za-z]{3,}", text)) | {f"word {n}" for n in range(1000)})
+        banned = [f"{word} \N{SNOWMAN}" for word in random.Random(0).sample(words, 1000)]
+    stream = td.stream(
+        model, "<think>", settings, 0, 10**6, "off", stop=STOPS, banned_strings=banned
+    )
+    turns = itertools.count()
+
+    def forward(tokens, parents, wanted):
+        return [rows[next(turns) % len(rows)]]
+
+    def read(count):
+        end = stream.stats.tokens + count
+        while stream.stats.tokens < end:
+            next(stream)
+
+    model.forward = forward
+    read(100 if benchmark.disabled else length)
+    case = f"100 tokens after {length:,}: {'controls' if has_controls else 'none'}"
+    measure(case, "tokendraw", read, lambda _: (100,), 40)
 
 
 @pytest.mark.parametrize("turn", range(3))

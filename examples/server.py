@@ -65,6 +65,7 @@ class Body(BaseModel):
     max_completion_tokens: int | None = Field(None, ge=0)
     seed: int | None = None
     stop: str | list[str] | None = None
+    banned_strings: list[str] = []
     stream: bool = False
     stream_options: Json = {}
     logprobs: bool | int = False
@@ -144,6 +145,7 @@ class Server:
         )
         settings, seed = td.Settings.from_openai(body), body.seed and body.seed % 2**64
         options = {"stop": body.stop, "constraint": body.constraint(), "logprobs": body.top()}
+        options["banned_strings"] = body.banned_strings
         max_tokens = next(limit for limit in limits if limit is not None)
         stream = td.stream(self.model, ids, settings, seed, max_tokens, self.drafter, **options)
         return stream, len(ids)

@@ -150,6 +150,19 @@ def test_settings_version_2():
     assert settings == td.Settings(min_tokens=3, min_tokens_holds_stops=True)
 
 
+def test_sampler_settings_and_report_version_3():
+    settings = pickle.loads((FIXTURES / "settings-v3.pickle").read_bytes())
+    sampler, report = pickle.loads((FIXTURES / "sampler-v3.pickle").read_bytes())
+    fields = {"reasoning_start": "ab", "reasoning_end": "cc", "reasoning_message": [0]}
+    fields |= {"reasoning_budget": 3, "loop_repeats": 9, "top_a": 0.1, "top_h": 1.0}
+    assert sampler.settings == settings == td.Settings(**fields)
+    assert report.survivors == [0, 1, 2, 3, 4] and sampler.history == [0, 1, report.token]
+    fresh = td.Sampler(settings, 7, sampler.history, td.Vocabulary(["a", "b", "c", "x", "bc"]))
+    for _ in range(200):
+        assert sampler.process(np.zeros(5)).tolist() == fresh.process(np.zeros(5)).tolist()
+        assert sampler.sample(np.zeros(5)) == fresh.sample(np.zeros(5))
+
+
 def test_damaged_sampler_state_is_refused():
     restore, (settings, state) = td.Sampler(td.Settings(), 1, [1, 2]).__reduce__()
     for damaged in (state[:-1], state[:20] + b"\7" + state[21:], b""):

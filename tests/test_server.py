@@ -66,6 +66,15 @@ def test_completions(client, tiny):
     assert [model.id for model in client.models.list()] == ["tiny"]
 
 
+def test_banned_strings_a_reasoning_budget_and_loops(client, tiny):
+    first, second = tiny.tokenizer.encode(" one two")
+    options = {"model": "tiny", "prompt": "<think>", "logit_bias": {first: 100, second: 50}}
+    controls = {"banned_strings": ["one"], "thinking_token_budget": 1}
+    controls["repetition_detection"] = {"max_pattern_size": 1, "min_count": 2}
+    (choice,) = client.completions.create(**options, extra_body=controls).choices
+    assert (choice.text, choice.finish_reason) == (" two</think> two two", "repetition")
+
+
 def test_chat(client, tiny):
     expected = td.generate(tiny, chat(tiny, "Hello"), None, 2**64 - 5, 10)
     options = {"model": "tiny", "messages": HELLO, "seed": -5, "max_completion_tokens": 10}

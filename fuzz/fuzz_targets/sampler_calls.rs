@@ -10,6 +10,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         match seed[0] % 8 {
             0 => support::check_draw_above_min_p(&mut dice),
             1 => support::check_draw_before_penalties(&mut dice),
+            2 => _ = support::check_placed_stages(&mut dice, &[1, 2, 3, 17, 129, 300]),
             _ => {
                 _ = support::check_random_calls(&mut dice, &[1, 2, 3, 17, 64, 128, 129, 300, 2049])
             }

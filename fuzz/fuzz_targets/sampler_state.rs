@@ -11,11 +11,13 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
             dry_multiplier: 0.8,
             repeat_penalty: 1.1,
             penalty_window: Some(3),
+            reasoning_budget: (mirostat == 1).then_some(2),
+            vocab_size: (mirostat == 1).then_some(row.len()),
             ..Settings::default()
         };
         let chain = Plan::new(Settings { mirostat, adaptive_target, ..base }).unwrap();
         _ = Sampler::from_bytes(chain.clone(), data);
-        for version in [1, 2] {
+        for version in [1, 2, 3] {
             let sealed = envelope::sealed(b"tdrawSMP", version, data);
             let Ok(mut sampler) = Sampler::from_bytes(chain.clone(), &sealed) else { continue };
             let mut copy = Sampler::from_bytes(chain.clone(), &sampler.to_bytes()).unwrap();

@@ -102,6 +102,8 @@ class Sampler:
         mask: _Array = None,
         ids: _Ids | None = None,
         logsumexp: float | None = None,
+        *,
+        survivors: bool = False,
     ) -> Logprobs:
         """The same token, reported with the `top` likeliest."""
 
@@ -129,6 +131,7 @@ class Sampler:
         logprobs: int | None = None,
         mode: _Mode = "raw",
         logsumexp: Iterable[float] | None = None,
+        survivors: bool = False,
     ) -> Verified:
         """Commits the accepted tokens of a draft and one more."""
 
@@ -146,6 +149,8 @@ class Sampler:
 
     @property
     def history(self) -> list[int]: ...
+    @property
+    def looping(self) -> bool: ...
     @property
     def position(self) -> int: ...
     @property
@@ -165,6 +170,7 @@ def sample_batch(
     logprobs: None = None,
     mode: _Mode = "raw",
     logsumexp: Iterable[float | None] | None = None,
+    survivors: Literal[False] = False,
 ) -> NDArray[np.int64]:
     """Draws and commits one token for each sampler, with the GIL released."""
 
@@ -180,6 +186,21 @@ def sample_batch(
     logprobs: _Counts,
     mode: _Mode = "raw",
     logsumexp: Iterable[float | None] | None = None,
+    survivors: bool = False,
+) -> tuple[NDArray[np.int64], list[Logprobs | None]]: ...
+@overload
+def sample_batch(
+    samplers: Iterable[Sampler],
+    logits: _Array,
+    masks: _Array = None,
+    ids: _Array = None,
+    threads: int = 1,
+    on_error: _OnError = "raise",
+    *,
+    logprobs: None = None,
+    mode: _Mode = "raw",
+    logsumexp: Iterable[float | None] | None = None,
+    survivors: Literal[True],
 ) -> tuple[NDArray[np.int64], list[Logprobs | None]]: ...
 def verify_batch(
     samplers: Iterable[Sampler],
@@ -196,6 +217,7 @@ def verify_batch(
     logprobs: _Counts | None = None,
     mode: _Mode = "raw",
     logsumexp: Iterable[float | None] | None = None,
+    survivors: bool = False,
 ) -> list[Verified | None]:
     """`Sampler.verify` for each sampler, with the rows of all drafts end to end."""
 
@@ -236,6 +258,8 @@ class Logprobs:
     def top_tokens(self) -> list[int]: ...
     @property
     def top_logprobs(self) -> list[float]: ...
+    @property
+    def survivors(self) -> list[int] | None: ...
 
 @final
 class StageReport:
@@ -465,6 +489,7 @@ class NewRequest:
         processors: Sequence[object],
         logprobs: int | None,
         logprob_mode: str,
+        survivors: bool,
         rule: str,
         width: int | None,
     ) -> Self: ...

@@ -51,7 +51,7 @@ def lark(grammar: str, *, after: str | None = None) -> Constraint:
 
 def gbnf(grammar: str, *, after: str | None = None) -> Constraint:
     """Output that the rule `root` derives, in llama.cpp's GBNF."""
-    limits.check_length(grammar)
+    limits.check_gbnf(grammar)
     return lark(as_lark(grammar), after=after)
 
 
@@ -73,8 +73,6 @@ def _schema_of(model: Any) -> dict[str, Any]:
 class _Grammar:
     # Where the settings ignore the end tokens, the engine still gives us the model's.
     _must_end = True
-    # Older pickles lack this attribute.
-    _after: str | None = None
 
     def __init__(self, name: str, grammar: str, after: str | None) -> None:
         if not isinstance(after, str | None):

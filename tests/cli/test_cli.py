@@ -144,6 +144,13 @@ def test_every_command_takes_a_gguf_file(command, gguf_path, tmp_path):
         assert status == 0 and out
 
 
+def test_the_controls_are_flags(command, gguf_path):
+    flags = "--no-chat-template --heal-prompt --reasoning-budget 0 --reasoning-start ( "
+    flags += "--reasoning-end ) --after ) --choice yes --choice no --ban YES --ban-any-case"
+    status, out, _ = command("generate", "Well (so", *flags.split(), "--model", gguf_path)
+    assert status == 0 and out.endswith(")no\n")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

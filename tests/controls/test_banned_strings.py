@@ -1,4 +1,4 @@
-"""Banned strings: what is held back, where the text goes back to, and what it does at a dead end."""
+"""Banned strings: what is held back, where the text goes back to, and dead ends."""
 
 import random
 

@@ -111,6 +111,8 @@ def test_the_text_may_end_before_the_trigger_and_not_within_the_grammar(tiny):
         (lambda: grammar.gbnf('other ::= "a"'), ValueError, "root"),
         (lambda: grammar.gbnf("root ::= " + "(" * 10**5), ValueError, "nested"),
         (lambda: grammar.lark("start: " + "(" * 1024), ValueError, "levels of brackets"),
+        (lambda: grammar.gbnf("a ::= b\n" * 2000), ValueError, "rules"),
+        (lambda: grammar.lark("start: </think> " + "(" * 1024), ValueError, "levels of brackets"),
         (lambda: grammar.lark("a: b\n" * 2000), ValueError, "rules"),
         (lambda: grammar.lark("start: /" + "a?" * 5000 + "/"), ValueError, "a pattern may"),
         (

@@ -54,7 +54,7 @@ def test_a_grammar_starts_inside_the_healing_token(tiny):
 @pytest.mark.parametrize("prompt", ["a ok", "ok.", "a\n"])
 def test_the_text_goes_on_from_the_whole_prompt(wrap, prompt):
     tokenizer = sentencepiece()
-    plain = {token: 50 for token in range(259, 290)}
+    plain = dict.fromkeys(range(259, 290), 50)
     model = td.backends.from_function(
         lambda _: [0.0] * len(tokenizer), len(tokenizer), tokenizer=wrap(tokenizer)
     )

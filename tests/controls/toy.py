@@ -1,7 +1,6 @@
 """A small language for the controls, and the loop that honours them all, by its definition."""
 
 import codecs
-import os
 
 import numpy as np
 import tokendraw as td
@@ -69,10 +68,9 @@ def keep_three(tokens, logits):
     return np.where(logits >= np.sort(logits)[-3], logits, -np.inf)
 
 
-def characters(tokens, before=b""):
-    """The whole characters of some tokens, the token in which each begins, and that of a cut one."""
+def characters(tokens):
+    """Their whole characters, the token in which each begins, and that of a cut one."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    decoder.decode(before)
     text, origins, cut = "", [], None
     for place, token in enumerate(tokens):
         for byte in PIECES[token]:
@@ -94,7 +92,7 @@ class Plainly:
         settings = settings.replace(eos_tokens=[0] if settings.eos_tokens is None else ())
         self.sampler = td.Sampler(settings, seed, self.prompt, td.Vocabulary(PIECES, TOY.encode))
         self.reports, self.bans, self.shown, self.backtracks = [], {}, 0, 0
-        self.finish_reason, self.text = None, ""
+        self.finish_reason, self.text, self.survivors = None, "", []
         while not self.finish_reason:
             self.step()
 
@@ -117,7 +115,7 @@ class Plainly:
             rest = piece[len(left) :]
             is_free = not rest or not self.options.get("constraint")
             fits = is_free or (rest in PIECES and allowed[PIECES.index(rest)])
-            return fits and os.path.commonprefix([piece, left]) in (piece, left)
+            return fits and (piece.startswith(left) or left.startswith(piece))
 
         mask = np.array(list(map(heals, PIECES))) if left else allowed
         mask[list(self.bans.get((*self.tokens,), ()))] = False
@@ -129,10 +127,11 @@ class Plainly:
             return self.fail()
         self.bans.setdefault((*self.tokens[:place],), []).append(self.tokens[place])
         self.sampler.rewind(len(self.reports) - place)
-        del self.reports[place:]
+        del self.reports[place:], self.survivors[place:]
 
     def fail(self):
-        self.finish_reason, self.reports = "error", self.reports[: self.shown]
+        self.finish_reason = "error"
+        del self.reports[self.shown :], self.survivors[self.shown :]
 
     def step(self):
         history = self.sampler.history
@@ -140,6 +139,7 @@ class Plainly:
         for processor in self.options.get("processors", ()):
             row = processor(np.array(history), row.copy())
         try:
+            survivors = sorted(self.sampler.distribution(row, self.mask()).tokens.tolist())
             token = self.sampler.sample(row, self.mask())
         except td.LogitsError:
             is_dead_end = (*self.tokens,) in self.bans
@@ -147,6 +147,7 @@ class Plainly:
         self.reports.append(
             td.Sampler(td.Settings(logit_bias={token: 1e4})).sample_with_logprobs(raw, 2)
         )
+        self.survivors.append(survivors if self.options["survivors"] else None)
         is_end = token in self.sampler.settings.eos_tokens
         text, origins, cut = characters(self.tokens[: -1 if is_end else None])
         self.text, origins = text[len(self.dropped) :], origins[len(self.dropped) :]
@@ -157,7 +158,7 @@ class Plainly:
             self.text, is_end = self.text[: self.text.find(stop)], True
         if is_end:
             self.finish_reason = "stop"
-        elif getattr(self.sampler, "looping", False):
+        elif self.sampler.looping:
             self.finish_reason = "repetition"
         elif len(self.reports) == self.max_tokens:
             self.finish_reason = "length"

@@ -283,3 +283,15 @@ def test_the_vllm_proposer_with_rows_that_are_moved_and_reused():
         step()
     # Each request's output is remembered once: none was lost, and none was taken for a new one.
     assert proposer.drafter.token_count == (1 + 1 + 2) + (1 + 4) + (1 + 1) + 1 + 1 + 1 + 1
+
+
+def test_both_ways_in_honour_a_reasoning_budget_and_end_a_loop(tiny):
+    fields = {"reasoning_budget": 2, "reasoning_start": [5], "reasoning_end": [6, 8]}
+    fields |= {"loop_repeats": 3, "logit_bias": {9: 100}}
+    ids, options = torch.tensor([[4, 5]]), {"max_new_tokens": 20, "eos_token_id": 2}
+    whole = tiny.model.generate(ids, **options, custom_generate=custom_generate, settings=fields)
+    processor = LogitsProcessor(td.Settings(**fields, eos_tokens=[2]))
+    inside = tiny.model.generate(ids, **options, logits_processor=[processor])
+    assert [*whole[0].tolist(), 2] == inside[0].tolist() == [4, 5, 9, 9, 6, 8, 9, 9, 9, 2]
+    with pytest.raises(ValueError, match="give eos_tokens"):
+        llamacpp.LogitsProcessor(td.Settings(loop_repeats=3))

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import json
 import pickle
+import types
 
 import llama_cpp
 import numpy as np
@@ -368,3 +369,44 @@ def test_vllm_and_openai():
 def test_an_option_that_cannot_be_honoured_is_named(system, params):
     with pytest.raises(ValueError, match=next(iter(params))):
         getattr(Settings, f"from_{system}")(params)
+
+
+def test_each_peers_reasoning_budget_and_loops():
+    body = {
+        "thinking_budget_tokens": 0,
+        "reasoning_budget_start_tag": "[T]",
+        "reasoning_budget_end_tags": ["[/T]"],
+        "reasoning_budget_message": "Now.",
+    }
+    fields = {"reasoning_start": "[T]", "reasoning_end": "[/T]", "reasoning_message": "Now."}
+    assert Settings.from_llamacpp(body) == Settings.from_llamacpp({}, reasoning_budget=0, **fields)
+    older = Settings.from_llamacpp({"reasoning_budget_tokens": 9, "reasoning_budget_end_tag": "!"})
+    assert (older.reasoning_budget, older.reasoning_start, older.reasoning_end) == (
+        9,
+        "<think>",
+        "!",
+    )
+    assert Settings.from_llamacpp({"reasoning_budget_tokens": -1}).reasoning_budget is None
+
+    loops = {"max_pattern_size": 8, "min_pattern_size": 0, "min_count": 3}
+    for preset in (Settings.from_vllm, Settings.from_openai):
+        for given in (loops, types.SimpleNamespace(**loops)):
+            assert preset({"thinking_token_budget": 7, "repetition_detection": given}) == preset(
+                {}, reasoning_budget=7, loop_repeats=3, loop_max_length=8
+            )
+
+
+@pytest.mark.parametrize("system", ["llamacpp", "transformers", "vllm", "openai"])
+@pytest.mark.parametrize("name", ["tfs", "tfs_z"])
+def test_every_preset_has_the_stages_that_front_ends_send(system, name):
+    preset = getattr(Settings, f"from_{system}")
+    same = {"top_a": 0.2, "smoothing_factor": 0.3, "smoothing_curve": 2}
+    body = {"do_sample": True}
+    assert preset(body | same | {name: 0.9}) == preset(body, tail_free=0.9, **same)
+
+
+def test_top_h_and_the_place_of_tail_free():
+    assert Settings.from_transformers(GenerationConfig(do_sample=True, top_h=1.0)).top_h == 1
+    assert Settings.from_transformers({"top_h": 0.4}).top_h is None
+    settings = Settings.from_llamacpp({"samplers": ["tfs_z", "top_k"], "tfs_z": 0.9})
+    assert (settings.order, settings.tail_free) == (("tail_free", "top_k"), 0.9)

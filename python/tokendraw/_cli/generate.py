@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from .. import grammar, stream
+from .. import Constraint, grammar, stream
 from .._speculation.modes import MODES
 from . import options
 
@@ -25,16 +25,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for --speculate model",
     )
     parser.add_argument("--width", type=options.count, help="a fixed number of draft nodes")
-    constraint = parser.add_mutually_exclusive_group()
-    constraint.add_argument("--json-schema", metavar="JSON", help="the output must fit this schema")
-    constraint.add_argument("--regex", help="the output must match this pattern")
+    parser.add_argument("--ban", action="append", help="avoid this string; may be given again")
+    parser.add_argument("--ban-any-case", action="store_true", help="whatever its case")
+    parser.add_argument("--heal-prompt", action="store_true", help="spell its last token anew")
+    group = parser.add_argument_group("grammars", "The output must fit all that are given.")
+    group.add_argument("--json-schema", metavar="JSON", help="a schema")
+    group.add_argument("--regex", help="a pattern")
+    group.add_argument("--choice", action="append", help="one possible text; may be given again")
+    group.add_argument("--lark", help="a Lark grammar's text")
+    group.add_argument("--gbnf", help="a GBNF grammar's text")
+    group.add_argument("--after", metavar="TEXT", help="start them once the output holds this")
     options.add_settings(parser)
 
 
+def _constraints(arguments: argparse.Namespace) -> list[Constraint]:
+    given = [name for name in grammar.__all__ if getattr(arguments, name)]
+    if arguments.after is not None and not given:
+        raise ValueError("--after needs a grammar to start")
+    return [
+        getattr(grammar, name)(getattr(arguments, name), after=arguments.after) for name in given
+    ]
+
+
 def run(arguments: argparse.Namespace) -> None:
-    settings = options.read_settings(arguments)
-    constraint = grammar.json_schema(arguments.json_schema) if arguments.json_schema else None
-    constraint = grammar.regex(arguments.regex) if arguments.regex else constraint
+    settings, constraints = options.read_settings(arguments), _constraints(arguments)
     model = options.open_model(arguments, arguments.model)
     draft_name = arguments.draft_model
     chunks = stream(
@@ -46,7 +60,10 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.speculate,
         options.open_model(arguments, draft_name) if draft_name else None,
         stop=arguments.stop,
-        constraint=constraint,
+        constraint=constraints,
+        banned_strings=arguments.ban,
+        banned_strings_ignore_case=arguments.ban_any_case,
+        heal_prompt=arguments.heal_prompt,
         rule=arguments.rule,
         width=arguments.width,
     )
@@ -59,6 +76,8 @@ def run(arguments: argparse.Namespace) -> None:
         )
     print(flush=True)
     stats = chunks.stats
+    if chunks.finish_reason == "repetition":
+        print("the text was ended in a loop", file=sys.stderr)
     if stats.reason:
         print(f"no speculation: {stats.reason}", file=sys.stderr)
     print(

@@ -18,6 +18,8 @@ _OPTIONAL_NUMBERS = {
     "dry_window": int,
     "vocab_size": int,
     "adaptive_target": float,
+    "top_h": float,
+    "reasoning_budget": int,
 }
 
 
@@ -101,6 +103,8 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
             kind, shape = _names, "NAME,..."
         elif kind in (int, float):
             shape = "N" if kind is int else "X"
+        elif kind is str:
+            shape = "TEXT"
         else:
             kind, shape = _json, "JSON"
         group.add_argument("--" + field.name.replace("_", "-"), type=kind, metavar=shape)

@@ -33,6 +33,7 @@ def stream(
     - `processors`: pure functions `fn(tokens, logits) -> logits`, which run before all else.
     - `heal_prompt`: drop the prompt's last token, and let the model spell it again.
     - `logprobs` and `logprob_mode`: report on each token, with that many of the likeliest.
+    - `survivors`: add to each report the ids that its token was drawn from.
     - `rule`: "match", or with `speculate="model"` also "rejection" or "block".
     - `width`: a fixed number of draft nodes, in place of sizing by the clock.
     - `clock`: a function that gives the time in seconds.

@@ -34,6 +34,7 @@ class RequestOptions(TypedDict, total=False):
     constraint: Constraint | Sequence[Constraint] | None
     logprobs: int | None
     logprob_mode: str
+    survivors: bool
     banned_strings: str | Sequence[str] | None
     banned_strings_ignore_case: bool
     processors: Sequence[Processor] | None
@@ -77,7 +78,22 @@ def filled_settings(
         changes["min_tokens_holds_stops"] = (
             settings.min_tokens_holds_stops and settings.min_tokens > 0
         )
+    if settings.reasoning_budget is not None and model.tokenizer is not None:
+        changes |= _reasoning_ids(model, model.tokenizer, settings)
     return settings.replace(**changes)
+
+
+def _reasoning_ids(model: ModelInfo, tokenizer: Tokenizer, settings: Settings) -> dict[str, Any]:
+    """A tag that is a special token is that token alone, so text that spells it stays text. The
+    message is always plain text."""
+    tables = tables_of(model)
+    ids = {spelling: [token] for token, spelling in tables.specials(tokenizer).items()}
+    tags = {name: getattr(settings, name) for name in ("reasoning_start", "reasoning_end")}
+    changes = {name: ids.get(tag, tag) for name, tag in tags.items()}
+    message = settings.reasoning_message
+    if isinstance(message, str) and any(spelling in message for spelling in ids):
+        changes["reasoning_message"] = tables.plain_encoder(tokenizer)(message)
+    return changes
 
 
 def make_sampler(
@@ -86,7 +102,8 @@ def make_sampler(
     has_texts = settings.dry_multiplier and any(
         isinstance(breaker, str) for breaker in settings.dry_breakers
     )
-    tokenizer = model.tokenizer if has_texts else None
+    is_budgeted = settings.reasoning_budget is not None and hasattr(model.tokenizer, "__len__")
+    tokenizer = model.tokenizer if has_texts or is_budgeted else None
     vocabulary = None if tokenizer is None else tables_of(model).vocabulary(tokenizer)
     return Sampler(settings, seed, prompt, vocabulary)
 
@@ -125,6 +142,7 @@ class RequestMaker:
         constraint: Constraint | Sequence[Constraint] | None = None,
         logprobs: int | None = None,
         logprob_mode: str = "raw",
+        survivors: bool = False,
         banned_strings: str | Sequence[str] | None = None,
         banned_strings_ignore_case: bool = False,
         processors: Sequence[Processor] | None = None,
@@ -151,6 +169,7 @@ class RequestMaker:
             "processors": _callbacks("processors", processors, "__call__", "a function"),
             "logprobs": logprobs,
             "logprob_mode": logprob_mode,
+            "survivors": _flag("survivors", survivors),
             "rule": rule,
             "width": width,
         }

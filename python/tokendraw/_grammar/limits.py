@@ -30,8 +30,9 @@ _MOST_ENTRIES = {
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _MOST_CHOICES = 2**14
 _MOST_RULE_LEVELS = 2**10
-# In Lark: a comment, a string or a pattern.
-LARK_ATOM = re.compile(r"""(?://|#).*|"(?:\\.|[^"\\\n])*+"|/(?:\\.|[^/\\])++/""")
+# In Lark: a comment, a string, a pattern or a special token. One left open runs on, so that no
+# text is searched twice.
+LARK_ATOM = re.compile(r"""(?://|#).*|"(?:\\.|[^"\\\n])*+"?|/(?:\\.|[^/\\])++/?|<[^<>\s]++>""")
 _LARK_PART = re.compile(rf"%json\s*|{LARK_ATOM.pattern}")
 
 
@@ -60,14 +61,20 @@ def checked_choices(options: Iterable[str]) -> list[str]:
     return texts
 
 
-def check_length(grammar: str) -> None:
+def _check_length(grammar: str) -> None:
     if not isinstance(grammar, str):
         raise TypeError(f"grammar must be a string, got {type(grammar).__name__}")
     _check("a grammar may hold {} characters", len(grammar), _MOST_CHARACTERS)
 
 
+def check_gbnf(grammar: str) -> None:
+    """Before it becomes Lark, which takes time as the square of its rules."""
+    _check_length(grammar)
+    _check("a grammar may hold {} rules", grammar.count("::="), _MOST_RULE_LEVELS)
+
+
 def check_lark(grammar: str) -> None:
-    check_length(grammar)
+    _check_length(grammar)
     pieces, place, schema_levels = [], 0, 0
     while found := _LARK_PART.search(grammar, place):
         pieces.append(grammar[place : found.start()])

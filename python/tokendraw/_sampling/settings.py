@@ -8,7 +8,7 @@ from .. import _native
 from .._text.tokenizer import Tokenizer
 from . import presets, sizes
 
-_PICKLE_VERSION = 2
+_PICKLE_VERSION = 3
 DEFAULT_ORDER = (
     "penalties", "dry", "temperature", "top_n_sigma", "top_k", "top_p", "min_p", "typical",
     "epsilon", "eta", "xtc",
@@ -45,6 +45,7 @@ class _Stored(tuple[Any, ...]):
 _MOST = {
     "dry_breakers": _native.MAX_BREAKERS,
     **dict.fromkeys(("banned_sequences", "eos_tokens", "stop_tokens"), sizes.MOST_IDS),
+    **dict.fromkeys(("reasoning_start", "reasoning_end", "reasoning_message"), sizes.MOST_IDS),
 }
 
 
@@ -105,6 +106,18 @@ class Settings:
     adaptive_decay: float = 0.9
     order: Sequence[str] = DEFAULT_ORDER
     min_tokens_holds_stops: bool = False
+    smoothing_factor: float = 0.0
+    smoothing_curve: float = 1.0
+    top_h: float | None = None
+    tail_free: float = 1.0
+    top_a: float = 0.0
+    reasoning_budget: int | None = None
+    reasoning_start: str | Sequence[int] = "<think>"
+    reasoning_end: str | Sequence[int] = "</think>"
+    reasoning_message: str | Sequence[int] = ""
+    loop_repeats: int = 0
+    loop_min_length: int = 1
+    loop_max_length: int = 64
 
     def __post_init__(self) -> None:
         values = self.__dict__
@@ -137,7 +150,7 @@ class Settings:
                 f"and this tokendraw reads up to {_PICKLE_VERSION}"
             )
         fields: dict[str, Any] = {
-            name: _Stored(value) if name in _MOST and value else value
+            name: _Stored(value) if name in _MOST and value and type(value) is tuple else value
             for name, value in state["fields"].items()
         }
         fields["logit_bias"] = _Bias(fields.get("logit_bias", {}).items())

@@ -8,7 +8,8 @@ from .pieces import token_bytes
 
 
 class Vocabulary(_native.Vocabulary):
-    """`Vocabulary(token_bytes, encode=None)`: the bytes of every token, for DRY's text breakers.
+    """`Vocabulary(token_bytes, encode=None)`: the bytes of every token, for DRY's text breakers
+    and the reasoning budget.
 
     `encode` tokenises a text with no special tokens. Without it, a breaker that spans tokens is
     split into the longest ones. Make one for a model and share it: it keeps the tables it builds.

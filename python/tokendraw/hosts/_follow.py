@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._native import Drafter, Sampler
-from .._sampling.settings import Settings
+from .._sampling.settings import Settings, end_tokens
 from .._text.vocabulary import Vocabulary
 
 Ids = NDArray[np.integer]
@@ -26,6 +26,11 @@ class SamplerFollower:
     ) -> None:
         # Errors in the arguments are raised here, and not inside the host's loop.
         Sampler(settings, seed, (), vocabulary)
+        if settings.loop_repeats and not end_tokens(settings):
+            raise ValueError(
+                "a logits processor can end a loop only with an end token: "
+                "with loop_repeats, give eos_tokens too"
+            )
         self._arguments = settings, seed, vocabulary, stream
         self._sampler: Sampler | None = None
         self._prompt_length = 0
@@ -73,12 +78,17 @@ class SamplerFollower:
         return sampler
 
     def row(self, sampler: Sampler, logits: object, draw: bool) -> NDArray[np.float32]:
-        """The processed row. If we draw, as a final draw with state must, one token is left."""
-        if not (draw or sampler.settings.mirostat or sampler.settings.adaptive_target is not None):
+        """The processed row. If we draw, as a final draw with state must, one token is left.
+        So it is after a loop, which only an end token can make the host leave."""
+        settings = sampler.settings
+        if sampler.looping:
+            token = end_tokens(settings)[0]
+        elif draw or settings.mirostat or settings.adaptive_target is not None:
+            token = self._drawn = sampler.sample(logits)
+        else:
             return sampler.process(logits)
-        self._drawn = sampler.sample(logits)
         row = np.full(len(logits), -np.inf, np.float32)  # type: ignore[arg-type]
-        row[self._drawn] = 0.0
+        row[token] = 0.0
         return row
 
     def process(self, tokens: Ids, logits: object, draw: bool) -> NDArray[np.float32]:

@@ -54,7 +54,7 @@ class _Tokenizer:
 
 
 def vocabulary(llama: Any) -> Vocabulary:
-    """The vocabulary of a `Llama`, for DRY's text breakers. Make it once."""
+    """The vocabulary of a `Llama`, for DRY's text breakers and reasoning tags. Make it once."""
     return Vocabulary.from_tokenizer(_Tokenizer(llama))
 
 

@@ -80,8 +80,8 @@ def custom_generate(
 
     It honours the generation config and the stopping criteria, and a batch's rows share each pass.
     Row i has the seed `seed + i`, from torch's generator by default. `settings` holds more fields
-    of ours, such as DRY's, whose text breakers need `text_tokenizer`. transformers keeps a
-    `streamer` from us, so give one as `token_streamer`.
+    of ours, such as DRY's or a reasoning budget, whose texts need `text_tokenizer`. transformers
+    keeps a `streamer` from us, so give one as `token_streamer`.
     """
     config, (count, width) = generation_config, input_ids.shape
     with _as_backend(model, text_tokenizer) as backend:

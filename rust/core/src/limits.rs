@@ -20,6 +20,9 @@ pub const MAX_BACKTRACKS: usize = 1 << 10;
 pub const MAX_CALLBACKS: usize = 64;
 /// The most bytes or ids in a reasoning tag or a grammar's trigger.
 pub const MAX_TAG: usize = 1 << 10;
+/// The most bytes or ids in a reasoning budget's message, and the most tokens in a loop's block.
+pub const MAX_MESSAGE: usize = 1 << 16;
+pub const MAX_LOOP_LENGTH: usize = 1 << 16;
 /// The most texts in one backend's cache.
 pub const MAX_SEQUENCES: usize = 1 << 12;
 /// The most rows of logits in one call.

@@ -79,7 +79,7 @@ fn check_sampler(dice: &mut Dice, traffic: &Arc<Traffic>) {
         let [whole, summarized] =
             [rows[0][..].into(), device.row(0)].map(|row| Input { row, mask, ids: None });
         let mode = dice.pick(&[LogprobMode::Raw, LogprobMode::Adjusted, LogprobMode::Final]);
-        let request = LogprobRequest { top: dice.pick(&[0, 3]), mode, logsumexp: None };
+        let request = LogprobRequest::new(dice.pick(&[0, 3]), mode);
         match (stream, here.fork(None).sample(whole)) {
             (_, Err(error)) => {
                 assert_eq!(there.sample(summarized).unwrap_err().to_string(), error.to_string())

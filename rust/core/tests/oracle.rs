@@ -15,9 +15,15 @@ use tokendraw_core::sampling::{
 /// The oracle passes over a draw whose cut is within rounding of a token. `least_judged` is just
 /// under the share that it judges of the usual cases, so that it cannot fall unseen.
 fn check(cases: u64, sizes: &[usize], least_judged: f64) {
+    check_with(check_random_calls, cases, sizes, least_judged);
+}
+
+type Calls = fn(&mut Dice, &[usize]) -> Vec<bool>;
+
+fn check_with(calls: Calls, cases: u64, sizes: &[usize], least_judged: f64) {
     let scale = std::env::var("ORACLE_SCALE").map_or(1.0, |scale| scale.parse().unwrap());
     let case = |seed| {
-        std::panic::catch_unwind(|| check_random_calls(&mut Dice::new(seed, &[]), sizes))
+        std::panic::catch_unwind(|| calls(&mut Dice::new(seed, &[]), sizes))
             .unwrap_or_else(|_| panic!("seed {seed}"))
     };
     let draws: Vec<_> = (0..(cases as f64 * scale).max(4.0) as u64).flat_map(case).collect();
@@ -51,6 +57,12 @@ fn rows_of_qwens_size_give_the_oracles_token() {
 #[test]
 fn rows_of_gemmas_size_give_the_oracles_token() {
     check(12, &[262_144], 0.82);
+}
+
+#[test]
+fn the_placed_stages_give_the_oracles_token() {
+    check_with(support::check_placed_stages, 2000, &[1, 2, 3, 17, 99, 129, 300], 0.87);
+    check_with(support::check_placed_stages, 60, &[2049, 6000, 40_001], 0.8);
 }
 
 /// A long history lets the sampler skip the penalties of tokens that its first cut will drop.
@@ -132,7 +144,7 @@ fn mirostat_steers_by_the_mass_that_its_cut_leaves() {
         let mut sampler = Sampler::new(Plan::new(settings).unwrap(), seed, &[], None).unwrap();
         let mut row: Vec<_> = (0..4000).map(|_| -20.0 - 20.0 * dice.unit() as f32).collect();
         row[0] = 0.0;
-        let request = LogprobRequest { top: 0, mode: LogprobMode::Final, logsumexp: None };
+        let request = LogprobRequest::new(0, LogprobMode::Final);
         let surprise = -sampler.sample_with_logprobs(&row[..], request).unwrap().logprob / LN_2;
         // The saved state ends with mirostat's limit, an unused number and the checksum.
         let bytes = sampler.to_bytes();

@@ -7,6 +7,7 @@ from typing import Any
 from ... import _native
 from ..._text.tokenizer import Tokenizer
 from .. import sizes
+from .common import OFF, common_stages
 from .params import Fields, Params, bias_pairs, check_texts, clamp, is_id_text, listed
 
 # For each stage: llama.cpp's letter and names for it, and the fields that turn it off.
@@ -18,6 +19,7 @@ _STAGES: dict[str, tuple[str, Fields]] = {
     "dry": ("d dry", {"dry_multiplier": 0.0}),
     "top_n_sigma": ("s topnsigma", {"top_n_sigma": 0.0}),
     "top_k": ("k topk", {"top_k": 0}),
+    "tail_free": ("f tfsz tfs", {}),
     "typical": ("y typp typ typical typicalp", {"typical_p": 1.0}),
     "top_p": ("p topp nucleus", {"top_p": 1.0}),
     "min_p": ("m minp", {"min_p": 0.0}),
@@ -58,6 +60,23 @@ def _bias(params: Params, tokenizer: Tokenizer | None) -> list[tuple[Any, Any]]:
     ]
 
 
+def _reasoning(params: Params) -> Fields:
+    budget = params.integer("reasoning_budget_tokens thinking_budget_tokens", -1)
+    ends = params.take("reasoning_budget_end_tags") or [params.take("reasoning_budget_end_tag")]
+    start, message = map(params.take, ("reasoning_budget_start_tag", "reasoning_budget_message"))
+    if budget < 0:
+        return {}
+    end, *others = listed("reasoning_budget_end_tags", ends, sizes.MOST_NAMES)
+    if others:
+        raise params.cannot("several reasoning_budget_end_tags", "give one")
+    return {
+        "reasoning_budget": budget,
+        "reasoning_start": start,
+        "reasoning_end": end,
+        "reasoning_message": message,
+    }
+
+
 def from_llamacpp(body: Any, tokenizer: Tokenizer | None) -> Fields:
     params = Params("llama.cpp", body)
     number, integer = params.number, params.integer
@@ -91,10 +110,13 @@ def from_llamacpp(body: Any, tokenizer: Tokenizer | None) -> Fields:
         "mirostat_eta": number("mirostat_eta", 0.1),
         "adaptive_target": clamp(target) if target >= 0 else None,
         "adaptive_decay": number("adaptive_decay", 0.9, 0, 0.99),
+        **common_stages(params),
+        **_reasoning(params),
     }
     order = _order(params)
     if fields["mirostat"]:
         order, fields["dynatemp_range"] = ["temperature"], 0.0
+        fields |= OFF
     for stage, (_, off) in _STAGES.items():
         fields |= {} if stage in order else off
     return params.finish(fields | {"order": [stage for stage in order if stage != "adaptive"]})

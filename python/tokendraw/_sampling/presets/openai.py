@@ -1,10 +1,12 @@
 """The request bodies of OpenAI, and of vLLM, which extends them."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from ... import _native
 from ..._text.tokenizer import Tokenizer
+from .common import common_stages
 from .params import Fields, Params, check_texts, clamp, listed, summed_bias
 
 # vLLM's order, and then the stages that it lacks, in case the caller turns them on.
@@ -14,11 +16,31 @@ _ORDER = (
 )  # fmt: skip
 
 
+def _loops(params: Params) -> Fields:
+    given = params.take("repetition_detection", {})
+    given = given if isinstance(given, Mapping) else getattr(given, "__dict__", given)
+    if not isinstance(given, Mapping):
+        raise TypeError(f"repetition_detection must be a dict, got {type(given).__name__}")
+    names = ("min_count", "min_pattern_size", "max_pattern_size")
+    if unknown := [key for key in given if key not in names]:
+        raise params.cannot(f"{unknown[0]!r:.60} in repetition_detection")
+    inner = Params(params.system, given)
+    repeats, shortest, longest = (inner.integer(name, 0, low=0) for name in names)
+    if shortest > longest or (longest and repeats < 2):
+        raise ValueError(
+            "repetition_detection must have a min_count of 2 or more, and a min_pattern_size "
+            f"within its max_pattern_size, got {dict(given)}"
+        )
+    lengths = {"loop_min_length": max(shortest, 1), "loop_max_length": longest}
+    return {"loop_repeats": repeats, **lengths} if longest else {}
+
+
 def _openai_compatible(params: Params) -> Fields:
     number = params.number
     if params.integer("best_of", 1) > params.integer("n", 1):
         raise params.cannot("best_of", "draw several texts with Sampler.fork and rank them")
     stops = listed("stop_token_ids", params.take("stop_token_ids", ()))
+    budget = params.integer("thinking_token_budget", -1)
     return {
         "temperature": number("temperature", 1.0, 0, 2),
         "top_p": number("top_p", 1.0, 0, 1),
@@ -34,6 +56,9 @@ def _openai_compatible(params: Params) -> Fields:
         "stop_tokens": _native.checked_ids("stop_token_ids", stops),
         "prompt_counts_for": ("repeat",),
         "order": _ORDER,
+        "reasoning_budget": budget if budget >= 0 else None,
+        **_loops(params),
+        **common_stages(params),
     }
 
 

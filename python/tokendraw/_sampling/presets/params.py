@@ -42,6 +42,9 @@ class Params:
         self._left = {key: value for key, value in params.items() if value is not None}
         self._taken: Fields = {}
 
+    def has(self, name: str) -> bool:
+        return name in self._left
+
     def take(self, names: str, default: Any = None) -> Any:
         """The value under the first of several spellings that is present."""
         found = {name: self._left.pop(name) for name in names.split() if name in self._left}

@@ -32,16 +32,22 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(_OFF_AT_ONE.split(), (1,)),
     **dict.fromkeys(_OFF_AT_ZERO.split(), (0,)),
     **dict.fromkeys(_OFF_WHEN_EMPTY.split(), ([], (), {})),
+    "reasoning_budget_message": ("",),
 }
 _SAME = (
     "repeat_penalty penalty_repeat repetition_penalty",
     "min_tokens min_new_tokens",
+    "reasoning_budget_tokens thinking_budget_tokens thinking_token_budget",
 )
 # Each name, with all the names for the same setting.
 SYNONYMS = {name: names.split() for names in _SAME for name in names.split()}
 ADVICE = {
     "allowed_token_ids": "pass them to the sampler as a mask",
     "min_length": "it counts the prompt, so give min_new_tokens",
+    "token_healing": "pass heal_prompt=True to generate",
+    **dict.fromkeys(
+        ("logits_processor", "logits_processors"), "pass them to generate as processors"
+    ),
 }
 
 

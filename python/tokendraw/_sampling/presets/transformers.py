@@ -5,6 +5,7 @@ from typing import Any
 
 from ... import _native
 from .. import sizes
+from .common import common_stages
 from .params import Fields, Params, bias_pairs, listed
 
 
@@ -51,6 +52,7 @@ def from_transformers(config: Any) -> Fields:
     }
     if fields["min_tokens"]:
         params.take("min_length")
+    stages = common_stages(params)
     if not params.flag("do_sample"):
         params.take("top_h typical_p epsilon_cutoff eta_cutoff")
         return params.finish(fields | {"temperature": 0.0})
@@ -61,4 +63,6 @@ def from_transformers(config: Any) -> Fields:
     fields["top_p"] = min(number("top_p", 1.0), 1.0)
     fields["min_p"] = number("min_p", 0.0)
     fields["typical_p"] = min(number("typical_p", 1.0), 1.0)
-    return params.finish(fields)
+    # It is on whenever it is given, and then above 0.
+    fields["top_h"] = number("top_h", 1.0, math.ulp(0), 1) if params.has("top_h") else None
+    return params.finish(fields | stages)

@@ -8,7 +8,7 @@ use super::step::{Entry, FinishReason, Output};
 use super::transcript::{Event, Held, Transcript};
 use crate::error::{Error, Result, ensure};
 use crate::limits::{MAX_HISTORY, MAX_VOCABULARY, MAX_WIDTH};
-use crate::sampling::{LogprobMode, LogprobRequest, Sampler, Settings, raw_report};
+use crate::sampling::{LogprobMode, LogprobRequest, Logprobs, Sampler, Settings, raw_report};
 use crate::speculation::Logits;
 use crate::speculation::drafter::Shares;
 use crate::speculation::speculator::Drafting;
@@ -57,8 +57,11 @@ enum Verdict {
 
 impl Request {
     /// The sampler holds the prompt.
-    pub fn new(sampler: Sampler, options: Options) -> Result<Self> {
+    pub fn new(mut sampler: Sampler, options: Options) -> Result<Self> {
         let Options { stops, banned, constraints, processors, healing, width, .. } = options;
+        if let Some(healing) = &healing {
+            sampler.force_nothing_for(healing.bytes());
+        }
         let prompt = sampler.history();
         ensure!(!prompt.is_empty(), "prompt must have at least one token, got none");
         ensure!(
@@ -115,8 +118,11 @@ impl Request {
         self.limit - self.tokens().len()
     }
 
-    /// Up to `most` tokens that its grammar is sure of.
+    /// Up to `most` tokens that its reasoning budget or its grammar is sure of.
     pub(super) fn forced(&mut self, most: usize, vocab_size: usize) -> Result<Vec<u32>> {
+        if let closing @ [_, ..] = self.sampler.forced() {
+            return Ok(closing[..most.min(closing.len())].into());
+        }
         let Some(constraint) =
             self.constraint.as_mut().filter(|_| most > 0 && self.failure.is_none())
         else {
@@ -170,7 +176,10 @@ impl Request {
             let rows = [0].into_iter().chain(verified.path.iter().map(|node| node + 1));
             for (report, row) in verified.logprobs.iter_mut().zip(rows) {
                 let row = logits.row(entry.first_row + row)?.truncated(width);
-                *report = raw_report(row, report.token, top)?;
+                *report = Logprobs {
+                    survivors: report.survivors.take(),
+                    ..raw_report(row, report.token, top)?
+                };
             }
         }
         let mut is_deferred = false;
@@ -295,6 +304,7 @@ impl Request {
         Ok(match drawn.halt.take() {
             Some(Halt::Complete) => Verdict::Ends(FinishReason::Stop),
             Some(Halt::DeadEnd) => Verdict::GoesBack(history.len() - 1),
+            _ if self.sampler.is_looping() => Verdict::Ends(FinishReason::Repetition),
             _ if self.remaining() == 0 => Verdict::Ends(FinishReason::Length),
             Some(Halt::Failed(error)) => {
                 self.failure = Some(error);

@@ -5,6 +5,7 @@
 
 mod candidates;
 mod draw;
+mod forced;
 mod history;
 pub mod noise;
 mod pipeline;
@@ -19,6 +20,7 @@ mod workspace;
 
 pub use candidates::input::Input;
 pub use history::breakers::{BreakerTables, Breakers, Encode};
+pub use history::reasoning::ReasoningTags;
 pub use plan::Plan;
 pub use reports::distribution::Distribution;
 pub use reports::explain::{Explanation, StageReport};
@@ -27,7 +29,7 @@ pub(crate) use reports::raw::{each_row, log_softmax, raw_report};
 pub use reports::raw::{logprobs, top_tokens};
 pub(crate) use reports::residual::{Residual, check_uniform};
 pub use sampler::{Drawn, Sampler};
-pub use settings::{Breaker, PromptScope, Settings, Stage};
+pub use settings::{Breaker, Phrase, PromptScope, Settings, Stage};
 pub use workers::{OnError, Workers};
 
 pub use crate::kernels::with_simd_level;

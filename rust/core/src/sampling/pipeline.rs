@@ -341,10 +341,14 @@ impl Pipeline<'_> {
         })
     }
 
-    pub fn explain(&self, input: HostInput) -> Result<Explanation> {
+    pub fn explain(&self, input: HostInput, forced: Option<u32>) -> Result<Explanation> {
         let unmasked = HostInput { mask: None, ..input };
         let mut explanation =
             self.read(unmasked, |flow| Ok(Explanation::of_row(&mut flow.survivors)))?;
+        if let Some(token) = forced {
+            explanation.record_only("reasoning", token);
+            return Ok(explanation);
+        }
         self.read(input, |flow| {
             let mut record = |name, survivors: &Survivors| explanation.record(name, survivors);
             if input.mask.is_some() {
@@ -367,6 +371,7 @@ impl Pipeline<'_> {
     pub fn adjusted_ids(&self) -> Vec<u32> {
         let (settings, history) = (&self.plan.settings, self.history);
         let mut ids: Vec<_> = bans::biases(settings, history).map(|entry| entry.0).collect();
+        ids.extend(history.forced().first());
         Workspace::with(|Workspace { repeats, .. }| {
             history.find_repeats(settings, repeats);
             for adjustment in self.plan.adjusting.iter().filter_map(Active::adjustment) {

@@ -42,8 +42,11 @@ impl Plan {
                 stage.name()
             );
         }
-        let stages: Vec<_> =
-            settings.order.iter().filter_map(|&stage| Active::new(stage, &settings)).collect();
+        let stages: Vec<_> = settings
+            .full_order()
+            .into_iter()
+            .filter_map(|stage| Active::new(stage, &settings))
+            .collect();
         let needed = without_idle_cuts(&stages);
         let adaptive = AdaptiveDraw::new(&settings);
         let is_adjusting = |stage: &&Active| stage.adjustment().is_some();

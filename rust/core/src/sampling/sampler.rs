@@ -4,14 +4,16 @@ use std::sync::Arc;
 
 use super::candidates::input::Input;
 use super::draw::adaptive::AdaptiveDraw;
+use super::forced::Forced;
 use super::history::History;
 use super::history::breakers::Breakers;
+use super::history::reasoning::ReasoningTags;
 use super::noise::{Purpose, key};
 use super::pipeline::{Choice, Pipeline, Wanted};
 use super::plan::Plan;
 use super::reports::distribution::Distribution;
 use super::reports::explain::Explanation;
-use super::reports::logprobs::{LogprobRequest, Logprobs};
+use super::reports::logprobs::{LogprobMode, LogprobRequest, Logprobs};
 use super::settings::Settings;
 use super::summarized;
 use crate::error::{Result, ensure};
@@ -20,7 +22,7 @@ use crate::storage::{Kind, Reader, Writer};
 /// A token, with its report if one was requested.
 pub type Drawn = (u32, Option<Logprobs>);
 
-const SAVED: Kind = Kind { name: "sampler", tag: *b"tdrawSMP", version: 2 };
+const SAVED: Kind = Kind { name: "sampler", tag: *b"tdrawSMP", version: 3 };
 
 /// Draws the tokens of one sequence. A call that fails leaves it as it was.
 #[derive(Clone)]
@@ -40,6 +42,17 @@ impl Sampler {
         prompt: &[u32],
         breakers: Option<Arc<Breakers>>,
     ) -> Result<Self> {
+        Self::with_tags(plan, seed, prompt, breakers, None)
+    }
+
+    /// A reasoning budget whose tags or message are texts needs `tags` too.
+    pub fn with_tags(
+        plan: Arc<Plan>,
+        seed: u64,
+        prompt: &[u32],
+        breakers: Option<Arc<Breakers>>,
+        tags: Option<Arc<ReasoningTags>>,
+    ) -> Result<Self> {
         let breakers = match breakers {
             Some(breakers) => breakers,
             None if plan.settings.has_dry() => {
@@ -48,7 +61,7 @@ impl Sampler {
             None => Arc::default(),
         };
         Ok(Self {
-            history: History::new(&plan.settings, prompt, breakers)?,
+            history: History::new(&plan.settings, prompt, breakers, tags)?,
             plan,
             seed,
             states: Vec::new(),
@@ -72,6 +85,21 @@ impl Sampler {
         self.history.prompt_len()
     }
 
+    /// Whether the output ends in a loop, at which the text should end.
+    pub fn is_looping(&self) -> bool {
+        self.history.is_looping()
+    }
+
+    /// The tokens that come next whatever the logits, to close a reasoning block.
+    pub fn forced(&self) -> &[u32] {
+        self.history.forced()
+    }
+
+    /// Lets the output, which must be empty, begin with this many bytes of its own choice.
+    pub(crate) fn force_nothing_for(&mut self, bytes: usize) {
+        self.history.reasoning.iter_mut().for_each(|reasoning| reasoning.wait_for(bytes));
+    }
+
     pub(crate) fn position(&self) -> u64 {
         self.history.position()
     }
@@ -84,6 +112,9 @@ impl Sampler {
     /// Exactly what the next draw comes from.
     pub fn distribution<'a>(&self, input: impl Into<Input<'a>>) -> Result<Distribution> {
         let (pipeline, input) = (self.pipeline(), input.into());
+        if let Some(forced) = Forced::next(&self.history, &input)? {
+            return forced.distribution();
+        }
         let wanted = Wanted { distribution: true, ..Wanted::default() };
         match summarized::choose(pipeline, input, wanted)?.and_then(|choice| choice.distribution) {
             Some(distribution) => Ok(distribution),
@@ -93,12 +124,18 @@ impl Sampler {
 
     /// The row after every stage, with removed tokens at -inf. Its softmax is the distribution.
     pub fn process<'a>(&self, input: impl Into<Input<'a>>) -> Result<Vec<f32>> {
-        self.pipeline().process(input.into().on_host()?)
+        let input = input.into();
+        match Forced::next(&self.history, &input)?.filter(|_| input.ids.is_none()) {
+            Some(forced) => Ok(forced.row(input.row.len())),
+            None => self.pipeline().process(input.on_host()?),
+        }
     }
 
     /// Shows what survives each stage.
     pub fn explain<'a>(&self, input: impl Into<Input<'a>>) -> Result<Explanation> {
-        self.pipeline().explain(input.into().on_host()?)
+        let input = input.into();
+        let forced = Forced::next(&self.history, &input)?;
+        self.pipeline().explain(input.on_host()?, forced.map(|forced| forced.0))
     }
 
     /// Draws the next token and commits it.
@@ -140,21 +177,33 @@ impl Sampler {
     }
 
     #[inline]
-    fn commit(&mut self, input: Input, wanted: Wanted) -> Result<Choice> {
-        let pipeline = self.pipeline();
+    fn commit(&mut self, input: Input, mut wanted: Wanted) -> Result<Choice> {
         self.history.check_room(1)?;
-        pipeline.check_width(input.row.len(), input.ids.is_some())?;
-        let needs_row = wanted.logprobs.is_some() || pipeline.needs_survivors(wanted);
-        let choice = match wanted.given.filter(|_| !needs_row) {
-            Some(token) => token.into(),
-            None => match summarized::choose(pipeline, input, wanted)? {
-                Some(choice) => choice,
-                None => pipeline.choose(input.on_host()?, wanted)?,
-            },
+        let lists_survivors = wanted.logprobs.is_some_and(|request| request.survivors);
+        wanted.distribution |= lists_survivors;
+        let mut choice = match Forced::next(&self.history, &input)? {
+            Some(forced) => self.take_forced(forced, input, wanted)?,
+            None => choose(self.pipeline(), input, wanted)?,
         };
+        if let Some(report) = choice.logprobs.as_mut().filter(|_| lists_survivors) {
+            report.survivors = choice.distribution.as_ref().map(|last| last.by_id().0.into());
+        }
         self.history.extend(&[choice.token]);
         self.states.extend(choice.adaptive.map(|state| (self.history.tokens().len(), state)));
         Ok(choice)
+    }
+
+    /// Only raw logprobs read the row, and the adaptive draw learns nothing.
+    #[cold]
+    fn take_forced(&self, forced: Forced, input: Input, wanted: Wanted) -> Result<Choice> {
+        let raw = wanted.report(LogprobMode::Raw);
+        let given = Wanted { given: Some(forced.0), logprobs: raw, distribution: false };
+        let choice = choose(Pipeline { adaptive: None, ..self.pipeline() }, input, given)?;
+        Ok(Choice {
+            logprobs: choice.logprobs.or(wanted.logprobs.map(|request| forced.report(request.top))),
+            distribution: wanted.distribution.then(|| forced.distribution()).transpose()?,
+            ..choice
+        })
     }
 
     /// Commits tokens that came from elsewhere. With no row, mirostat and adaptive state stay put.
@@ -204,7 +253,8 @@ impl Sampler {
         self.seed = seed;
     }
 
-    /// The ids, ascending, that bias, bans, penalties and DRY will change in the next row.
+    /// The ids, ascending, that bias, bans, penalties and DRY will change in the next row, and a
+    /// token that is forced there.
     pub fn adjusted_ids(&self) -> Vec<u32> {
         self.pipeline().adjusted_ids()
     }
@@ -217,6 +267,7 @@ impl Sampler {
         writer.list(prompt);
         writer.list(generated);
         self.history.breakers.write(&mut writer);
+        self.history.reasoning.iter().for_each(|reasoning| reasoning.tags().write(&mut writer));
         writer.size(self.states.len());
         for (len, state) in &self.states {
             writer.size(*len);
@@ -229,7 +280,10 @@ impl Sampler {
     pub fn from_bytes(plan: Arc<Plan>, bytes: &[u8]) -> Result<Self> {
         Reader::parse(SAVED, bytes, |reader| {
             let (seed, prompt, generated) = (reader.u64()?, reader.list()?, reader.list()?);
-            let mut sampler = Self::new(plan, seed, &prompt, Some(Breakers::read(reader)?.into()))?;
+            let (breakers, settings) = (Breakers::read(reader)?.into(), &plan.settings);
+            let tags = settings.reasoning_budget.map(|_| ReasoningTags::read(settings, reader));
+            let tags = tags.transpose()?.map(Arc::new);
+            let mut sampler = Self::with_tags(plan, seed, &prompt, Some(breakers), tags)?;
             sampler.accept(&generated)?;
             for _ in 0..reader.count()? {
                 let (len, state) =
@@ -244,5 +298,19 @@ impl Sampler {
             }
             Ok(sampler)
         })
+    }
+}
+
+/// Reads as little of the row as it can: none, a device's summary, or all.
+#[inline]
+fn choose(pipeline: Pipeline, input: Input, wanted: Wanted) -> Result<Choice> {
+    pipeline.check_width(input.row.len(), input.ids.is_some())?;
+    let needs_row = wanted.logprobs.is_some() || pipeline.needs_survivors(wanted);
+    if let Some(token) = wanted.given.filter(|_| !needs_row) {
+        return Ok(token.into());
+    }
+    match summarized::choose(pipeline, input, wanted)? {
+        Some(choice) => Ok(choice),
+        None => pipeline.choose(input.on_host()?, wanted),
     }
 }

@@ -3,7 +3,9 @@
 use std::str::FromStr;
 
 use crate::error::{Error, Result, ensure};
-use crate::limits::{MAX_BREAKERS, MAX_VOCABULARY, check_ids, check_size};
+use crate::limits::{
+    MAX_BREAKERS, MAX_LOOP_LENGTH, MAX_MESSAGE, MAX_TAG, MAX_VOCABULARY, check_ids, check_size,
+};
 
 /// A step of sampling whose place in the order can be chosen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,13 +22,35 @@ pub enum Stage {
     Epsilon,
     Eta,
     Xtc,
+    Smoothing,
+    TopH,
+    TailFree,
+    TopA,
+}
+
+enum Place {
+    Before(Stage),
+    After(Stage),
 }
 
 impl Stage {
+    /// Stored settings hold this, so it never grows.
     pub const DEFAULT_ORDER: [Self; 11] = {
         use Stage::*;
         [Penalties, Dry, Temperature, TopNSigma, TopK, TopP, MinP, Typical, Epsilon, Eta, Xtc]
     };
+
+    /// The stages that an order may leave out while they are on, each with its place there.
+    const PLACED: [(Self, Place); 4] = [
+        (Self::Smoothing, Place::After(Self::Temperature)),
+        (Self::TopH, Place::Before(Self::TopK)),
+        (Self::TailFree, Place::After(Self::TopK)),
+        (Self::TopA, Place::After(Self::TopK)),
+    ];
+
+    pub fn all() -> impl Iterator<Item = Self> {
+        Self::DEFAULT_ORDER.into_iter().chain(Self::PLACED.map(|(stage, _)| stage))
+    }
 
     pub fn name(self) -> &'static str {
         match self {
@@ -41,6 +65,10 @@ impl Stage {
             Self::Epsilon => "epsilon",
             Self::Eta => "eta",
             Self::Xtc => "xtc",
+            Self::Smoothing => "smoothing",
+            Self::TopH => "top_h",
+            Self::TailFree => "tail_free",
+            Self::TopA => "top_a",
         }
     }
 }
@@ -49,23 +77,33 @@ impl FromStr for Stage {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        Self::DEFAULT_ORDER.into_iter().find(|stage| stage.name() == name).ok_or_else(|| {
+        Self::all().find(|stage| stage.name() == name).ok_or_else(|| {
             Error::Invalid(format!(
                 "order must name stages among {:?}, got {name:?}",
-                Self::DEFAULT_ORDER.map(Self::name)
+                Self::all().map(Self::name).collect::<Vec<_>>()
             ))
         })
     }
 }
 
 /// Something that ends a DRY match.
+pub type Breaker = Phrase;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Breaker {
+pub enum Phrase {
     Text(String),
     Tokens(Vec<u32>),
 }
 
-impl Breaker {
+impl Phrase {
+    /// Checks its ids, and returns its length in bytes or ids.
+    fn checked_length(&self, name: &str, vocab_size: usize) -> Result<usize> {
+        match self {
+            Self::Text(text) => Ok(text.len()),
+            Self::Tokens(tokens) => check_ids(name, tokens, vocab_size).map(|()| tokens.len()),
+        }
+    }
+
     pub(crate) fn bytes(&self) -> Option<&[u8]> {
         if let Self::Text(text) = self { Some(text.as_bytes()) } else { None }
     }
@@ -101,6 +139,11 @@ pub struct Settings {
     pub eta_cutoff: f64,
     pub xtc_probability: f64,
     pub xtc_threshold: f64,
+    pub smoothing_factor: f64,
+    pub smoothing_curve: f64,
+    pub top_h: Option<f64>,
+    pub tail_free: f64,
+    pub top_a: f64,
     pub min_keep: usize,
     pub repeat_penalty: f64,
     pub frequency_penalty: f64,
@@ -125,6 +168,13 @@ pub struct Settings {
     pub adaptive_target: Option<f64>,
     pub adaptive_decay: f64,
     pub order: Vec<Stage>,
+    pub reasoning_budget: Option<usize>,
+    pub reasoning_start: Phrase,
+    pub reasoning_end: Phrase,
+    pub reasoning_message: Phrase,
+    pub loop_repeats: usize,
+    pub loop_min_length: usize,
+    pub loop_max_length: usize,
 }
 
 impl Default for Settings {
@@ -142,6 +192,11 @@ impl Default for Settings {
             eta_cutoff: 0.0,
             xtc_probability: 0.0,
             xtc_threshold: 0.1,
+            smoothing_factor: 0.0,
+            smoothing_curve: 1.0,
+            top_h: None,
+            tail_free: 1.0,
+            top_a: 0.0,
             min_keep: 1,
             repeat_penalty: 1.0,
             frequency_penalty: 0.0,
@@ -171,6 +226,13 @@ impl Default for Settings {
             adaptive_target: None,
             adaptive_decay: 0.9,
             order: Stage::DEFAULT_ORDER.into(),
+            reasoning_budget: None,
+            reasoning_start: Phrase::Text("<think>".into()),
+            reasoning_end: Phrase::Text("</think>".into()),
+            reasoning_message: Phrase::Text(String::new()),
+            loop_repeats: 0,
+            loop_min_length: 1,
+            loop_max_length: 64,
         }
     }
 }
@@ -187,10 +249,36 @@ impl Settings {
         self.dry_multiplier != 0.0 && self.dry_window != Some(0)
     }
 
+    /// `order`, with each stage that has a place of its own put there, or else last.
+    pub fn full_order(&self) -> Vec<Stage> {
+        let mut order = self.order.clone();
+        for (stage, place) in Stage::PLACED.iter().filter(|entry| !self.order.contains(&entry.0)) {
+            let (Place::Before(neighbour) | Place::After(neighbour)) = place;
+            let mut index =
+                order.iter().position(|other| other == neighbour).unwrap_or(order.len());
+            if matches!(place, Place::After(_)) && index < order.len() {
+                let is_second =
+                    *stage == Stage::TopA && order.get(index + 1) == Some(&Stage::TailFree);
+                index += 1 + usize::from(is_second);
+            }
+            order.insert(index, *stage);
+        }
+        order
+    }
+
+    /// In the order in which they come in a text, each with its field's name.
+    pub(crate) fn reasoning_phrases(&self) -> [(&'static str, &Phrase); 3] {
+        [
+            ("reasoning_start", &self.reasoning_start),
+            ("reasoning_message", &self.reasoning_message),
+            ("reasoning_end", &self.reasoning_end),
+        ]
+    }
+
     pub(crate) fn validate(&self) -> Result<()> {
         self.validate_numbers()?;
         self.validate_tokens()?;
-        for stage in Stage::DEFAULT_ORDER {
+        for stage in Stage::all() {
             let (name, times) =
                 (stage.name(), self.order.iter().filter(|other| **other == stage).count());
             ensure!(times <= 1, "order must name each stage once, got {name:?} {times} times");
@@ -208,16 +296,23 @@ impl Settings {
         each!(temperature, top_n_sigma => |value: f64| !value.is_nan(), "a number");
         each!(
             dynatemp_range, dynatemp_exponent, repeat_penalty, frequency_penalty, presence_penalty,
-            dry_multiplier, dry_base, mirostat_tau, mirostat_eta => f64::is_finite, "a finite number"
+            dry_multiplier, dry_base, mirostat_tau, mirostat_eta, smoothing_factor, smoothing_curve,
+            top_a => f64::is_finite, "a finite number"
         );
         each!(
-            top_p, min_p, typical_p, epsilon_cutoff, eta_cutoff, xtc_probability, xtc_threshold
-            => is_probability, "from 0 to 1"
+            top_p, min_p, typical_p, epsilon_cutoff, eta_cutoff, xtc_probability, xtc_threshold,
+            tail_free => is_probability, "from 0 to 1"
         );
         each!(repeat_penalty => |value| value > 0.0, "above 0");
-        each!(dry_base, dynatemp_range => |value| value >= 0.0, "0 or more");
+        each!(dry_base, dynatemp_range, smoothing_factor, top_a => |value| value >= 0.0, "0 or more");
         each!(adaptive_decay => |value| (0.0..1.0).contains(&value), "0 or more and below 1");
         each!(mirostat => |version| version <= 2, "0, 1 or 2");
+        each!(loop_repeats => |repeats| repeats != 1, "0, or 2 or more");
+        check_size("loop_max_length", self.loop_max_length, MAX_LOOP_LENGTH)?;
+        each!(loop_min_length => |length| (1..=self.loop_max_length).contains(&length), "from 1 to loop_max_length");
+        if let Some(share) = self.top_h {
+            ensure!(is_probability(share), "top_h must be from 0 to 1, got {share}");
+        }
         if let Some(target) = self.adaptive_target {
             ensure!(is_probability(target), "adaptive_target must be from 0 to 1, got {target}");
             ensure!(
@@ -254,13 +349,18 @@ impl Settings {
             "dry_breakers may hold {MAX_BREAKERS} breakers, got {count}"
         );
         for breaker in &self.dry_breakers {
-            let length = match breaker {
-                Breaker::Text(text) => text.len(),
-                Breaker::Tokens(tokens) => {
-                    check_ids("dry_breakers", tokens, vocab_size).map(|()| tokens.len())?
-                }
-            };
+            let length = breaker.checked_length("dry_breakers", vocab_size)?;
             check_size("the length of each of dry_breakers", length, MAX_BREAKERS)?;
+        }
+        let lengths = [1..=MAX_TAG, 0..=MAX_MESSAGE, 1..=MAX_TAG];
+        for ((name, phrase), allowed) in self.reasoning_phrases().into_iter().zip(lengths) {
+            let length = phrase.checked_length(name, vocab_size)?;
+            ensure!(length >= *allowed.start(), "{name} must not be empty");
+            ensure!(
+                length <= *allowed.end(),
+                "{name} may hold {} bytes or ids, got {length}",
+                allowed.end()
+            );
         }
         Ok(())
     }

@@ -68,6 +68,19 @@ impl Vocabulary {
         &longer[..longer.partition_point(|&token| self.piece(token).len() == bytes.len())]
     }
 
+    /// Spells a text by taking the longest token each time, if that leads to its end.
+    pub(crate) fn longest_tokens(&self, mut rest: &[u8]) -> Option<Vec<u32>> {
+        let mut tokens = Vec::new();
+        while !rest.is_empty() {
+            let starts = (1..=rest.len()).map(|len| &rest[..len]);
+            let starts = starts.take_while(|start| !self.starting_with(start).is_empty());
+            let &token = starts.filter_map(|start| self.spelling(start).last()).last()?;
+            tokens.push(token);
+            rest = &rest[self.piece(token).len()..];
+        }
+        Some(tokens)
+    }
+
     pub fn tokens(&self) -> impl Iterator<Item = (u32, &[u8])> {
         (0..).map_while(|token| Some((token, self.token_bytes(token)?)))
     }

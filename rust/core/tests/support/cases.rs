@@ -105,6 +105,24 @@ impl<'a> Dice<'a> {
         }
     }
 
+    /// The same, with one or more of the stages that the default order does not name.
+    pub fn settings_with_placed_stages(&mut self, vocab_size: usize) -> Settings {
+        let (mut settings, on) = (self.settings(vocab_size), 1 + self.below(15));
+        for stage in Stage::all().skip(Stage::DEFAULT_ORDER.len()) {
+            if self.one_in(2) {
+                settings.order.insert(self.below(settings.order.len() + 1), stage);
+            }
+        }
+        Settings {
+            smoothing_factor: if on & 1 > 0 { self.pick(&[0.05, 0.3, 4.0]) } else { 0.0 },
+            smoothing_curve: self.pick(&[1.0, 1.0, 1.5, 4.0, 0.9]),
+            top_h: (on & 2 > 0).then(|| self.pick(&[0.0, 0.403, 0.903, 1.0])),
+            tail_free: if on & 4 > 0 { self.pick(&[0.0, 0.503, 0.953, 0.9993]) } else { 1.0 },
+            top_a: if on & 8 > 0 { self.pick(&[0.011, 0.203, 0.97, 7.3]) } else { 0.0 },
+            ..settings
+        }
+    }
+
     pub fn row(&mut self, len: usize) -> Vec<f32> {
         let (shape, holes) = (self.below(9), self.pick(&[0.0, 0.0, 0.1, 0.95]));
         let mut logit = |index: usize| match shape {

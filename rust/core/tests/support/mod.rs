@@ -12,7 +12,9 @@ pub use oracle::Oracle;
 use oracle::{initial_state, next_state};
 pub use text::check_text_stream;
 use tokendraw_core::sampling::noise::Noise;
-use tokendraw_core::sampling::{LogprobMode, LogprobRequest, Plan, Sampler, with_simd_level};
+use tokendraw_core::sampling::{
+    LogprobMode, LogprobRequest, Plan, Sampler, Settings, with_simd_level,
+};
 use tokendraw_core::{Error, SimdLevel};
 pub use trials::{check_draw_above_min_p, check_draw_before_penalties};
 
@@ -20,6 +22,17 @@ pub use trials::{check_draw_above_min_p, check_draw_before_penalties};
 pub fn check_random_calls(dice: &mut Dice, sizes: &[usize]) -> Vec<bool> {
     let vocab_size = dice.pick(sizes);
     let settings = dice.settings(vocab_size);
+    check_calls(dice, settings, vocab_size)
+}
+
+/// The same, with the stages that the default order does not name.
+pub fn check_placed_stages(dice: &mut Dice, sizes: &[usize]) -> Vec<bool> {
+    let vocab_size = dice.pick(sizes);
+    let settings = dice.settings_with_placed_stages(vocab_size);
+    check_calls(dice, settings, vocab_size)
+}
+
+fn check_calls(dice: &mut Dice, settings: Settings, vocab_size: usize) -> Vec<bool> {
     let prompt_len = dice.below(30);
     let plan = Plan::new(settings.clone()).unwrap();
     let mut history = dice.tokens(vocab_size, prompt_len);
@@ -51,7 +64,7 @@ pub fn check_random_calls(dice: &mut Dice, sizes: &[usize]) -> Vec<bool> {
                     continue;
                 }
                 let token = check_paths_agree(&sampler, &layout);
-                settings.order.iter().for_each(|&stage| oracle.apply(stage));
+                settings.full_order().into_iter().for_each(|stage| oracle.apply(stage));
                 let feedback = oracle.steer(state.unwrap_or([1.0; 2]), vocab_size);
                 let stateless = settings.mirostat == 0 && settings.adaptive_target.is_none();
                 state = state.filter(|_| stateless || !oracle.near);
@@ -75,7 +88,7 @@ pub fn check_random_calls(dice: &mut Dice, sizes: &[usize]) -> Vec<bool> {
 /// Even at a cut too near for the oracle to call, every instruction set gives the same bits, and
 /// the draw that skips finding the cut gives the winner among the distribution's tokens.
 pub fn check_paths_agree(sampler: &Sampler, layout: &Layout) -> u32 {
-    let request = LogprobRequest { top: 3, mode: LogprobMode::Final, logsumexp: None };
+    let request = LogprobRequest::new(3, LogprobMode::Final);
     let run = || {
         (
             sampler.fork(None).sample_with_logprobs(layout.input(), request).unwrap(),

@@ -210,6 +210,13 @@ impl<'a> Oracle<'a> {
                     self.tokens.drain(..dropped);
                 }
             }
+            Stage::TopA if settings.top_a > 0.0 => {
+                let cutoff = settings.top_a.ln() + 2.0 * logprobs[0];
+                self.keep_reaching(&logprobs, cutoff, settings.min_keep);
+            }
+            Stage::TailFree if settings.tail_free < 1.0 => self.tail_free(),
+            Stage::TopH if settings.top_h.is_some() => self.top_h(),
+            Stage::Smoothing if settings.smoothing_factor > 0.0 => self.smooth(),
             _ => {}
         }
         self.sort();
@@ -225,6 +232,47 @@ impl<'a> Oracle<'a> {
             let has_moved = |&(token, logit): &(u32, f64)| before[&token] != logit;
             self.near |= self.tokens.windows(2).filter(close).flatten().any(has_moved);
         }
+    }
+
+    /// How many of `terms` can be summed within a `share` of them all, each known to within `error`.
+    fn count_within(&mut self, terms: &[f64], share: f64, error: f64) -> usize {
+        let (total, mut sum): (f64, f64) = (terms.iter().sum(), 0.0);
+        let within = |term: &&f64| {
+            sum += *term;
+            self.near |= (sum - share * total).abs() < NEAR * total + error;
+            sum <= share * total
+        };
+        terms.iter().take_while(within).count()
+    }
+
+    fn tail_free(&mut self) {
+        let probs = self.probs();
+        let bends: Vec<_> =
+            probs.windows(3).map(|p| ((p[0] - p[1]) - (p[1] - p[2])).abs()).collect();
+        let is_flat = self.tokens[0].1 == self.tokens[probs.len() - 1].1;
+        let error = if is_flat { 0.0 } else { 1e-12 };
+        let count = 1 + self.count_within(&bends, self.settings.tail_free, error);
+        self.tokens.truncate(count.max(self.settings.min_keep));
+    }
+
+    fn top_h(&mut self) {
+        self.tokens.truncate(100);
+        let terms: Vec<_> = self.logprobs().iter().map(|log| -log * log.exp()).collect();
+        if let Some(share) = self.settings.top_h.filter(|&share| share < 1.0 && terms.len() > 1) {
+            let count = self.count_within(&terms, share, 1e-12);
+            self.tokens.truncate(count.max(1));
+        }
+    }
+
+    fn smooth(&mut self) {
+        let Settings { smoothing_factor: f, smoothing_curve: c, .. } = *self.settings;
+        let (best, gaps) = (self.tokens[0].1, self.log_weights());
+        for (token, d) in self.tokens.iter_mut().zip(gaps) {
+            let new = -f * (3.0 - c) / 2.0 * d.powi(2) + f * (c - 1.0) / 2.0 * d.powi(3);
+            token.1 = rounded(best + new * self.temperature);
+        }
+        // A dynamic temperature is known only to rounding, and so then is every logit.
+        self.near |= self.settings.dynatemp_range > 0.0 && self.temperature != 1.0;
     }
 
     fn typical(&mut self, logprobs: &[f64], entropy: f64) {

@@ -57,7 +57,7 @@ impl NewRequest {
 #[pymethods]
 impl NewRequest {
     #[new]
-    #[pyo3(signature = (sampler, max_tokens, *, constraints, healing, detokenizer, stops, banned, processors, logprobs, logprob_mode, rule, width))]
+    #[pyo3(signature = (sampler, max_tokens, *, constraints, healing, detokenizer, stops, banned, processors, logprobs, logprob_mode, survivors, rule, width))]
     fn new(
         sampler: &Sampler,
         max_tokens: usize,
@@ -69,6 +69,7 @@ impl NewRequest {
         processors: Vec<Py<PyAny>>,
         logprobs: Optional,
         logprob_mode: &str,
+        survivors: bool,
         rule: &str,
         width: Optional,
     ) -> PyResult<Self> {
@@ -80,7 +81,7 @@ impl NewRequest {
             constraints: constraints.iter().map(HostConstraint::boxed).collect(),
             processors: processors.into_iter().enumerate().map(HostProcessor::boxed).collect(),
             healing: healing.and_then(|healing| healing.0.lock().take()),
-            logprobs: reports::request(logprobs, logprob_mode)?,
+            logprobs: reports::request(logprobs, logprob_mode, survivors)?,
             rule: run(|| rule.parse())?,
             width: width.map(|width| convert::count("width", width)).transpose()?,
         };

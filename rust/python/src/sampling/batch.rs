@@ -97,11 +97,11 @@ impl<'py> Batch<'py> {
 ///
 /// `masks` and `ids` have a row, or None, for each sampler. A bad row fails the call with no sampler
 /// changed; with `on_error="skip"` it gives -1. With `logprobs` (how many of the likeliest tokens, for
-/// all rows or for each) the result is a pair: the array, and a list of `Logprobs` or None.
+/// all rows or for each) or `survivors` the result is a pair: the array, and a list of `Logprobs` or None.
 #[pyfunction]
-#[pyo3(signature = (samplers, logits, masks=None, ids=None, threads=None, on_error="raise", *, logprobs=None, mode="raw", logsumexp=None))]
+#[pyo3(signature = (samplers, logits, masks=None, ids=None, threads=None, on_error="raise", *, logprobs=None, mode="raw", logsumexp=None, survivors=false))]
 #[pyo3(
-    text_signature = "(samplers, logits, masks=None, ids=None, threads=1, on_error='raise', *, logprobs=None, mode='raw', logsumexp=None)"
+    text_signature = "(samplers, logits, masks=None, ids=None, threads=1, on_error='raise', *, logprobs=None, mode='raw', logsumexp=None, survivors=False)"
 )]
 pub fn sample_batch<'py>(
     samplers: &Bound<'py, PyAny>,
@@ -113,6 +113,7 @@ pub fn sample_batch<'py>(
     logprobs: Optional<'_, 'py>,
     mode: &str,
     logsumexp: Optional,
+    survivors: bool,
 ) -> PyResult<Bound<'py, PyAny>> {
     let (py, batch) = (samplers.py(), Batch::new(samplers, threads, on_error)?);
     let steps =
@@ -123,7 +124,7 @@ pub fn sample_batch<'py>(
     for ((step, top), &logsumexp) in
         held.iter().zip(batch.counts("logprobs", logprobs)?).zip(&steps.logsumexp)
     {
-        let request = reports::request(top.as_ref(), mode)?
+        let request = reports::request(top.as_ref(), mode, survivors)?
             .map(|request| LogprobRequest { logsumexp, ..request });
         rows.push((step.input()?, request));
     }
@@ -133,7 +134,7 @@ pub fn sample_batch<'py>(
         py,
         drawn.iter().map(|row| row.as_ref().map_or(-1, |row| i64::from(row.0))),
     );
-    if logprobs.is_none() {
+    if logprobs.is_none() && !survivors {
         return Ok(tokens.into_any());
     }
     let reports: Vec<_> = drawn.into_iter().map(|row| row?.1.map(Logprobs::from)).collect();
@@ -146,9 +147,9 @@ pub fn sample_batch<'py>(
 /// hold a function, or None, for each sampler. `draft_distributions` has an entry for each sampler, and
 /// `max_tokens` and `logprobs` may. With `on_error="skip"` a bad draft gives None.
 #[pyfunction]
-#[pyo3(signature = (samplers, logits, drafts, draft_distributions=None, rule=None, max_tokens=None, masks=None, ids=None, threads=None, on_error="raise", *, logprobs=None, mode="raw", logsumexp=None))]
+#[pyo3(signature = (samplers, logits, drafts, draft_distributions=None, rule=None, max_tokens=None, masks=None, ids=None, threads=None, on_error="raise", *, logprobs=None, mode="raw", logsumexp=None, survivors=false))]
 #[pyo3(
-    text_signature = "(samplers, logits, drafts, draft_distributions=None, rule=None, max_tokens=None, masks=None, ids=None, threads=1, on_error='raise', *, logprobs=None, mode='raw', logsumexp=None)"
+    text_signature = "(samplers, logits, drafts, draft_distributions=None, rule=None, max_tokens=None, masks=None, ids=None, threads=1, on_error='raise', *, logprobs=None, mode='raw', logsumexp=None, survivors=False)"
 )]
 pub fn verify_batch<'py>(
     samplers: &Bound<'py, PyAny>,
@@ -164,6 +165,7 @@ pub fn verify_batch<'py>(
     logprobs: Optional<'_, 'py>,
     mode: &str,
     logsumexp: Optional,
+    survivors: bool,
 ) -> PyResult<Vec<Option<Verified>>> {
     let (py, batch) = (samplers.py(), Batch::new(samplers, threads, on_error)?);
     let distributions = batch.per_sampler("draft_distributions", draft_distributions)?;
@@ -179,6 +181,7 @@ pub fn verify_batch<'py>(
             limits[row].as_ref(),
             tops[row].as_ref(),
             mode,
+            survivors,
         )?);
     }
     let has_function = |masks: &&Bound<PyAny>| {

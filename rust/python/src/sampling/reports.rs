@@ -21,44 +21,61 @@ pub struct Logprobs {
     top_tokens: Vec<u32>,
     /// Their log-probabilities.
     top_logprobs: Vec<f64>,
+    /// With `survivors=True`, the ids that it was drawn from, ascending. Else None.
+    survivors: Option<Vec<u32>>,
 }
 
 impl From<core::Logprobs> for Logprobs {
-    fn from(core::Logprobs { token, logprob, top_tokens, top_logprobs }: core::Logprobs) -> Self {
-        Self { token, logprob, top_tokens, top_logprobs }
+    fn from(report: core::Logprobs) -> Self {
+        let core::Logprobs { token, logprob, top_tokens, top_logprobs, survivors } = report;
+        Self { token, logprob, top_tokens, top_logprobs, survivors }
     }
 }
 
 #[pymethods]
 impl Logprobs {
     fn __repr__(&self) -> String {
-        format!("{self:?}")
+        let Self { token, logprob, top_tokens, top_logprobs, survivors } = self;
+        let survivors =
+            survivors.as_ref().map_or(String::new(), |ids| format!(", {} survivors", ids.len()));
+        format!(
+            "Logprobs {{ token: {token}, logprob: {logprob:?}, top_tokens: {top_tokens:?}, \
+             top_logprobs: {top_logprobs:?}{survivors} }}"
+        )
     }
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        let fields = (self.token, self.logprob, &self.top_tokens, &self.top_logprobs);
+        let fields =
+            (self.token, self.logprob, &self.top_tokens, &self.top_logprobs, &self.survivors);
         (py.get_type::<Self>().getattr("_restore")?, fields).into_pyobject(py)
     }
 
-    /// Stored pickles name this method.
+    /// Stored pickles name this method. Older ones lack `survivors`.
     #[classmethod]
+    #[pyo3(signature = (token, logprob, top_tokens, top_logprobs, survivors=None))]
     fn _restore(
         _class: &Bound<PyType>,
         token: u32,
         logprob: f64,
         top_tokens: Vec<u32>,
         top_logprobs: Vec<f64>,
+        survivors: Option<Vec<u32>>,
     ) -> Self {
-        Self { token, logprob, top_tokens, top_logprobs }
+        Self { token, logprob, top_tokens, top_logprobs, survivors }
     }
 }
 
-/// What the arguments `logprobs` and `mode` ask for.
-pub fn request(top: Option<&Bound<PyAny>>, mode: &str) -> PyResult<Option<LogprobRequest>> {
+/// What the arguments `logprobs`, `mode` and `survivors` ask for.
+pub fn request(
+    top: Option<&Bound<PyAny>>,
+    mode: &str,
+    survivors: bool,
+) -> PyResult<Option<LogprobRequest>> {
     let mode = run(|| mode.parse())?;
     let top =
         top.filter(|top| !top.is_none()).map(|top| convert::count("logprobs", top)).transpose()?;
-    Ok(top.map(|top| LogprobRequest { top, mode, logsumexp: None }))
+    let top = top.or(survivors.then_some(0));
+    Ok(top.map(|top| LogprobRequest { survivors, ..LogprobRequest::new(top, mode) }))
 }
 
 /// The log-softmax of each row of `logits` at that row's entry of `tokens`, as a float64 array.
@@ -78,7 +95,7 @@ pub fn logprobs<'py>(
 #[pyclass(frozen, get_all, module = "tokendraw")]
 #[derive(Debug)]
 pub struct StageReport {
-    /// "logits", "mask", "bans", a name from `order`, "mirostat" or "adaptive".
+    /// "logits", "mask", "bans", a stage's name, "mirostat", "adaptive" or "reasoning".
     name: &'static str,
     /// How many tokens survive.
     tokens: usize,

@@ -18,8 +18,8 @@ use crate::text::vocabulary::Vocabulary;
 
 /// Draws the tokens of one sequence. A call that raises leaves it as it was.
 ///
-/// `seed` is 64 bits, and None takes one from the OS. DRY with text breakers needs a `vocabulary`.
-/// A sampler serves one thread at a time.
+/// `seed` is 64 bits, and None takes one from the OS. DRY with text breakers needs a `vocabulary`,
+/// and so does a reasoning budget with texts. A sampler serves one thread at a time.
 #[pyclass(frozen, weakref, module = "tokendraw")]
 pub struct Sampler {
     inner: Mutex<core::Sampler>,
@@ -70,12 +70,15 @@ impl Sampler {
                 convert::instance::<Vocabulary>("vocabulary", "a tokendraw.Vocabulary", value)
             })
             .transpose()?;
+        let tags = vocabulary.as_ref().filter(|_| plan.settings().reasoning_budget.is_some());
+        let tags =
+            tags.map(|vocabulary| vocabulary.get().reasoning_tags(plan.settings())).transpose()?;
         let needed = vocabulary.filter(|_| plan.settings().has_dry());
         let breakers = needed
             .map(|vocabulary| vocabulary.get().breakers(py, &plan.settings().dry_breakers))
             .transpose()?;
         let inner = run_long(py, prompt.len() > MANY_TOKENS, || {
-            core::Sampler::new(plan, seed, &prompt, breakers)
+            core::Sampler::with_tags(plan, seed, &prompt, breakers, tags)
         })?;
         Ok(Self { inner: inner.into(), settings: settings.unbind() })
     }
@@ -93,10 +96,10 @@ impl Sampler {
     ///
     /// `mode` is "raw" for the model's softmax, "adjusted" for that after the mask, bias, bans,
     /// penalties and DRY, or "final" for the distribution drawn from. With `ids`, "raw" needs the whole
-    /// row's `logsumexp`.
-    #[pyo3(signature = (logits, top=None, mode="raw", mask=None, ids=None, logsumexp=None))]
+    /// row's `logsumexp`. With `survivors`, the report lists the ids that the draw came from.
+    #[pyo3(signature = (logits, top=None, mode="raw", mask=None, ids=None, logsumexp=None, *, survivors=false))]
     #[pyo3(
-        text_signature = "($self, logits, top=5, mode='raw', mask=None, ids=None, logsumexp=None)"
+        text_signature = "($self, logits, top=5, mode='raw', mask=None, ids=None, logsumexp=None, *, survivors=False)"
     )]
     fn sample_with_logprobs(
         &self,
@@ -106,11 +109,13 @@ impl Sampler {
         mask: Optional,
         ids: Optional,
         logsumexp: Option<f64>,
+        survivors: bool,
     ) -> PyResult<Logprobs> {
         let request = LogprobRequest {
             top: convert::count_or("top", top, 5)?,
             mode: run(|| mode.parse())?,
             logsumexp,
+            survivors,
         };
         self.step(logits, mask, ids, |sampler, input| sampler.sample_with_logprobs(input, request))
             .map(Into::into)
@@ -151,13 +156,14 @@ impl Sampler {
         self.step(logits, mask, ids, |sampler, input| sampler.explain(input)).map(Explanation)
     }
 
-    /// Commits the accepted tokens of a draft and one more, up to an end token or `max_tokens`.
+    /// Commits the accepted tokens of a draft and one more, up to an end token, a loop or
+    /// `max_tokens`.
     ///
     /// `logits` has one row for the committed text and then one for each node. `rule` is "match",
     /// "rejection" (the default with `draft_distributions`) or "block". `masks` is one mask a row, or a
     /// function from the draft tokens accepted so far to the next mask. `logprobs` asks for a report on
     /// each token, with that many of the likeliest.
-    #[pyo3(signature = (logits, draft, draft_distributions=None, rule=None, max_tokens=None, masks=None, ids=None, *, logprobs=None, mode="raw", logsumexp=None))]
+    #[pyo3(signature = (logits, draft, draft_distributions=None, rule=None, max_tokens=None, masks=None, ids=None, *, logprobs=None, mode="raw", logsumexp=None, survivors=false))]
     fn verify(
         &self,
         logits: &Bound<PyAny>,
@@ -170,8 +176,10 @@ impl Sampler {
         logprobs: Optional,
         mode: &str,
         logsumexp: Optional,
+        survivors: bool,
     ) -> PyResult<Verified> {
-        let job = Job::new(draft, draft_distributions, rule, max_tokens, logprobs, mode)?;
+        let job =
+            Job::new(draft, draft_distributions, rule, max_tokens, logprobs, mode, survivors)?;
         let make_mask = masks.filter(|masks| masks.is_callable());
         let steps = Steps::new(
             job.rows(),
@@ -206,7 +214,8 @@ impl Sampler {
         Ok(Self { inner: self.lock()?.fork(stream).into(), settings: self.settings.clone_ref(py) })
     }
 
-    /// The ids that bias, bans, penalties and DRY will change in the next row, as a sorted array.
+    /// The ids that bias, bans, penalties and DRY will change in the next row, and a token that is
+    /// forced there, as a sorted array.
     fn adjusted_ids<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArray1<i64>>> {
         let sampler = self.lock()?;
         Ok(id_array(py, &run(|| Ok(sampler.adjusted_ids()))?))
@@ -216,6 +225,12 @@ impl Sampler {
     #[getter]
     fn history<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyList>> {
         PyList::new(py, self.lock()?.history())
+    }
+
+    /// Whether the output ends in a loop, by the settings' `loop_repeats`. The text should end there.
+    #[getter]
+    fn looping(&self) -> PyResult<bool> {
+        Ok(self.lock()?.is_looping())
     }
 
     /// The length of the history.

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 use tokendraw_core::limits::MAX_HISTORY;
-use tokendraw_core::sampling::{self as core, Breaker, PromptScope, Settings};
+use tokendraw_core::sampling::{self as core, Phrase, PromptScope, Settings};
 
 use crate::convert::{count, each, id, ids, integer, real};
 use crate::errors::{require, run, wrong_type};
@@ -57,11 +57,11 @@ fn text(name: &str, value: &Bound<PyAny>) -> PyResult<String> {
         .extract()
 }
 
-fn breaker(name: &str, value: &Bound<PyAny>) -> PyResult<Breaker> {
+fn phrase(name: &str, value: &Bound<PyAny>) -> PyResult<Phrase> {
     if value.is_instance_of::<PyString>() {
-        text(name, value).map(Breaker::Text)
+        text(name, value).map(Phrase::Text)
     } else {
-        ids(name, value).map(Breaker::Tokens)
+        ids(name, value).map(Phrase::Tokens)
     }
 }
 
@@ -102,14 +102,16 @@ impl Plan {
             real => temperature dynatemp_range dynatemp_exponent top_n_sigma top_p min_p typical_p
                 epsilon_cutoff eta_cutoff xtc_probability xtc_threshold repeat_penalty
                 frequency_penalty presence_penalty dry_multiplier dry_base mirostat_tau mirostat_eta
-                adaptive_decay,
-            count => min_keep dry_allowed_length no_repeat_ngram min_tokens mirostat,
+                adaptive_decay smoothing_factor smoothing_curve tail_free top_a,
+            count => min_keep dry_allowed_length no_repeat_ngram min_tokens mirostat loop_repeats
+                loop_min_length loop_max_length,
             window => penalty_window dry_window,
             top_k => top_k,
             flag => min_tokens_holds_stops,
-            optional(count) => vocab_size,
-            optional(real) => adaptive_target,
-            list(breaker) => dry_breakers,
+            optional(count) => vocab_size reasoning_budget,
+            optional(real) => adaptive_target top_h,
+            list(phrase) => dry_breakers,
+            phrase => reasoning_start reasoning_end reasoning_message,
             list(ids) => banned_sequences,
             list(stage) => order,
             bias => logit_bias,

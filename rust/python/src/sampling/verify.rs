@@ -72,6 +72,7 @@ impl Job {
         max_tokens: Option<&Bound<PyAny>>,
         logprobs: Option<&Bound<PyAny>>,
         mode: &str,
+        survivors: bool,
     ) -> PyResult<Self> {
         const NAME: &str = "draft_distributions";
         let (draft, given) =
@@ -100,7 +101,7 @@ impl Job {
             distributions,
             rule,
             max_tokens: convert::count_or("max_tokens", max_tokens, usize::MAX)?,
-            logprobs: reports::request(logprobs, mode)?,
+            logprobs: reports::request(logprobs, mode, survivors)?,
         })
     }
 

@@ -1,8 +1,11 @@
-//! The tokens so far, and what they imply for the next: bans, penalties and DRY.
+//! The tokens so far, and what they imply for the next: bans, penalties, DRY, the
+//! reasoning budget and loops.
 
 pub mod breakers;
 pub mod counts;
+mod loops;
 mod matches;
+pub mod reasoning;
 
 use std::sync::Arc;
 
@@ -14,7 +17,9 @@ use crate::error::{Result, ensure};
 use crate::limits::{MAX_HISTORY, MAX_VOCABULARY, check_ids};
 use breakers::Breakers;
 use counts::{Count, Counts};
+use loops::Loops;
 use matches::Matches;
+use reasoning::{Reasoning, ReasoningTags};
 
 #[derive(Clone)]
 pub struct History {
@@ -26,11 +31,18 @@ pub struct History {
     /// Where a match of no length counts, every token in the window has one. These stand for those.
     dry_window: Option<Counts>,
     unigrams: Option<Counts>,
+    loops: Option<Loops>,
+    pub reasoning: Option<Reasoning>,
     pub breakers: Arc<Breakers>,
 }
 
 impl History {
-    pub fn new(settings: &Settings, prompt: &[u32], breakers: Arc<Breakers>) -> Result<Self> {
+    pub fn new(
+        settings: &Settings,
+        prompt: &[u32],
+        breakers: Arc<Breakers>,
+        tags: Option<Arc<ReasoningTags>>,
+    ) -> Result<Self> {
         let window = |window: Option<usize>| window.unwrap_or(usize::MAX);
         let dry_first = if settings.prompt_counts_for.dry { 0 } else { prompt.len() };
         let mut history = Self {
@@ -47,10 +59,17 @@ impl History {
             dry_window: (settings.has_dry() && settings.dry_allowed_length == 0)
                 .then(|| Counts::new(window(settings.dry_window), dry_first)),
             unigrams: (settings.no_repeat_ngram == 1).then(|| Counts::new(usize::MAX, 0)),
+            loops: Loops::new(settings),
+            reasoning: None,
             breakers,
         };
         history.check("prompt", prompt, settings)?;
         history.extend(prompt);
+        if let Some(budget) = settings.reasoning_budget {
+            let tags =
+                tags.map_or_else(|| ReasoningTags::new(settings, None, None).map(Arc::new), Ok)?;
+            history.reasoning = Some(Reasoning::new(tags, budget, prompt));
+        }
         Ok(history)
     }
 
@@ -96,6 +115,13 @@ impl History {
         for matches in [&mut self.dry, &mut self.ngrams].into_iter().flatten() {
             matches.extend(&self.tokens, added.len());
         }
+        if let Some(reasoning) = &mut self.reasoning {
+            for last in old_len..self.tokens.len() {
+                let output = &self.tokens[self.prompt_len..=last];
+                reasoning
+                    .push(self.tokens[last], || self.loops.is_some_and(|loops| loops.end(output)));
+            }
+        }
     }
 
     pub fn truncate(&mut self, len: usize) {
@@ -107,7 +133,21 @@ impl History {
         for matches in [&mut self.dry, &mut self.ngrams].into_iter().flatten() {
             matches.truncate(&self.tokens, len);
         }
+        if let Some(reasoning) = &mut self.reasoning {
+            reasoning.truncate(len - self.prompt_len);
+        }
         self.tokens.truncate(len);
+    }
+
+    /// The tokens that must come next, to close a reasoning block.
+    pub fn forced(&self) -> &[u32] {
+        self.reasoning.as_ref().map_or(&[], Reasoning::forced)
+    }
+
+    /// Whether the output ends in a loop that ends the text. In a reasoning block one ends only that.
+    pub fn is_looping(&self) -> bool {
+        !self.reasoning.as_ref().is_some_and(Reasoning::is_open)
+            && self.loops.is_some_and(|loops| loops.end(&self.tokens[self.prompt_len..]))
     }
 
     /// The tokens that may not come next. One may be named twice.

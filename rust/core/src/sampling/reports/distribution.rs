@@ -82,7 +82,7 @@ impl Distribution {
     }
 
     /// The tokens and their probabilities, in the order of ids.
-    pub(super) fn by_id(&self) -> (&[u32], &[f64]) {
+    pub(crate) fn by_id(&self) -> (&[u32], &[f64]) {
         (&self.ids, &self.probs)
     }
 

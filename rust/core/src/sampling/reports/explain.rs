@@ -43,9 +43,17 @@ impl Explanation {
     }
 
     pub(crate) fn record(&mut self, name: &'static str, survivors: &Survivors) {
+        self.record_those(name, |token| survivors.logit(token).is_finite());
+    }
+
+    pub(crate) fn record_only(&mut self, name: &'static str, survivor: u32) {
+        self.record_those(name, |token| token == survivor);
+    }
+
+    fn record_those(&mut self, name: &'static str, survives: impl Fn(u32) -> bool) {
         let mut report = StageReport { name, tokens: 0, mass: 0.0 };
         for (token, probability, passed) in &mut self.tokens {
-            if survivors.logit(*token).is_finite() {
+            if survives(*token) {
                 *passed += 1;
                 report.tokens += 1;
                 report.mass += *probability;

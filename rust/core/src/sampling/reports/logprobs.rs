@@ -41,6 +41,14 @@ pub struct LogprobRequest {
     pub mode: LogprobMode,
     /// That of the whole row. Raw logprobs need it when the input holds only some ids.
     pub logsumexp: Option<f64>,
+    /// Whether to list the tokens that the draw came from.
+    pub survivors: bool,
+}
+
+impl LogprobRequest {
+    pub fn new(top: usize, mode: LogprobMode) -> Self {
+        Self { top, mode, logsumexp: None, survivors: false }
+    }
 }
 
 /// A token with its log-probability, and the likeliest tokens with theirs.
@@ -50,6 +58,8 @@ pub struct Logprobs {
     pub logprob: f64,
     pub top_tokens: Vec<u32>,
     pub top_logprobs: Vec<f64>,
+    /// The tokens that it was drawn from, ascending, if they were asked for.
+    pub survivors: Option<Vec<u32>>,
 }
 
 /// All of a report that does not depend on the token drawn.
@@ -109,6 +119,6 @@ impl LogSoftmax {
 
     pub fn report(&self, token: u32, logit: f32) -> Logprobs {
         let (top_tokens, top_logprobs) = self.top().unzip();
-        Logprobs { token, logprob: self.logprob(logit), top_tokens, top_logprobs }
+        Logprobs { token, logprob: self.logprob(logit), top_tokens, top_logprobs, survivors: None }
     }
 }

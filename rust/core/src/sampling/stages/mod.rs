@@ -7,7 +7,11 @@ mod eta;
 mod min_p;
 mod penalties;
 pub mod rule;
+mod smoothing;
+mod tail_free;
 mod temperature;
+mod top_a;
+mod top_h;
 mod top_k;
 mod top_n_sigma;
 mod top_p;
@@ -42,6 +46,10 @@ impl Active {
             Stage::Epsilon => epsilon::build,
             Stage::Eta => eta::build,
             Stage::Xtc => xtc::build,
+            Stage::Smoothing => smoothing::build,
+            Stage::TopH => top_h::build,
+            Stage::TailFree => tail_free::build,
+            Stage::TopA => top_a::build,
         };
         Some(Self { stage, rule: build(settings)?.into() })
     }

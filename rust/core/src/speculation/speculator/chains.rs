@@ -139,7 +139,7 @@ impl<'a, 'b> Drawing<'a, 'b> {
     ) -> Result<Verified> {
         let sampler = &mut *self.text.sampler;
         let top = if runners_up > 0 { runners_up + 1 } else { 0 };
-        let logprobs = Some(LogprobRequest { top, mode: LogprobMode::Adjusted, logsumexp: None });
+        let logprobs = Some(LogprobRequest::new(top, LogprobMode::Adjusted));
         // A chain with guesses is Ouroboros's, which is never verified as a sampled one.
         let verified = if self.text.drafting.rule == Rule::Match || !guesses.is_empty() {
             let max_tokens = self.longest - self.chain.tokens.len();

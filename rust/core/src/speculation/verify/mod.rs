@@ -22,7 +22,7 @@ pub struct Verified {
     pub logprobs: Vec<Logprobs>,
 }
 
-/// Commits the accepted tokens and one more, stopping at an end token or at `max_tokens`.
+/// Commits the accepted tokens and one more, stopping at an end token, at a loop or at `max_tokens`.
 pub fn verify<'a>(
     sampler: &mut Sampler,
     rows: &mut impl Rows,
@@ -81,7 +81,7 @@ fn follow(
         let Some(child) = verification.draft.child(node, token) else { break };
         node = child;
         verified.path.push(child as usize);
-        if sampler.settings().eos_tokens.contains(&token) {
+        if sampler.settings().eos_tokens.contains(&token) || sampler.is_looping() {
             break;
         }
     }

@@ -27,6 +27,17 @@ pub fn rejection_sample(
     Ok((false, Residual::new(target, draft, 1.0).draw(u_resample)))
 }
 
+/// The first token of `draft` that would end the text.
+fn first_ending(sampler: &mut Sampler, draft: &[u32]) -> Option<usize> {
+    let (start, finds_loops) = (sampler.history().len(), sampler.settings().loop_repeats > 0);
+    let end = draft.iter().position(|&token| {
+        sampler.settings().eos_tokens.contains(&token)
+            || (finds_loops && sampler.accept(&[token]).is_ok() && sampler.is_looping())
+    });
+    sampler.restore(start);
+    end
+}
+
 /// Returns the tokens to commit, and leaves `sampler` somewhere along the draft.
 pub fn decide(
     sampler: &mut Sampler,
@@ -34,7 +45,7 @@ pub fn decide(
     verification: Verification,
 ) -> Result<Vec<u32>> {
     let draft = verification.draft.tokens();
-    let end = draft.iter().position(|token| sampler.settings().eos_tokens.contains(token));
+    let end = first_ending(sampler, draft);
     let last = end.map_or(usize::MAX, |end| end + 1).min(verification.max_tokens);
     let draft = &draft[..draft.len().min(last)];
     let rule = if verification.rule == Rule::Block { block } else { rejection };
