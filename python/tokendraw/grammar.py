@@ -81,7 +81,7 @@ class _Grammar:
             raise ValueError(f"after must have from 1 to {_native.MAX_TAG} bytes, got {size}")
         self._grammar, self._after = grammar, after
         if problem := _matcher().validate_grammar(grammar):
-            raise ValueError(f"the {name} cannot be used: {problem}")
+            raise ValueError(f"the {name} cannot be used: {problem:.1000}")
 
     def start(self, model: Backend, eos_tokens: Sequence[int]) -> ConstraintState:
         if model.tokenizer is None or not eos_tokens:
