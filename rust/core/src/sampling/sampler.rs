@@ -17,6 +17,7 @@ use super::reports::logprobs::{LogprobMode, LogprobRequest, Logprobs};
 use super::settings::Settings;
 use super::summarized;
 use crate::error::{Result, ensure};
+use crate::math::Bounds;
 use crate::storage::{Kind, Reader, Writer};
 
 /// A token, with its report if one was requested.
@@ -117,9 +118,14 @@ impl Sampler {
         }
         let wanted = Wanted { distribution: true, ..Wanted::default() };
         match summarized::choose(pipeline, input, wanted)?.and_then(|choice| choice.distribution) {
-            Some(distribution) => Ok(distribution),
+            Some(distribution) => Ok(*distribution),
             None => pipeline.distribution(input.on_host()?),
         }
+    }
+
+    /// Bounds on `token`'s probability in that, if they are much quicker to find.
+    pub(crate) fn bound_probability(&self, input: Input, token: u32) -> Result<Option<Bounds>> {
+        self.pipeline().bound_probability(input, token)
     }
 
     /// The row after every stage, with removed tokens at -inf. Its softmax is the distribution.
@@ -173,7 +179,7 @@ impl Sampler {
     ) -> Result<(Drawn, Distribution)> {
         let Choice { token, logprobs, distribution, .. } =
             self.commit(input, Wanted { given: None, logprobs: request, distribution: true })?;
-        Ok(((token, logprobs), distribution.expect("it was wanted")))
+        Ok(((token, logprobs), *distribution.expect("it was wanted")))
     }
 
     #[inline]
@@ -186,7 +192,10 @@ impl Sampler {
             None => choose(self.pipeline(), input, wanted)?,
         };
         if let Some(report) = choice.logprobs.as_mut().filter(|_| lists_survivors) {
-            report.survivors = choice.distribution.as_ref().map(|last| last.by_id().0.into());
+            report.survivors = choice
+                .distribution
+                .as_ref()
+                .map(|last| last.entries().map(|entry| entry.0).collect());
         }
         self.history.extend(&[choice.token]);
         self.states.extend(choice.adaptive.map(|state| (self.history.tokens().len(), state)));
@@ -201,7 +210,10 @@ impl Sampler {
         let choice = choose(Pipeline { adaptive: None, ..self.pipeline() }, input, given)?;
         Ok(Choice {
             logprobs: choice.logprobs.or(wanted.logprobs.map(|request| forced.report(request.top))),
-            distribution: wanted.distribution.then(|| forced.distribution()).transpose()?,
+            distribution: wanted
+                .distribution
+                .then(|| forced.distribution().map(Box::new))
+                .transpose()?,
             ..choice
         })
     }
