@@ -70,14 +70,14 @@ impl Workers {
     ) -> Result<Vec<Result<T>>> {
         let mut jobs: Vec<_> = items.map(|item| (item, Err(Error::Deferred))).collect();
         let is_deferred = |result: &Result<T>| matches!(result, Err(Error::Deferred));
-        let mut round = || {
-            let mut left: Vec<_> = jobs.iter_mut().filter(|job| is_deferred(&job.1)).collect();
-            self.for_each(&mut left, |(item, result)| *result = job(item));
-            !left.iter().any(|job| is_deferred(&job.1))
-        };
+        let run = |(item, result): &mut (I, Result<T>)| *result = job(item);
         match device {
-            Some(device) => device.in_rounds(round)?,
-            None => _ = round(),
+            Some(device) => device.in_rounds(|| {
+                let mut left: Vec<_> = jobs.iter_mut().filter(|job| is_deferred(&job.1)).collect();
+                self.for_each(&mut left, |job| run(job));
+                !left.iter().any(|job| is_deferred(&job.1))
+            })?,
+            None => self.for_each(&mut jobs, run),
         }
         Ok(jobs.into_iter().map(|job| job.1).collect())
     }
