@@ -151,6 +151,13 @@ def test_verification_stops_at_a_loop_and_keeps_to_forced_tokens(rule):
 
 
 @pytest.mark.parametrize("rule", ["rejection", "block"])
+def test_a_likely_draft_token_does_not_pass_for_a_forced_one_on_a_wide_row(rule):
+    rows, drawn_from = 30.0 * np.eye(1000)[[5, 5]], [td.Distribution([5], [1.0])]
+    sampler = td.Sampler(td.Settings(reasoning_budget=0, **IDS), 1, [1])
+    assert sampler.verify(rows, [5], drawn_from, rule).tokens == [2]
+
+
+@pytest.mark.parametrize("rule", ["rejection", "block"])
 def test_sampled_drafts_end_at_a_loop_as_often_as_plain_draws(rule):
     def constant(*weights):
         return td.backends.from_function(lambda _: np.log(row(*weights)), 2)

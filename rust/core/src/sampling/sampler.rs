@@ -125,6 +125,9 @@ impl Sampler {
 
     /// Bounds on `token`'s probability in that, if they are much quicker to find.
     pub(crate) fn bound_probability(&self, input: Input, token: u32) -> Result<Option<Bounds>> {
+        if !self.forced().is_empty() {
+            return Ok(None);
+        }
         self.pipeline().bound_probability(input, token)
     }
 
