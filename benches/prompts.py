@@ -43,7 +43,7 @@ def mixed(data, longest=400):
 
 
 def two_dozen(data):
-    """The first prompt of each category, a code edit, and then second prompts, with their labels."""
+    """With their labels: the first prompt of each category, a code edit, and then second ones."""
     first, second = (
         [(name, texts[turn]) for name, texts in by_category(data).items()] for turn in (0, 1)
     )
