@@ -4,7 +4,6 @@ from collections import defaultdict
 
 from corpus import read_jsonl
 
-STORY = "Write a story about a lighthouse keeper who finds a message in a bottle."
 CODE_EDIT = """\
 Rename the variable `total` to `result` in this function, and show the whole function.
 
@@ -41,3 +40,11 @@ def mixed(data, longest=400):
         for category, texts in by_category(data).items()
     }
     return {category: text for category, text in short.items() if text} | {"code edit": CODE_EDIT}
+
+
+def two_dozen(data):
+    """With their labels: the first prompt of each category, a code edit, and then second ones."""
+    first, second = (
+        [(name, texts[turn]) for name, texts in by_category(data).items()] for turn in (0, 1)
+    )
+    return [*first, ("code edit", CODE_EDIT), *second[1:]][:24]

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tokendraw as td
+from helpers import GREEDY
 from tokendraw._speculation.replay import replay
 
 
@@ -55,6 +56,26 @@ def test_each_source_drafts():
         draft = request.propose(1)
         assert (draft.tokens, draft._sources) == ([token], [source])
     assert 22 not in drafter.start([20, 21]).propose(64, tree=True).tokens
+
+
+@pytest.mark.parametrize("changed", [1, 2])
+def test_a_copy_is_taken_up_again_right_after_an_edit(changed):
+    text = random_text(0, 60)
+    request = td.Drafter(5000).start([*text, *text[:30], *range(changed)])
+    assert request.propose(4).tokens == text[30 + changed :][:4]
+
+
+@pytest.mark.parametrize("is_given", [True, False])
+def test_samples_of_one_prompt_draft_from_each_other_and_no_others_do(is_given):
+    drafter = td.Drafter(100) if is_given else None
+    batch = td.Batch(100, drafter=drafter)
+    ahead, behind, stranger = (batch.add(prompt, GREEDY) for prompt in ([1, 2], [1, 2], [3, 2]))
+    batch.propose(9)
+    for token in range(10, 16):
+        batch.verify(batch.propose(0, requests=[ahead]), 9 * np.eye(100)[[token]])
+    batch.propose(1, requests=[ahead])
+    drafts = [batch.propose(4, requests=[each]).drafts[0].tokens for each in (behind, stranger)]
+    assert (drafts[0] == [10, 11, 12, 13]) == is_given and 10 not in drafts[1]
 
 
 def test_a_tree_grows_best_first():
@@ -139,8 +160,15 @@ def test_ten_times_max_bytes_stays_within_it(max_bytes, vocab_size, tmp_path):
             16, tree=True
         )
     if vocab_size > 2:
-        assert drafter.start(texts[-1][-12:-4]).propose(2).tokens == texts[-1][-4:-2]
-        assert drafter.start(texts[0][-12:-4]).propose(2).tokens != texts[0][-4:-2]
+        newest, oldest = (
+            [
+                drafter.start(text[end - 8 : end]).propose(2).tokens == text[end : end + 2]
+                for end in range(-24, -3, 4)
+            ]
+            for text in (texts[-1], texts[0])
+        )
+        # No context spans two generations, and the newer may begin in any one of these places.
+        assert newest.count(False) <= 1 and not any(oldest)
 
 
 def test_a_long_response_is_remembered_across_its_parts():

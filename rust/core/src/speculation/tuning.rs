@@ -2,8 +2,8 @@
 //! a token under the rule `match`.
 //!
 //! "By hand" is a first choice that was kept. "Fake clock" is a value set by hand until the cost curves
-//! of `tests/speculation/test_sizing.py` passed. "Replay" is the best of a few values on 72 recorded
-//! texts of SmolLM2-135M, none a benchmark's, timed by the measured curves of both backends with noise.
+//! of `tests/speculation/test_sizing.py` passed. "Replay" is the best of a few values on some 70 recorded
+//! texts of SmolLM2, none a benchmark's, timed by the measured curves of both backends with noise.
 
 use super::parts::Parts;
 
@@ -57,6 +57,12 @@ pub const LAG_WORTH: f64 = 0.5;
 pub const TIMES_KEPT: usize = 5;
 /// After this many steps unmeasured, a width's old times give way to a new one. Fake clock.
 pub const STALE_STEPS: u64 = 200;
+/// A width that was measured only once counts as unmeasured after this many steps. Replay.
+pub const LONE_TIME_STEPS: u64 = 48;
+/// A step is taken to cost at most this many plain steps more than its rows would one by one. By hand.
+pub const STALL_MARGIN: f64 = 1.0;
+/// After this many steps with drafts, a plain one may cost as little as this share of any of them. Replay.
+pub const PLAIN_CHECK: (u64, f64) = (3, 0.82);
 /// A width measured this often, and within this many steps, shows the machine's drift. By hand.
 pub const DRIFT_SAMPLES: usize = 3;
 pub const DRIFT_STEPS: u64 = 8;
@@ -92,7 +98,12 @@ pub const MOST_PROBE_BUDGET: f64 = 3.0;
 pub const BATCH_PROBE_PRICE: usize = 8;
 /// A node of chance p counts as p (1 - this (1 - p)). Near break-even little is lost by that, and the
 /// best of many noisy estimates is too hopeful. Replay.
-pub const CAUTION: f64 = 0.3;
+pub const CAUTION: f64 = 0.5;
+/// A step may take this many plain steps longer than one with a single node, and this many more for each
+/// that drafts have just saved, of which this much is kept at each step. Replay.
+pub const FIRST_STAKE: f64 = 0.6;
+pub const STAKE_RAISE: f64 = 3.0;
+pub const STREAK_MEMORY: f64 = 0.9;
 /// A batch's step with at least this many nodes shows what a node costs, and moves the estimate by this
 /// share. By hand.
 pub const NODE_TIMING: (usize, f64) = (4, 0.3);
@@ -116,6 +127,10 @@ pub const FIRST_TRIAL_WEIGHT: f64 = 5.0;
 pub const LATER_TRIAL_WEIGHT: f64 = 2.0;
 /// Steps between trials of a draft model that does not pay: at first, the factor, and at most. Fake clock.
 pub const PATIENCE: (u32, u32, u32) = (4, 4, 256);
+/// A text is taken to have this many tokens to go, and as many more as it has had. By hand.
+pub const TOKENS_TO_COME: usize = 96;
+/// A trial waits while the draft model's prefill would add more than this share to their time. By hand.
+pub const TRIAL_CATCH_UP: f64 = 0.02;
 /// This many accepted tokens restore the first patience, and this many drafts in a row with none end a
 /// trial. Fake clock.
 pub const CONVINCING_TOKENS: usize = 16;
@@ -155,7 +170,8 @@ pub const JACOBI_SLOWDOWN: f64 = 0.1;
 /// With a fixed width, one node in this many is left for the branches. By hand.
 pub const BRANCH_PART: usize = 3;
 
-// The drafter. All are by hand, and `benches/replay.py` shows their effect.
+// The drafter. These are by hand, or the best of a few on other text than the logs of `benches/replay.py`:
+// code, manuals, news, edits and a small model's answers.
 
 /// AdaGrad's step size in the calibrator.
 pub const LEARNING_RATE: f32 = 0.12;
@@ -168,5 +184,17 @@ pub const RECYCLED_DOUBT: [f32; 3] = [4.0, 2.5, 1.5];
 pub const EMPTY_CONTEXT_DOUBT: f32 = 40.0;
 pub const REQUEST_DOUBT: f32 = 1.5;
 pub const OTHER_DOUBT: f32 = 3.0;
+/// The same for a pattern. Other text.
+pub const PATTERN_DOUBT: f32 = 12.0;
+/// A token that was seen fewer times than this is rare. Other text.
+pub const RARE_COUNT: u32 = 63;
+/// Patterns are not asked where a context of this level, which is 4 tokens, matches. Other text.
+pub const LONG_MATCH: usize = 4;
+/// Below this chance, a node's children are looked up only once the draft has come down to this share
+/// of it. Other text: it saves a third of the look-ups.
+pub const LATE_CHILDREN: (f32, f32) = (0.1, 0.45);
+/// Evidence is passed over if it would give a node less than this chance, and its token less than this.
+/// Other text.
+pub const NEGLIGIBLE_EVIDENCE: (f32, f32) = (6e-4, 0.01);
 /// The share of a new row in what is known after its context.
 pub const RECYCLING_WEIGHT: f32 = 0.5;

@@ -1,11 +1,26 @@
 //! The time of a step by its rows, for one number of texts.
 
+use crate::error::{Result, ensure};
 use crate::speculation::tuning::{self, WIDTHS};
+use crate::storage::{Reader, Writer};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Point {
     pub rows: f64,
     pub seconds: f64,
+}
+
+impl Point {
+    pub fn write(self, writer: &mut Writer) {
+        writer.f64(self.rows);
+        writer.f64(self.seconds);
+    }
+
+    pub fn read(reader: &mut Reader) -> Result<Self> {
+        let (rows, seconds) = (reader.amount()?, reader.amount()?);
+        ensure!(rows >= 1.0 && seconds > 0.0, "it has a pass of {rows} rows in {seconds} seconds");
+        Ok(Self { rows, seconds })
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -35,17 +50,30 @@ pub fn width_index(width: usize) -> usize {
 }
 
 impl Curve {
+    fn is_fresh(&self, timings: &Timings) -> bool {
+        timings.recent.len() >= tuning::DRIFT_SAMPLES
+            && timings.last_step + tuning::DRIFT_STEPS > self.steps + 1
+    }
+
     /// The time of this very step, if it was measured lately and often enough to show drift.
     pub fn usual(&self, width: usize, rows: f64) -> Option<f64> {
         let timings = &self.timings[width_index(width)];
-        let is_fresh = timings.recent.len() >= tuning::DRIFT_SAMPLES
-            && timings.last_step + tuning::DRIFT_STEPS > self.steps + 1;
-        timings.typical.filter(|point| is_fresh && point.rows == rows).map(|point| point.seconds)
+        let typical = timings.typical.filter(|point| self.is_fresh(timings) && point.rows == rows);
+        typical.map(|point| point.seconds)
     }
 
     pub fn record(&mut self, width: usize, point: Point) {
+        // The narrowest width in use is the yardstick of the drift, and keeps its time. If both could
+        // move, noise would carry them ever further apart, and with them the price of every other width.
+        let index = width_index(width);
+        let is_yardstick = self.usual(width, point.rows).is_some()
+            && self.timings[index].recent.len() == tuning::TIMES_KEPT
+            && !self.timings[..index].iter().any(|timings| self.is_fresh(timings));
         self.steps += 1;
-        let timings = &mut self.timings[width_index(width)];
+        let timings = &mut self.timings[index];
+        if is_yardstick {
+            return timings.last_step = self.steps;
+        }
         // After a long gap, old times must not outvote the new one.
         let is_stale = timings.last_step + tuning::STALE_STEPS < self.steps;
         let kept = if is_stale { 1 } else { tuning::TIMES_KEPT - 1 };
@@ -54,6 +82,11 @@ impl Curve {
         let mut sorted = timings.recent.clone();
         sorted.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
         (timings.typical, timings.last_step) = (Some(sorted[(sorted.len() - 1) / 2]), self.steps);
+    }
+
+    /// The times that it goes by.
+    pub fn points(&self) -> impl Iterator<Item = Point> {
+        self.timings.iter().flat_map(|timings| timings.recent.iter().copied())
     }
 
     /// The time of a step with no draft, if one was measured.
@@ -66,14 +99,22 @@ impl Curve {
         self.steps >= tuning::STEPS_BEFORE_PLAIN && self.timings[0].recent.is_empty()
     }
 
+    /// A width's time. One that was taken only once may have been a stall, and is soon set aside.
+    fn trusted(&self, index: usize) -> Option<Point> {
+        let Timings { recent, typical, last_step } = &self.timings[index];
+        let is_old = last_step + tuning::LONE_TIME_STEPS < self.steps;
+        typical.filter(|_| index == 0 || recent.len() > 1 || !is_old)
+    }
+
     /// A function from a width and its rows to their time. A `prefill` stands for very wide steps.
     pub fn estimator(&self, prefill: Option<Point>) -> impl Fn(usize, f64) -> Estimate {
-        let mut known: Vec<_> = self.timings.iter().filter_map(|timings| timings.typical).collect();
+        let mut known: Vec<_> = (0..WIDTHS.len()).filter_map(|index| self.trusted(index)).collect();
         let widest = known.last().map_or(0.0, |point| point.rows);
         known.extend(prefill.filter(|prefill| prefill.rows >= 2.0 * widest));
         move |width, rows| {
-            let Timings { recent, typical, last_step } = &self.timings[width_index(width)];
-            let Some(typical) = typical else { return interpolate(&known, rows) };
+            let index = width_index(width);
+            let Some(typical) = self.trusted(index) else { return interpolate(&known, rows) };
+            let Timings { recent, last_step, .. } = &self.timings[index];
             let doubt = tuning::FIRST_DOUBT / recent.len().pow(2) as f64
                 + (self.steps - last_step) as f64 / tuning::DOUBT_STEPS;
             let Estimate { expected, least } = if typical.rows == rows {
@@ -81,6 +122,11 @@ impl Curve {
             } else {
                 interpolate(&known, rows)
             };
+            // Where drafts seem free, the plain step's time is likelier to be out of date.
+            let is_due = index == 0 && last_step + tuning::PLAIN_CHECK.0 <= self.steps;
+            let wider = known.iter().skip(1).filter(|_| is_due);
+            let least =
+                wider.fold(least, |least, point| least.min(point.seconds * tuning::PLAIN_CHECK.1));
             Estimate {
                 expected,
                 least: least.min(expected * (1.0 - doubt.min(tuning::MOST_DOUBT))),
