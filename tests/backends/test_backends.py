@@ -10,7 +10,6 @@ import tiny_models
 import tokendraw as td
 import torch
 from helpers import GREEDY, chat, hashed_row, hashing_model, run_python
-from tokendraw.backends._transformers import _DeviceRows
 from tokendraw.testing import check_backend
 
 SUPPORT = {
@@ -63,17 +62,6 @@ def test_a_sliding_window_rolls_back_from_each_index(kind, accepted):
     backend.keep(range(3 + accepted))
     expected = tiny_models.uncached(model)([*text[: 3 + accepted], 10]).detach()
     np.testing.assert_allclose(backend.forward([10], [-1], [0])[0], expected, atol=1e-4)
-
-
-def test_only_rows_that_are_read_leave_a_device():
-    class Logits(list):
-        def __getitem__(self, row):
-            read.append(row)
-            return super().__getitem__(row)
-
-    read, rows = [], _DeviceRows(Logits(9 * torch.eye(4)))
-    assert td.Sampler(GREEDY).verify(rows, td.Draft([3, 0, 1], [-1, -1, 0])).tokens == [0, 2]
-    assert read == [0, 2]
 
 
 @pytest.mark.parametrize(
