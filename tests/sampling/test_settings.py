@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import json
 import pickle
+import types
 
 import llama_cpp
 import numpy as np
@@ -327,7 +328,7 @@ def test_vllm_and_openai():
     [
         ("llamacpp", {"samplers": ["infill"]}),
         ("llamacpp", {"samplers": "kk"}),
-        ("llamacpp", {"tfs_z": 0.9}),
+        ("llamacpp", {"top_h": 0.4}),
         ("llamacpp", {"logit_bias": [["Hello", 1]]}),
         ("llamacpp", {"top_p": np.nan}),
         *(
@@ -341,7 +342,7 @@ def test_vllm_and_openai():
             )
         ),
         ("transformers", {"forced_bos_token_id": 0}),
-        ("transformers", {"top_h": 0.4, "do_sample": True}),
+        ("transformers", {"top_h": 0, "do_sample": True}),
         ("transformers", {"temperature": 0, "do_sample": True}),
         ("transformers", {"sequence_bias": [[[1, 2], 1.0]]}),
         ("transformers", {"begin_suppress_tokens": [1]}),
@@ -349,12 +350,12 @@ def test_vllm_and_openai():
         ("vllm", {"bad_words": ["cat"]}),
         ("vllm", {"use_beam_search": True}),
         ("vllm", {"top_p": 0}),
-        ("vllm", {"repetition_detection": {"max_pattern_size": 8, "min_count": 3}}),
-        ("vllm", {"thinking_token_budget": 0}),
-        ("openai", {"repetition_detection": {"max_pattern_size": 8, "min_count": 3}}),
+        ("vllm", {"repetition_detection": {"max_pattern_size": 8, "min_count": 1}}),
+        ("llamacpp", {"thinking_token_budget": 0}),
+        ("llamacpp", {"repetition_detection": {"max_pattern_size": 8, "min_count": 3}}),
         ("openai", {"repeat_penalty": 1.2, "repetition_penalty": 1.1}),
-        ("llamacpp", {"thinking_budget_tokens": 0}),
-        ("llamacpp", {"reasoning_budget_tokens": 512}),
+        ("vllm", {"thinking_budget_tokens": 0}),
+        ("openai", {"reasoning_budget_tokens": 512}),
         ("llamacpp", {"repetition_penalty": 1.2, "repeat_penalty": 1.1}),
         ("llamacpp", {"repetition_penalty": 1.2}),
         ("openai", {"temperature": 2.5}),
@@ -368,3 +369,44 @@ def test_vllm_and_openai():
 def test_an_option_that_cannot_be_honoured_is_named(system, params):
     with pytest.raises(ValueError, match=next(iter(params))):
         getattr(Settings, f"from_{system}")(params)
+
+
+def test_each_peers_reasoning_budget_and_loops():
+    body = {
+        "thinking_budget_tokens": 0,
+        "reasoning_budget_start_tag": "[T]",
+        "reasoning_budget_end_tags": ["[/T]"],
+        "reasoning_budget_message": "Now.",
+    }
+    fields = {"reasoning_start": "[T]", "reasoning_end": "[/T]", "reasoning_message": "Now."}
+    assert Settings.from_llamacpp(body) == Settings.from_llamacpp({}, reasoning_budget=0, **fields)
+    older = Settings.from_llamacpp({"reasoning_budget_tokens": 9, "reasoning_budget_end_tag": "!"})
+    assert (older.reasoning_budget, older.reasoning_start, older.reasoning_end) == (
+        9,
+        "<think>",
+        "!",
+    )
+    assert Settings.from_llamacpp({"reasoning_budget_tokens": -1}).reasoning_budget is None
+
+    loops = {"max_pattern_size": 8, "min_pattern_size": 0, "min_count": 3}
+    for preset in (Settings.from_vllm, Settings.from_openai):
+        for given in (loops, types.SimpleNamespace(**loops)):
+            assert preset({"thinking_token_budget": 7, "repetition_detection": given}) == preset(
+                {}, reasoning_budget=7, loop_repeats=3, loop_max_length=8
+            )
+
+
+@pytest.mark.parametrize("system", ["llamacpp", "transformers", "vllm", "openai"])
+@pytest.mark.parametrize("name", ["tfs", "tfs_z"])
+def test_every_preset_has_the_stages_that_front_ends_send(system, name):
+    preset = getattr(Settings, f"from_{system}")
+    same = {"top_a": 0.2, "smoothing_factor": 0.3, "smoothing_curve": 2}
+    body = {"do_sample": True}
+    assert preset(body | same | {name: 0.9}) == preset(body, tail_free=0.9, **same)
+
+
+def test_top_h_and_the_place_of_tail_free():
+    assert Settings.from_transformers(GenerationConfig(do_sample=True, top_h=1.0)).top_h == 1
+    assert Settings.from_transformers({"top_h": 0.4}).top_h is None
+    settings = Settings.from_llamacpp({"samplers": ["tfs_z", "top_k"], "tfs_z": 0.9})
+    assert (settings.order, settings.tail_free) == (("tail_free", "top_k"), 0.9)

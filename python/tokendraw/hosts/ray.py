@@ -78,8 +78,8 @@ class Generate:
         # Under the other rules a text depends on its drafts, and so on the rows beside it.
         if options.get("rule", "match") != "match":
             raise ValueError(f'rule must be "match" on Ray, got {options["rule"]!r}')
-        if "logprobs" in options or "logprob_mode" in options:
-            raise TypeError("Generate has no column for logprobs: score its texts with Score")
+        if reports := options.keys() & {"logprobs", "logprob_mode", "survivors"}:
+            raise TypeError(f"Generate has no column for {min(reports)}: see Score for logprobs")
         self._seed = _native.Sampler(Settings(), seed).seed
         self._columns, self._settings = (prompt_column, seed_column), settings
         self._max_tokens, self._options = max_tokens, options

@@ -1,6 +1,6 @@
 //! The model's own softmax of a row, with no sampler.
 
-use super::logprobs::LogSoftmax;
+use super::logprobs::{LogSoftmax, Logprobs};
 use crate::device::{AnyRow, DeviceRow, Query};
 use crate::error::{Error, Result, ensure};
 use crate::kernels::Row;
@@ -61,6 +61,22 @@ pub(crate) fn log_softmax(row: AnyRow, tokens: &[u32]) -> Result<(Vec<f64>, u32)
             })?
     {
         return Ok(found);
+    }
+    on_host(row.whole()?, |survivors| Ok(read(survivors, ln(survivors.reported_mass()))))
+}
+
+/// The report on `token`, with the `top` likeliest.
+pub(crate) fn raw_report(row: AnyRow, token: u32, top: usize) -> Result<Logprobs> {
+    check_ids("tokens", &[token], row.len())?;
+    let read = |survivors: &mut Survivors, log_mass: f64| {
+        LogSoftmax::new(survivors, top, log_mass).report(token, survivors.logit(token))
+    };
+    if let Some(remote) = row.remote()
+        && let query = query(row.len(), top, &[token], true)
+        && summary::is_worth_asking(&query)
+        && let Some(report) = from_summary(remote, &query, top, read)?
+    {
+        return Ok(report);
     }
     on_host(row.whole()?, |survivors| Ok(read(survivors, ln(survivors.reported_mass()))))
 }
