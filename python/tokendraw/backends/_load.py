@@ -18,9 +18,9 @@ def _is_gguf(name: str) -> bool:
 def load(model: str | os.PathLike[str], dtype: Any = "float32", **options: Any) -> Backend:
     """Opens a hub name or a folder with transformers, or a .gguf file with llama.cpp.
 
-    `dtype` and the options `device` and `pack_weights` are for transformers. The last, on by
-    default, lays float32 weights out for quick passes on an x86 CPU. A .gguf file keeps its own
-    types, and takes the options of `backends.from_gguf`.
+    `dtype` and the options `device`, `device_logits` and `pack_weights` are for transformers. The
+    last, on by default, lays float32 weights out for quick passes on an x86 CPU. A .gguf file keeps
+    its own types, and takes the options of `backends.from_gguf`.
     """
     name = os.path.expanduser(model)
     return (

@@ -7,26 +7,16 @@ from typing import Any
 import numpy as np
 
 from .._extras import require
+from .._sampling.device import DeviceLogits
 from .._text.tokenizer import Tokenizer
 from ._architecture import Architecture
 from ._protocol import Backend, BatchBackend, Feed, Rows
 from ._sequences import CheckedBackend, Text
 
 
-class _DeviceRows:
-    """Logits that stay on their device until a row is read."""
-
-    def __init__(self, logits: Any) -> None:
-        self._logits = logits
-
-    def __len__(self) -> int:
-        return len(self._logits)
-
-    def __getitem__(self, row: int) -> Any:
-        return self._logits[row].cpu()
-
-
 class TransformersBackend(CheckedBackend):
+    _device_logits = False
+
     def __init__(self, model: Any, tokenizer: Tokenizer | None) -> None:
         super().__init__()
         self._torch = require("torch", "transformers")
@@ -77,10 +67,10 @@ class TransformersBackend(CheckedBackend):
                 logits = self._attend(feeds)
             else:
                 logits = torch.cat([self._recur(feed) for feed in feeds])
-        if not logits.is_cpu:
+        if self._device_logits or not logits.is_cpu:
             # Wait for the pass here, so that its time counts as the backend's.
             logits[:1, :1].cpu()
-            return _DeviceRows(logits)
+            return DeviceLogits(logits)
         rows: Rows = logits if logits.dtype == torch.bfloat16 else logits.numpy()
         return rows
 
@@ -142,22 +132,39 @@ class TransformersBackend(CheckedBackend):
                 self._states[target] = copy.deepcopy(self._states[source])
 
 
-def from_transformers(hf_model: Any, tokenizer: Tokenizer | None = None) -> BatchBackend:
+def _check_flags(**flags: bool) -> None:
+    for name, value in flags.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, got {value!r}")
+
+
+def from_transformers(
+    hf_model: Any, tokenizer: Tokenizer | None = None, *, device_logits: bool = False
+) -> BatchBackend:
     """A backend for a transformers causal language model, which it puts in eval mode.
 
-    The model stays on its device. Without a tokenizer, prompts must be ids and texts are empty.
+    The model stays on its device. Off the CPU so do its logits, as `DeviceLogits`; `device_logits`
+    does that on the CPU too, for tests. With no tokenizer, prompts must be ids and texts are empty.
     """
-    return TransformersBackend(hf_model, tokenizer)
+    _check_flags(device_logits=device_logits)
+    backend = TransformersBackend(hf_model, tokenizer)
+    backend._device_logits = device_logits
+    return backend
 
 
 def load_tokenizer(name: str) -> Any:
     return _from_pretrained("AutoTokenizer", name)
 
 
-def load(name: str, dtype: Any, device: str | None = None, pack_weights: bool = True) -> Backend:
+def load(
+    name: str,
+    dtype: Any,
+    device: str | None = None,
+    pack_weights: bool = True,
+    device_logits: bool = False,
+) -> Backend:
     torch = require("torch", "transformers")
-    if not isinstance(pack_weights, bool):
-        raise TypeError(f"pack_weights must be True or False, got {pack_weights!r}")
+    _check_flags(pack_weights=pack_weights, device_logits=device_logits)
     resolved = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
     if dtype != "auto" and not (isinstance(resolved, torch.dtype) and resolved.is_floating_point):
         raise ValueError(f'dtype must be "float32", "bfloat16", "float16" or "auto", got {dtype!r}')
@@ -167,6 +174,7 @@ def load(name: str, dtype: Any, device: str | None = None, pack_weights: bool = 
     except (AssertionError, RuntimeError) as error:
         raise ValueError(f"cannot use the device {device!r}: {error}") from error
     backend = TransformersBackend(model, load_tokenizer(name))
+    backend._device_logits = device_logits
     if pack_weights:
         backend._pack_weights()
     return backend
