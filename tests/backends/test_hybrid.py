@@ -163,6 +163,20 @@ def test_a_hybrid_drafts_for_another(opened):
     assert result.stats.drafted["model"] > 16
 
 
+@needs_recording
+def test_a_hybrids_logits_may_stay_on_their_device(opened):
+    plain, _, _ = opened("lfm2")
+    backend = td.backends.from_transformers(plain.model, device_logits=True)
+    prompts = [PROMPT, PROMPT[1:] + [9] * 20]
+    ours, expected = (
+        td.Engine(each).generate(prompts, ENDLESS, max_tokens=8, width=3)
+        for each in (backend, plain)
+    )
+    assert [result.tokens for result in ours] == [result.tokens for result in expected]
+    pairs = [(PROMPT, [9, 10]), (PROMPT, [11] * 20)]
+    assert td.score(backend, pairs) == pytest.approx(td.score(plain, pairs))
+
+
 def test_a_model_that_can_do_neither_says_why():
     backend = td.backends.from_transformers(tiny_models.build("mamba"))
     assert "several tokens at once" in td.generate(backend, PROMPT, max_tokens=2).stats.reason

@@ -19,9 +19,9 @@ def load(model: str | os.PathLike[str], dtype: Any = "float32", **options: Any) 
     """Opens a hub name or a folder with transformers, a .gguf file with llama.cpp, or a folder
     that has a genai_config.json with ONNX Runtime.
 
-    `dtype` and the options `device` and `pack_weights` are for transformers. The last, on by
-    default, lays float32 weights out for quick passes on an x86 CPU. The others keep their own
-    types, and take the options of `backends.from_gguf` and `backends.from_onnx`.
+    `dtype` and the options `device`, `device_logits` and `pack_weights` are for transformers. The
+    last, on by default, lays float32 weights out for quick passes on an x86 CPU. The others keep
+    their own types, and take the options of `backends.from_gguf` and `backends.from_onnx`.
     """
     name = os.path.expanduser(model)
     if _onnx.is_onnx_folder(name):
