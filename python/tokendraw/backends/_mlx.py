@@ -7,11 +7,13 @@ from typing import Any
 from .._extras import require
 from .._text.tokenizer import Tokenizer
 from ._checkpoints import CheckpointedBackend, State
-from ._protocol import BatchBackend, Feed, Rows
+from ._protocol import BatchBackend, Feed, Rows, Support
 from ._sequences import CheckedBackend
 
 
 class _MlxBackend(CheckedBackend):
+    supports: Support
+
     def __init__(self, runner: Any, tokenizer: Tokenizer | None) -> None:
         super().__init__()
         self._runner, self.tokenizer, self.supports = runner, tokenizer, "chain"
