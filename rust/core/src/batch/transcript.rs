@@ -106,7 +106,8 @@ impl Transcript {
     pub fn backtrack(&mut self, position: usize) -> Result<usize> {
         ensure!(
             Logits: !self.entries.is_empty(),
-            "no token is left: banned_strings leave no way on from the text so far"
+            "no token is left: banned_strings leave no way on from the text so far, as when one \
+             is in what a grammar or the reasoning budget forces"
         );
         self.backtracks += 1;
         ensure!(
