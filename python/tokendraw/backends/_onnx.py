@@ -42,6 +42,8 @@ class OnnxBackend(CheckedBackend):
             self._probe(decoder)
         except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
             reason = f"{CONFIG} lacks {error}" if isinstance(error, KeyError) else error
+            if isinstance(error, json.JSONDecodeError):
+                reason = f"{CONFIG} is not JSON: {error}"
             raise ValueError(f"cannot load the ONNX model in {folder}: {reason}") from error
         self.tokenizer = _load_tokenizer(folder)
 
