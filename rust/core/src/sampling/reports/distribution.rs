@@ -135,7 +135,7 @@ impl Distribution {
     }
 
     /// In the order of ids.
-    pub(super) fn entries(&self) -> impl Iterator<Item = (u32, f64)> {
+    pub(crate) fn entries(&self) -> impl Iterator<Item = (u32, f64)> {
         self.places().map(|place| (self.token(place), self.probs[place]))
     }
 
