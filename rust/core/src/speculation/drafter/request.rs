@@ -114,7 +114,10 @@ impl Request {
 
     /// Takes back the tokens past `len`. What they taught it stays.
     pub fn truncate(&mut self, len: usize) {
-        self.text.truncate(len);
+        for token in self.text.drain(len.min(self.text.len())..) {
+            self.last_places.remove(&token);
+        }
+        self.counted = self.counted.min(len);
     }
 
     /// Hands the drafter its response, its rows and what it learnt, but not its prompt.
