@@ -135,6 +135,11 @@ def test_a_damaged_folder_is_an_error(onnx_path, tmp_path, name, damage, complai
         td.load(folder)
 
 
+def test_the_graph_in_place_of_its_folder_is_an_error(onnx_path):
+    with pytest.raises(ValueError, match="name its folder"):
+        td.load(f"{onnx_path}/model.onnx")
+
+
 def test_a_missing_folder_or_extra_and_bad_options_are_errors(onnx_path, tmp_path, monkeypatch):
     with pytest.raises(FileNotFoundError, match=r"genai_config\.json"):
         td.backends.from_onnx(tmp_path)

@@ -174,6 +174,7 @@ def test_bad_arguments_and_columns_are_errors(monkeypatch):
         (lambda: Generate(hashing_model, max_token=1), "max_token"),
         (lambda: Generate(hashing_model, logprobs=1), "no column for logprobs"),
         (lambda: Generate(hashing_model, rule="block"), "match"),
+        (lambda: Generate(hashing_model)({"prompt": "Hi"}), "use map_batches"),
         (lambda: Generate(hashing_model)({"text": []}), "no column 'prompt'"),
         (lambda: Generate(hashing_model)({"prompt": [], "generated_text": []}), "would replace"),
         (lambda: Score(hashing_model, batch_tokens=0), "batch_tokens"),

@@ -12,6 +12,8 @@ from ._protocol import Backend
 def _is_gguf(name: str) -> bool:
     if not os.path.exists(name) and (os.path.isabs(name) or name.startswith((".", "~"))):
         raise FileNotFoundError(errno.ENOENT, "no such model file or folder", name)
+    if name.lower().endswith(".onnx") and os.path.isfile(name):
+        raise ValueError(f"{name} is a graph alone: name its folder, with the genai_config.json")
     return name.lower().endswith(".gguf") or os.path.isfile(name)
 
 

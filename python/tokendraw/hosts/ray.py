@@ -42,6 +42,8 @@ def _cells(batch: Columns, name: str) -> list[Any]:
     """A column's values, with lists where Ray has made arrays of them."""
     if name not in batch:
         raise ValueError(f"the rows have no column {name!r}: they have {list(batch)}")
+    if isinstance(batch[name], str):
+        raise TypeError(f"the column {name!r} must hold a value for each row: use map_batches")
     return [cell.tolist() if hasattr(cell, "tolist") else cell for cell in batch[name]]
 
 
