@@ -54,9 +54,11 @@ def test_a_seed_gives_one_text_with_penalties_and_dry(smol):
         dry_allowed_length=4,
     )
     draft_model = td.backends.from_transformers(smol.model, smol.tokenizer)
+    # A draft model as slow as the target cannot pay, so it drafts only at a fixed width.
+    widths = {"off": None, "pool": None, "auto": None, "model": 4, "ouroboros": None}
     results = [
-        td.generate(smol, chat(smol, RENAME), settings, 7, 32, mode, draft_model)
-        for mode in ("off", "pool", "auto", "model", "ouroboros")
+        td.generate(smol, chat(smol, RENAME), settings, 7, 32, mode, draft_model, width=width)
+        for mode, width in widths.items()
     ]
     assert len({result.text for result in results}) == 1 and all(
         result.stats.accepted for result in results[1:]
