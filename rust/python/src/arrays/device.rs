@@ -5,7 +5,7 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PySlice, PyType};
+use pyo3::types::{PyDict, PyList, PySlice, PyType};
 use tokendraw_core::device::{CopiedRow, Device, DeviceRows, PROBED, Query, Summary};
 use tokendraw_core::limits::{MAX_ROWS, MAX_VOCABULARY};
 use tokendraw_core::{Result, Row};
@@ -20,7 +20,8 @@ const GROUP_LOGITS: usize = 1 << 25;
 fn wrapped<'py>(value: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
     static CLASS: PyOnceLock<Py<PyType>> = PyOnceLock::new();
     let py = value.py();
-    if value.cast::<numpy::PyUntypedArray>().is_ok() {
+    // Looking for an attribute that is not there is slow.
+    if value.is_instance_of::<numpy::PyUntypedArray>() || value.is_instance_of::<PyList>() {
         return Ok(None);
     }
     let class = CLASS.import(py, "tokendraw._sampling.device", "DeviceLogits")?;
