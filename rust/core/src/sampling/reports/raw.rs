@@ -3,7 +3,6 @@
 use super::logprobs::{LogSoftmax, Logprobs};
 use crate::device::{AnyRow, DeviceRow, Query};
 use crate::error::{Error, Result, ensure};
-use crate::kernels::Row;
 use crate::limits::check_ids;
 use crate::math::ln;
 use crate::sampling::candidates::input::HostInput;
@@ -13,11 +12,6 @@ use crate::sampling::workspace::Workspace;
 
 /// Who asks again for a report. They all want the same, a wider head.
 pub const REPORTER: u64 = 0;
-
-fn on_host<T>(row: Row, work: impl FnOnce(&mut Survivors) -> Result<T>) -> Result<T> {
-    let input = HostInput { row, mask: None, ids: None };
-    Workspace::with(|workspace| work(&mut Survivors::read(input, None, &mut workspace.candidates)?))
-}
 
 /// A query for the `top` likeliest of `len` tokens, with room for ties.
 pub fn query(len: usize, top: usize, named: &[u32], wants_mass: bool) -> Query {
@@ -46,39 +40,43 @@ pub fn from_summary<T>(
     })
 }
 
-/// The log-softmax of `row` at each of `tokens`, and the row's best token.
-pub(crate) fn log_softmax(row: AnyRow, tokens: &[u32]) -> Result<(Vec<f64>, u32)> {
-    check_ids("tokens", tokens, row.len())?;
-    let read = |survivors: &mut Survivors, log_mass: f64| {
-        let softmax = LogSoftmax::new(survivors, 1, log_mass);
-        let logprobs = tokens.iter().map(|&token| softmax.logprob(survivors.logit(token)));
-        (logprobs.collect(), softmax.top().next().map_or(0, |best| best.0))
-    };
+/// The same on any row, by a summary where that will do. Each of `named` is there to be read.
+fn read<T>(
+    row: AnyRow,
+    top: usize,
+    named: &[u32],
+    wants_mass: bool,
+    work: impl Fn(&mut Survivors, f64) -> T,
+) -> Result<T> {
+    check_ids("tokens", named, row.len())?;
     if let Some(remote) = row.remote()
         && let Some(found) =
-            from_summary(remote, &query(row.len(), 1, tokens, true), 1, |head, log_mass| {
-                read(head, log_mass)
-            })?
+            from_summary(remote, &query(row.len(), top, named, wants_mass), top, &work)?
     {
         return Ok(found);
     }
-    on_host(row.whole()?, |survivors| Ok(read(survivors, ln(survivors.reported_mass()))))
+    let input = HostInput { row: row.whole()?, mask: None, ids: None };
+    Workspace::with(|workspace| {
+        let survivors = &mut Survivors::read(input, None, &mut workspace.candidates)?;
+        let log_mass = if wants_mass { ln(survivors.reported_mass()) } else { 0.0 };
+        Ok(work(survivors, log_mass))
+    })
+}
+
+/// The log-softmax of `row` at each of `tokens`, and the row's best token.
+pub(crate) fn log_softmax(row: AnyRow, tokens: &[u32]) -> Result<(Vec<f64>, u32)> {
+    read(row, 1, tokens, true, |survivors, log_mass| {
+        let softmax = LogSoftmax::new(survivors, 1, log_mass);
+        let logprobs = tokens.iter().map(|&token| softmax.logprob(survivors.logit(token)));
+        (logprobs.collect(), softmax.top().next().map_or(0, |best| best.0))
+    })
 }
 
 /// The report on `token`, with the `top` likeliest.
 pub(crate) fn raw_report(row: AnyRow, token: u32, top: usize) -> Result<Logprobs> {
-    check_ids("tokens", &[token], row.len())?;
-    let read = |survivors: &mut Survivors, log_mass: f64| {
+    read(row, top, &[token], true, |survivors, log_mass| {
         LogSoftmax::new(survivors, top, log_mass).report(token, survivors.logit(token))
-    };
-    if let Some(remote) = row.remote()
-        && let query = query(row.len(), top, &[token], true)
-        && summary::is_worth_asking(&query)
-        && let Some(report) = from_summary(remote, &query, top, read)?
-    {
-        return Ok(report);
-    }
-    on_host(row.whole()?, |survivors| Ok(read(survivors, ln(survivors.reported_mass()))))
+    })
 }
 
 /// `job(index, row)` for each row. Rows on a device share their transfers.
@@ -116,13 +114,7 @@ pub fn logprobs(rows: &[AnyRow], tokens: &[u32]) -> Result<Vec<f64>> {
 
 /// The `k` likeliest tokens among the first `vocab_size` of `row`, each with its logit less the best.
 pub fn top_tokens(row: AnyRow, vocab_size: usize, k: usize) -> Result<Vec<(u32, f64)>> {
-    let row = row.truncated(vocab_size);
-    let read = |survivors: &mut Survivors| LogSoftmax::new(survivors, k, 0.0).top().collect();
-    if let Some(remote) = row.remote()
-        && let Some(found) =
-            from_summary(remote, &query(row.len(), k, &[], false), k, |head, _| read(head))?
-    {
-        return Ok(found);
-    }
-    on_host(row.whole()?, |survivors| Ok(read(survivors)))
+    read(row.truncated(vocab_size), k, &[], false, |survivors, _| {
+        LogSoftmax::new(survivors, k, 0.0).top().collect()
+    })
 }
