@@ -33,7 +33,8 @@ jobs:
       - name: Test the wheel
         run: |
           python -m pip install dist/*.whl pytest hypothesis scipy
-          python -m pytest tests/test_{batch,drafting,generate,noise,verify}.py
+          python -m pytest tests/sampling/test_{noise,sample_batch}.py tests/engine/test_generate.py \
+            tests/speculation/test_{drafting,verify}.py
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ matrix.os }}
