@@ -57,3 +57,14 @@ def test_the_batched_loop_gives_plain_decodings_text():
         assert [sampler.sample(table[sampler.history[-1]]) for _ in text] == text
         assert len(text) == 200 or text[-1] == 0
     assert len(texts) == 8 and names["steps"] < sum(map(len, texts.values())) / 4 - 1
+
+
+def test_the_demo_makes_its_edit(smol, capsys):
+    demo = runpy.run_path(str(ROOT / "examples" / "edit.py"))
+    demo["main"](smol)
+    shown = capsys.readouterr().out
+    answers = re.findall(r":\n(```python\n[^`]*```)\n(\d+) tokens in (\d+) forward passes", shown)
+    (plain, tokens, passes), (drafted, _, fewer_passes) = answers
+    assert plain == drafted == demo["CODE"].replace("value", "price") != demo["CODE"]
+    assert int(fewer_passes) < int(passes) == int(tokens)
+    assert re.search(r"The same text, \d+\.\d times as fast", shown)
