@@ -1,6 +1,9 @@
 """The same chains in llama.cpp and in transformers. Each gives a `prepare` and a `run`."""
 
 import ctypes
+import functools
+import os
+import tempfile
 
 import numpy as np
 import pytest
@@ -61,6 +64,58 @@ class LlamaCpp:
     @property
     def run(self):
         return self.api.llama_sampler_apply
+
+
+@functools.cache
+def _context(vocab_size):
+    """A llama.cpp context that has made one row. Its model is a stand-in of the least size."""
+    api, gguf, width = pytest.importorskip("llama_cpp"), pytest.importorskip("gguf"), 32
+    matrices = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+    shapes = {
+        "token_embd": (vocab_size, width),
+        **dict.fromkeys(("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"), width),
+        **{f"blk.0.{name}": (width, width) for name in matrices},
+    }
+    with tempfile.NamedTemporaryFile() as file:
+        writer = gguf.GGUFWriter(file.name, "llama")
+        writer.add_tokenizer_model("none")
+        writer.add_vocab_size(vocab_size)
+        writer.add_context_length(256)
+        writer.add_embedding_length(width)
+        writer.add_feed_forward_length(width)
+        writer.add_block_count(1)
+        writer.add_head_count(1)
+        writer.add_layer_norm_rms_eps(1e-5)
+        for name, shape in shapes.items():
+            writer.add_tensor(f"{name}.weight", np.zeros(shape, np.float32))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        path = os.fsencode(file.name)
+        model = api.llama_model_load_from_file(path, api.llama_model_default_params())
+    context = api.llama_init_from_model(model, api.llama_context_default_params())
+    token = api.llama_token(0)
+    assert api.llama_decode(context, api.llama_batch_get_one(ctypes.byref(token), 1)) == 0
+    return context
+
+
+class LlamaCppFromLogits(LlamaCpp):
+    """`llama_sampler_sample`, which starts from the context's row of logits, as we do."""
+
+    def __init__(self, params, vocab_size, history):
+        super().__init__(params, vocab_size, history)
+        self.context = _context(vocab_size)
+        logits = self.api.llama_get_logits_ith(self.context, -1)
+        self.logits = np.ctypeslib.as_array(logits, (vocab_size,))
+
+    def prepare(self, row):
+        self.logits[:] = row
+        return self.chain, self.context, -1
+
+    @property
+    def run(self):
+        return self.api.llama_sampler_sample
 
 
 class Transformers:
