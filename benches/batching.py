@@ -12,13 +12,11 @@ import time
 from pathlib import Path
 
 import tokendraw as td
-from corpus import MODEL, read_jsonl
+from corpus import MODEL
 from prompts import by_category
 
 SYSTEM = "You are a helpful assistant. Answer clearly and briefly, and say so if you are not sure."
 GREEDY, SAMPLED = {"temperature": 0}, {"temperature": 0.8, "top_p": 0.95}
-SUBJECTS = ["lighthouse keeper", "baker", "pilot", "gardener"]
-FINDS = ["a message in a bottle", "an old map", "a lost dog", "a locked door"]
 
 
 def chats(model, texts, least=0, most=10**6):
@@ -89,55 +87,50 @@ def alone(model, arguments):
     race("greedy", one_by_one | engines(model, prompts, settings, tokens), arguments.repeats)
 
 
-def code_edits(data):
-    for task in read_jsonl(data / "prompts" / "human_eval.jsonl"):
-        head, _, _ = task["prompt"].partition('"""')
-        code = f"{head.strip()}\n{task['canonical_solution']}"
-        if 150 <= len(code) <= 300 and head != task["prompt"]:
-            yield f"Rename this function to `solve`, and show all of it.\n\n```python\n{code}```"
-
-
-def paused_generate(model, mode, prompts, settings, tokens):
-    """The requests of `Engine.generate`, on a new engine, to be run a step at a time."""
-    runner = td.Engine(model, speculate=mode)._runner
-    maker, clock = runner.read_options({})
-    requests = [maker.make(ids, settings, seed, tokens) for seed, ids in enumerate(prompts)]
-    return td.Stream._submit(runner, requests, clock, is_stream=False)
+def paused_generate(engine, requests, tokens):
+    """The requests of `Engine.generate`, to be run a step at a time."""
+    maker, clock = engine._runner.read_options({})
+    made = [maker.make(*request, tokens) for request in requests]
+    return td.Stream._submit(engine._runner, made, clock, is_stream=False)
 
 
 def auto(model, arguments):
-    """The two modes take turns step by step, each on a backend of its own, prefill included."""
-    other, tokens = warmed(arguments), arguments.tokens
-    stories = [
-        f"Write a story about a {who} who finds {what}." for what in FINDS for who in SUBJECTS
+    """The 16 prompts go through one engine in groups. Every other prompt is sampled.
+
+    The two modes take turns step by step, each on a backend of its own, prefill included.
+    """
+    backends, tokens = {"off": model, "auto": warmed(arguments)}, arguments.tokens
+    requests = [
+        (ids, td.Settings(min_tokens=tokens, **(SAMPLED if seed % 2 else GREEDY)), seed)
+        for seed, ids in enumerate(sixteen_chats(model, arguments.data))
     ]
-    for label, texts, fields in (
-        ("stories", stories, SAMPLED),
-        ("code edits", code_edits(arguments.data), GREEDY),
-    ):
-        prompts, settings = list(chats(model, texts)), td.Settings(min_tokens=tokens, **fields)
-        for count in arguments.texts:
-            seconds = {"off": 0.0, "auto": 0.0}
-            streams = {
-                mode: paused_generate(backend, mode, prompts[:count], settings, tokens)
-                for mode, backend in (("off", model), ("auto", other))
-            }
-            while going := [
-                (stream.stats.tokens, mode, place)
-                for mode, own in streams.items()
-                for place, stream in enumerate(own)
-                if not stream.finish_reason
-            ]:
-                (_, mode, place), start = min(going), time.perf_counter()
-                next(streams[mode][place])
-                seconds[mode] += time.perf_counter() - start
-            accepted = sum(stream.stats.accepted.total() for stream in streams["auto"])
-            print(
-                f"{count} {label}: off {seconds['off']:.1f} s, auto "
-                f"{seconds['off'] / seconds['auto']:.2f}x, "
-                f"{accepted / count / tokens:.0%} of tokens from drafts",
-                flush=True,
-            )
+    for count in arguments.texts:
+        engines = {mode: td.Engine(each, speculate=mode) for mode, each in backends.items()}
+        groups = [requests[at : at + count] for at in range(0, len(requests), count)]
+        times = [in_turns(engines, group, tokens) for group in groups]
+        off, on = (len(requests) * tokens / sum(each[mode] for each in times) for mode in engines)
+        worst = min(each["off"] / each["auto"] for each in times)
+        print(
+            f"{count} at a time: off {off:.1f} tokens a second, auto {on:.1f}, "
+            f"{on / off:.2f}x, worst group {worst:.2f}x",
+            flush=True,
+        )
+
+
+def in_turns(engines, requests, tokens):
+    """The seconds that each engine takes."""
+    seconds = dict.fromkeys(engines, 0.0)
+    streams = {mode: paused_generate(each, requests, tokens) for mode, each in engines.items()}
+    while going := [
+        (stream.stats.tokens, mode, place)
+        for mode, own in streams.items()
+        for place, stream in enumerate(own)
+        if not stream.finish_reason
+    ]:
+        (_, mode, place), start = min(going), time.perf_counter()
+        next(streams[mode][place])
+        seconds[mode] += time.perf_counter() - start
+    return seconds
 
 
 def prefixes(model, arguments):

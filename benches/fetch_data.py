@@ -41,7 +41,7 @@ LLAMA_70B = (
 )
 DIGESTS = {
     "prompts/spec_bench.jsonl": "aae4d26a8ecb",
-    "prompts/human_eval.jsonl": "c6c1a49f2bfd",
+    "replay/human_eval.jsonl": "81946a865948",
     "choice/arc_easy.jsonl": "2eff9d74d775",
     "choice/winogrande.jsonl": "0cb1034b8b87",
     "replay/arena_gpt4.jsonl": "5f58162013bf",
@@ -57,6 +57,11 @@ def arena_log(answers: list[Record]) -> Iterator[Record]:
     for answer in answers:
         prompt, response = (message["content"] for message in answer["messages"][-2:])
         yield {"prompt": prompt, "response": response["answer"]}
+
+
+def human_eval_log(problems: list[Record]) -> Iterator[Record]:
+    for problem in problems:
+        yield {"prompt": problem["prompt"], "response": problem["canonical_solution"]}
 
 
 def mt_bench_log(questions: list[Record], answers: list[Record]) -> Iterator[Record]:
@@ -80,14 +85,14 @@ def files(source: str) -> Iterator[tuple[str, list[str]]]:
     def records(path: str) -> list[Record]:
         return [json.loads(line) for line in download(path).splitlines() if line]
 
-    questions, problems = records(SPEC_BENCH), records(HUMAN_EVAL)
+    questions = records(SPEC_BENCH)
     for name, found in {
         "prompts/spec_bench.jsonl": questions,
-        "prompts/human_eval.jsonl": problems,
         "choice/arc_easy.jsonl": records(ARC_EASY),
         "choice/winogrande.jsonl": records(WINOGRANDE),
         "replay/arena_gpt4.jsonl": arena_log(records(GPT_4)[:250]),
         "replay/arena_o3mini.jsonl": arena_log(records(O3_MINI)[:120]),
+        "replay/human_eval.jsonl": human_eval_log(records(HUMAN_EVAL)),
         "replay/mtbench_llama70b.jsonl": mt_bench_log(questions, records(LLAMA_70B)),
     }.items():
         yield name, [json.dumps(record, sort_keys=True) for record in found]

@@ -1,27 +1,18 @@
 """The prompts of the benchmarks that run a model."""
 
+import runpy
 from collections import defaultdict
+from pathlib import Path
 
 from corpus import read_jsonl
 
-CODE_EDIT = """\
-Rename the variable `total` to `result` in this function, and show the whole function.
-
-```python
-def weighted_mean(values, weights):
-    total = 0.0
-    weight_sum = 0.0
-    for value, weight in zip(values, weights):
-        total += value * weight
-        weight_sum += weight
-    if weight_sum == 0:
-        raise ValueError("the weights add up to zero")
-    return total / weight_sum
-```"""
+# The demo's, which even the smallest model really makes.
+CODE_EDIT = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "edit.py"))["CHAT"]
 
 
-def chat(model, text):
-    messages = [{"role": "user", "content": text}]
+def chat(model, prompt):
+    """The ids of a user's text, or of messages."""
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     text = model.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     return model.tokenizer.encode(text, add_special_tokens=False)
 

@@ -1,7 +1,7 @@
 """Whole generations beside plain decoding, prefill included. The methods take turns step by step.
 
 python benches/speculation.py --data FOLDER                            SmolLM2-135M, on transformers
-python benches/speculation.py --data FOLDER --model 360M-q8_0.gguf
+python benches/speculation.py --data FOLDER --model 360M-q8_0.gguf     or a folder for ONNX Runtime
 python benches/speculation.py --data FOLDER --model NAME --draft-model NAME --prompts 4
 
 "off" and "auto" each keep one engine, which starts with nothing learnt. "first" is "auto" on a new
@@ -9,16 +9,17 @@ engine for every prompt. A draft model adds the methods that use it, and transfo
 """
 
 import argparse
+import os
 import statistics
 import time
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import tokendraw as td
 from corpus import MODEL
 from prompts import chat, two_dozen
+from tokendraw.backends._transformers import TransformersBackend
 
 GREEDY, SAMPLED = {"temperature": 0}, {"temperature": 0.8, "top_p": 0.95}
 
@@ -45,11 +46,11 @@ class Race:
         self.tokens, self.peers = arguments.tokens, {}
         self.model = warmed(arguments.model)
         draft = arguments.draft_model and warmed(arguments.draft_model)
-        is_gguf = arguments.model.endswith(".gguf")
+        is_transformers = isinstance(self.model, TransformersBackend)
 
         def engine(speculate, draft_model=None, is_kept=True):
-            # On llama.cpp a text would pay for the cells of the others.
-            model = warmed(arguments.model) if is_gguf else self.model
+            # On llama.cpp a text would pay for the cells of the others, and ONNX holds only one.
+            model = self.model if is_transformers else warmed(arguments.model)
             arguments_ = (model, 1, speculate, draft_model, False)
             kept = td.Engine(*arguments_)
             return lambda: kept if is_kept else td.Engine(*arguments_)
@@ -60,7 +61,7 @@ class Race:
             self.engines["ouroboros"] = engine("ouroboros", draft)
         else:
             self.engines["first"] = engine("auto", is_kept=False)
-        if not is_gguf:
+        if is_transformers:
             self.hf_model, self.peers = warmed(arguments.model).model, {"generate": {}}
             self.hf_model.generate(max_new_tokens=2)
             if draft:
@@ -131,31 +132,14 @@ class Race:
         return output.shape[1] - len(prompt), time.perf_counter() - start - paused
 
 
-def steadied(races):
-    """Our methods, with each step at the run's median time for its nodes, and one prefill for all.
-
-    A single prompt's times can be a tenth apart for the very same work, and these cannot.
-    """
-    plains = [statistics.median(seconds for _, seconds in race["off"].steps) for race in races]
+def report_step_costs(races):
     samples = defaultdict(list)
-    for race, plain in zip(races, plains, strict=True):
-        for name, result in race.items():
-            for nodes, seconds in result.steps[1:]:
-                samples[name == "off", nodes].append(seconds / plain)
-    costs = {key: statistics.median(found) for key, found in samples.items()}
-    curve = sorted((nodes, cost) for (is_off, nodes), cost in costs.items() if not is_off)
-    print("plain steps for a step of n nodes:", *(f"{n}: {cost:.2f}," for n, cost in curve))
-
-    def steady(name, race, plain):
-        nodes = [nodes for nodes, _ in race[name].steps]
-        steps = np.interp(nodes, *zip(*curve, strict=True)).sum()
-        steps = len(nodes) * costs[True, 0] if name == "off" else steps
-        return race[name]._replace(seconds=race["off"].steps[0][1] + (steps - 1) * plain)
-
-    return [
-        {name: steady(name, race, plain) for name in race if race[name].steps}
-        for race, plain in zip(races, plains, strict=True)
-    ]
+    for race in races:
+        plain = statistics.median(seconds for _, seconds in race["off"].steps)
+        for nodes, seconds in race["auto"].steps[1:] + race["first"].steps[1:]:
+            samples[nodes].append(seconds / plain)
+    costs = (f"{nodes}: {statistics.median(samples[nodes]):.2f}" for nodes in sorted(samples))
+    print("plain steps for a step of n nodes:", ", ".join(costs))
 
 
 def report(label, races):
@@ -183,7 +167,7 @@ def main(arguments):
         if found:
             report(label, found)
     if not arguments.draft_model:
-        report("all, at median step times", steadied(races["greedy"] + races["sampled"]))
+        report_step_costs(races["greedy"] + races["sampled"])
 
 
 def read_arguments():
@@ -199,4 +183,5 @@ def read_arguments():
 
 
 if __name__ == "__main__":
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     main(read_arguments())
