@@ -16,6 +16,7 @@ from .constraint import Constraint
 from .registry import tables_of
 
 Processor = Callable[[NDArray[np.int32], NDArray[np.float32]], Any]
+_A_GRAMMAR = "a grammar, such as tokendraw.grammar.json_schema(schema),"
 
 
 class ModelInfo(Protocol):
@@ -152,7 +153,7 @@ class RequestMaker:
         has_text: bool = True,
     ) -> None:
         self._model, self._longest = model, longest
-        self._constraints = _callbacks("constraint", constraint, "start", "a grammar")
+        self._constraints = _callbacks("constraint", constraint, "start", _A_GRAMMAR)
         self._heals = _flag("heal_prompt", heal_prompt)
         stops = _native.StopStrings(_texts(stop))
         ignores_case = _flag("banned_strings_ignore_case", banned_strings_ignore_case)

@@ -1,7 +1,10 @@
 """Opening a model by its name or path."""
 
 import errno
+import inspect
 import os
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from .._text.tokenizer import Tokenizer
@@ -26,11 +29,20 @@ def load(model: str | os.PathLike[str], dtype: Any = "float32", **options: Any) 
     their own types, and take the options of `backends.from_gguf` and `backends.from_onnx`.
     """
     name = os.path.expanduser(model)
+    opener: Callable[..., Backend]
     if _onnx.is_onnx_folder(name):
-        return from_onnx(name, **options)
-    return (
-        from_gguf(name, **options) if _is_gguf(name) else _transformers.load(name, dtype, **options)
-    )
+        runtime, opener = "ONNX Runtime", partial(from_onnx, name)
+    elif _is_gguf(name):
+        runtime, opener = "llama.cpp", partial(from_gguf, name)
+    else:
+        runtime, opener = "transformers", partial(_transformers.load, name, dtype)
+    known = inspect.signature(opener).parameters
+    if unknown := options.keys() - known.keys():
+        raise TypeError(
+            f"{name} runs on {runtime}, which has no option {min(unknown)!r}: "
+            f"its options are {', '.join(known)}"
+        )
+    return opener(**options)
 
 
 def load_tokenizer(name: str) -> Tokenizer:
