@@ -107,7 +107,7 @@ def test_a_json_schema(client):
         {"temperature": 3},
         {"top_p": "high"},
         {"logit_bias": {"99999": 1}},
-        {"n": 2},
+        {"n": 0},
         {"stop": [""]},
         {"max_tokens": -1},
         {"messages": []},
@@ -166,14 +166,14 @@ def test_concurrent_requests_get_their_own_seeds_text(client, tiny):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_hangs_up_frees_the_model(client, served, monkeypatch, stream):
-    forward, passes, started = served.forward, [], threading.Event()
+    forward, passes, started = served.forward_batch, [], threading.Event()
 
     def slow_forward(*arguments):
         passes.append(started.set())
         time.sleep(0.02)
         return forward(*arguments)
 
-    monkeypatch.setattr(served, "forward", slow_forward)
+    monkeypatch.setattr(served, "forward_batch", slow_forward)
     body = json.dumps({"prompt": "Hi", "max_tokens": 2000, "ignore_eos": True, "stream": stream})
     with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
         connection.sendall(
