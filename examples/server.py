@@ -25,15 +25,16 @@ from pydantic import BaseModel, Field, StrictInt, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-Json = dict[str, Any]
-FAIL_FAST = Field(fail_fast=True)  # An error for each of a list's items would take seconds.
-Texts, Ids = Annotated[list[str], FAIL_FAST], Annotated[list[StrictInt], FAIL_FAST]
-
 MAX_BODY_BYTES, MAX_MESSAGES, MAX_CHOICES = 1 << 20, 8192, 128
 # Over all choices, since each gets its own copy of the grammar, the stop strings and the settings.
 MAX_OPTION_BYTES = 4 << 20
 # JSON has no infinity, and this is OpenAI's stand-in.
 LEAST_LOGPROB = -9999.0
+
+Json = dict[str, Any]
+FAIL_FAST = Field(fail_fast=True)  # An error for each of a list's items would take seconds.
+Texts, Ids = Annotated[list[str], FAIL_FAST], Annotated[list[StrictInt], FAIL_FAST]
+IdLists = Annotated[list[Ids], Field(fail_fast=True, max_length=MAX_CHOICES)]
 
 # A field that is not in `Body` or in these tables is refused, so none can be dropped by oversight.
 SETTINGS = [field.name for field in dataclasses.fields(td.Settings)]
@@ -84,8 +85,8 @@ ROLES = {"system": "system", "developer": "system", "user": "user", "assistant":
 class Body(BaseModel):
     """The fields that are neither settings nor grammars. A description words the field's error."""
 
-    prompt: str | Ids | Texts | Annotated[list[Ids], FAIL_FAST] = Field(
-        "", description="a text, a list of token ids, or a list of texts or of such lists"
+    prompt: str | Ids | Texts | IdLists = Field(
+        "", description=f"a text, a list of token ids, or up to {MAX_CHOICES} of either in a list"
     )
     messages: list[Any] = Field(
         [], min_length=1, max_length=MAX_MESSAGES, description=f"1 to {MAX_MESSAGES} messages"
@@ -101,7 +102,7 @@ class Body(BaseModel):
     top_logprobs: int = Field(0, ge=0, le=20, description="an integer from 0 to 20")
     logprob_mode: str = Field("raw", description='"raw", "adjusted" or "final"')
     stop: str | Texts = Field([], description="a text or a list of texts")
-    bad_words: Texts = Field([], description="a list of texts")
+    bad_words: Texts = Field([], max_length=1024, description="a list of up to 1024 texts")
     banned_strings: str | Texts = Field([], description="a text or a list of texts")
     banned_strings_ignore_case: bool = Field(False, description="true or false")
     heal_prompt: bool = Field(False, description="true or false")

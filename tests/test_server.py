@@ -7,6 +7,7 @@ import threading
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import jsonschema
 import openai
@@ -16,6 +17,7 @@ import uvicorn
 from engine.test_real_model import SCHEMA
 from helpers import ROOT, chat
 
+SERVER = ROOT / "examples" / "server.py"
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -24,23 +26,28 @@ def served(tiny):
     return td.backends.from_transformers(tiny.model, tiny.tokenizer)
 
 
-@pytest.fixture(scope="module")
-def client(served):
-    app = runpy.run_path(str(ROOT / "examples" / "server.py"))["make_app"](served, "tiny")
+@contextmanager
+def serving(model, name="tiny", **options):
+    app = runpy.run_path(str(SERVER))["make_app"](model, name, **options)
     server, listener = (
         uvicorn.Server(uvicorn.Config(app, log_level="warning")),
         socket.create_server(("127.0.0.1", 0)),
     )
     thread = threading.Thread(target=server.run, args=([listener],))
     thread.start()
-    yield openai.OpenAI(
-        base_url=f"http://127.0.0.1:{listener.getsockname()[1]}/v1",
-        api_key="none",
-        max_retries=0,
-        timeout=60,
-    )
-    server.should_exit = True
-    thread.join()
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+    try:
+        with openai.OpenAI(base_url=url, api_key="none", max_retries=0, timeout=60) as client:
+            yield client
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+@pytest.fixture(scope="module")
+def client(served):
+    with serving(served) as client:
+        yield client
 
 
 def test_completions(client, tiny):
