@@ -9,24 +9,6 @@ import pytest
 import tokendraw as td
 from cli.test_files import LAYOUTS, LINES, ROWS, jsonl, table
 from helpers import GREEDY, chat
-from tokendraw._cli import main, options
-
-
-@pytest.fixture
-def command(capsys, monkeypatch, smol):
-    """Runs in this process, on the default model that is already loaded."""
-    load = options.load
-    monkeypatch.setattr(
-        options,
-        "load",
-        lambda name, *rest: smol if name == options.DEFAULT_MODEL else load(name, *rest),
-    )
-
-    def run(*arguments):
-        capsys.readouterr()
-        return main([str(argument) for argument in arguments]), *capsys.readouterr()
-
-    return run
 
 
 def test_generate(command, smol):

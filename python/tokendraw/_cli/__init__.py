@@ -1,47 +1,69 @@
 """The `tokendraw` command."""
 
-import argparse
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
 
 from .. import __version__, simd_level
-from . import evaluate, explain, generate, replay
+from . import bench, chat, evaluate, explain, generate, perplexity, replay
+from .parser import CommandParser, Parser, UsageError
+
+_COMMANDS = {
+    "generate": generate,
+    "chat": chat,
+    "explain": explain,
+    "perplexity": perplexity,
+    "eval": evaluate,
+    "replay": replay,
+    "bench": bench,
+}
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+def make_parsers() -> tuple[Parser, dict[str, CommandParser]]:
+    """The program's parser, and each command's."""
+    parser = Parser(
+        prog="tokendraw",
+        description="From a language model's logits to its tokens.",
+        epilog="`tokendraw COMMAND --help` lists a command's flags.",
+    )
+    parser.add_argument("--version", action="version", version=f"tokendraw {__version__}")
+    commands = parser.add_subparsers(
+        title="commands",
+        required=True,
+        metavar="COMMAND",
+        dest="command",
+        parser_class=CommandParser,
+    )
+    for name, command in _COMMANDS.items():
+        command.add_arguments(
+            commands.add_parser(
+                name,
+                usage=f"%(prog)s {command.USAGE}",
+                help=command.__doc__,
+                description=command.__doc__,
+                allow_abbrev=False,
+            )
+        )
+    return parser, dict(commands.choices)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _Parser(prog="tokendraw", description="From a language model's logits to its tokens.")
-    parser.add_argument("--version", action="version", version=f"tokendraw {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in {
-        "generate": generate,
-        "explain": explain,
-        "replay": replay,
-        "eval": evaluate,
-    }.items():
-        subparser = commands.add_parser(
-            name, help=command.__doc__, description=command.__doc__, allow_abbrev=False
-        )
-        subparser.set_defaults(run=command.run)
-        command.add_arguments(subparser)
+    parser, commands = make_parsers()
     arguments = parser.parse_args(argv)
 
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     if not sys.stderr.isatty():
+        # transformers' own bars follow this too.
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
     try:
         simd_level()
-        arguments.run(arguments)
+        _COMMANDS[arguments.command].run(arguments)
+    except UsageError as error:
+        commands[arguments.command].error(str(error))
     except KeyboardInterrupt:
         print("\ntokendraw: interrupted", file=sys.stderr)
         return 130

@@ -11,7 +11,7 @@ from typing import Any
 from .. import Backend
 from .._extras import require
 from ..hosts._ray_cluster import local_cluster
-from . import options
+from . import models, options
 
 # `map(work, items)` yields `work(model, item)` for each item, in order.
 Map = Callable[[Callable[[Backend, Any], Any], Iterable[Any]], Iterator[Any]]
@@ -20,9 +20,16 @@ _RESTARTS = 3
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("Ray", "Share the work among actors, each with a model.")
-    group.add_argument("--actors", type=options.positive, metavar="N", help="use N actors")
     group.add_argument(
-        "--ray-address", metavar="ADDRESS", help='a cluster, or "auto" (default: start one here)'
+        "--actors",
+        type=options.positive,
+        metavar="N",
+        help="use N actors (default: none, and the work runs in this process)",
+    )
+    group.add_argument(
+        "--ray-address",
+        metavar="ADDRESS",
+        help='a running cluster, or "auto" to find one (default: start one here)',
     )
     group.add_argument(
         "--actor-cpus", type=options.positive, metavar="N", help="the CPUs of each (default: 1)"
@@ -37,7 +44,7 @@ class _Actor:
     def run(self, work: Callable[[Backend, Any], Any], item: Any) -> Any:
         # Opened here, since Ray hands back a call's error, and buries a constructor's.
         if self._model is None:
-            self._model = options.open_model(self._arguments, self._arguments.model)
+            self._model = models.open_model(self._arguments)
         return work(self._model, item)
 
 
@@ -46,7 +53,7 @@ def mapper(arguments: argparse.Namespace) -> Iterator[Map]:
     if arguments.actors is None:
         if arguments.ray_address or arguments.actor_cpus:
             raise ValueError("--ray-address and --actor-cpus need --actors")
-        model = options.open_model(arguments, arguments.model)
+        model = models.open_model(arguments)
         yield lambda work, items: (work(model, item) for item in items)
         return
     ray, cpus = require("ray", "ray"), arguments.actor_cpus or 1

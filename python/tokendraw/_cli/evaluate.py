@@ -5,7 +5,6 @@ import json
 import math
 import os
 import random
-import sys
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -14,39 +13,34 @@ from pathlib import Path
 from typing import Any
 
 from .. import Backend
-from .._engine.score import BATCH_TOKENS, IdPair, score_ids, tokenise_pair
-from . import cluster, options
+from .._engine.score import IdPair, score_ids, tokenise_pair
+from . import cluster, models, options
 from .readers.tasks import Task, read_tasks
 
+USAGE = "FILE [flags]"
 # Enough tasks to fill several passes, and few enough to see the results arrive.
 _TASKS_AT_ONCE = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "file", type=Path, help="the tasks; their layout is found from the contents"
+    group = parser.add_argument_group("tasks")
+    group.add_argument(
+        "file", type=Path, metavar="FILE", help="the tasks; their layout is found from the contents"
     )
-    options.add_model(parser)
-    subset = parser.add_mutually_exclusive_group()
+    subset = group.add_mutually_exclusive_group()
     subset.add_argument(
-        "--limit", type=options.positive, metavar="N", help="take the first N tasks"
+        "--limit", type=options.positive, metavar="N", help="take the first N tasks (default: all)"
     )
     subset.add_argument(
-        "--sample", type=options.positive, metavar="N", help="take N tasks at random"
+        "--sample", type=options.positive, metavar="N", help="take N tasks at random (default: all)"
     )
-    parser.add_argument(
-        "--seed", type=options.count, default=0, help="for --sample (default: %(default)s)"
+    group.add_argument(
+        "--seed", type=options.count, default=0, metavar="N", help="the seed of --sample"
     )
-    parser.add_argument(
+    group.add_argument(
         "--output", type=Path, metavar="FILE", help="write each task's scores as JSONL"
     )
-    parser.add_argument(
-        "--batch-tokens",
-        type=options.positive,
-        default=BATCH_TOKENS,
-        metavar="N",
-        help="the most tokens in a pass (default: %(default)s)",
-    )
+    models.add_batch_tokens(models.add_arguments(parser))
     cluster.add_arguments(parser)
 
 
@@ -104,11 +98,8 @@ def _summary(name: str, hits: Counter[bool]) -> str:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    tasks = _choose(
-        read_tasks(arguments.file, lambda note: print(f"tokendraw: {note}", file=sys.stderr)),
-        arguments,
-    )
-    options.check_output(arguments.output, arguments.file)
+    tasks = _choose(read_tasks(arguments.file, options.note), arguments)
+    options.check_output(arguments.output, arguments.file, arguments.model)
     # The groups are the same on any number of actors, and so are the scores.
     groups = [tasks[at : at + _TASKS_AT_ONCE] for at in range(0, len(tasks), _TASKS_AT_ONCE)]
     with cluster.mapper(arguments) as each:

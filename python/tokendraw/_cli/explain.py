@@ -4,26 +4,28 @@ import argparse
 import math
 
 from .. import Sampler, Settings, logprobs
-from .._engine.request import filled_settings, make_sampler
-from . import options
+from .._engine.request import checked_prompt, filled_settings, make_sampler
+from . import models, options, prompt, settings
+
+USAGE = "[PROMPT] [flags]"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_prompt(parser)
-    options.add_model(parser)
-    parser.add_argument(
-        "--top",
-        type=options.count,
-        default=10,
-        help="how many tokens to list (default: %(default)s)",
+    prompt.add_arguments(parser)
+    group = parser.add_argument_group("report")
+    group.add_argument(
+        "--top", type=options.count, default=10, metavar="N", help="list the N likeliest tokens"
     )
-    parser.add_argument(
+    group.add_argument(
         "--token",
         action="append",
+        type=options.text,
         default=[],
-        help="list this token too, by text or id; may be given again",
+        metavar="TEXT|ID",
+        help="list this token too; may be given again",
     )
-    options.add_settings(parser)
+    models.add_arguments(parser)
+    settings.add_arguments(parser)
 
 
 def _bar(share: float) -> str:
@@ -31,9 +33,13 @@ def _bar(share: float) -> str:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    settings = options.read_settings(arguments)
-    model = options.open_model(arguments, arguments.model)
-    tokenizer, prompt = model.tokenizer, options.read_prompt(arguments, model)
+    make_settings = settings.read(arguments)
+    if "" in arguments.token:
+        raise ValueError("--token must be one token of the model's, but it is empty")
+    question = prompt.read(arguments)
+    model = models.open_model(arguments)
+    tokenizer = model.tokenizer
+    fed = checked_prompt(model, prompt.for_model(question, arguments, model), model.context_length)
     assert tokenizer is not None
     asked: list[int] = []
     for text in arguments.token:
@@ -43,9 +49,10 @@ def run(arguments: argparse.Namespace) -> None:
                 f"--token must be one token of the model's, but {text!r} gives the ids {ids}"
             )
         asked += ids
-    sampler = make_sampler(model, prompt, filled_settings(model, settings), arguments.seed)
+    filled = filled_settings(model, make_settings(tokenizer))
+    sampler = make_sampler(model, fed, filled, arguments.seed)
     model.truncate(0)
-    row = model.forward(prompt, range(-1, len(prompt) - 1), [len(prompt) - 1])[0]
+    row = model.forward(fed, range(-1, len(fed) - 1), [len(fed) - 1])[0]
     explanation, final = sampler.explain(row), sampler.distribution(row)
 
     print(f"{'stage':<14}{'tokens':>8}{'mass':>9}")

@@ -1,135 +1,82 @@
-"""Flags that several commands share: the model, the prompt and the settings."""
+"""What all commands share: the types of flags, notes, progress bars and output files."""
 
 import argparse
-import dataclasses
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
 
-from .. import Backend, Settings, load
-from .._engine.request import checked_prompt
 from .._extras import require
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_NAME_LISTS = ("order", "prompt_counts_for")
-_OPTIONAL_NUMBERS = {
-    "penalty_window": int,
-    "dry_window": int,
-    "vocab_size": int,
-    "adaptive_target": float,
-    "top_h": float,
-    "reasoning_budget": int,
-}
+_MAX_WIDTH = 1024
 
 
-def count(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"must be a whole number of 0 or more, got {text!r}")
-    return int(text)
+def whole_number(given: str, low: int, high: int | None = None) -> int:
+    if not given.isdecimal() or int(given) < low or (high is not None and int(given) > high):
+        span = f"of {low} or more" if high is None else f"from {low} to {high}"
+        raise argparse.ArgumentTypeError(f"must be a whole number {span}, got {given!r}")
+    return int(given)
 
 
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"must be a whole number of 1 or more, got {text!r}")
-    return int(text)
+def count(given: str) -> int:
+    return whole_number(given, 0)
 
 
-def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",") if name]
+def positive(given: str) -> int:
+    return whole_number(given, 1)
 
 
-def _json(text: str) -> Any:
+def seed(given: str) -> int:
+    return whole_number(given, 0, 2**64 - 1)
+
+
+def width(given: str) -> int:
+    return whole_number(given, 0, _MAX_WIDTH)
+
+
+def text(given: str) -> str:
     try:
-        return json.loads(text)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"must be JSON, got {text!r}") from None
+        given.encode()
+    except UnicodeEncodeError:
+        raise argparse.ArgumentTypeError(f"must be UTF-8 text, got {given!r:.60}") from None
+    return given
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-m",
-        "--model",
-        default=DEFAULT_MODEL,
-        help="a hub name, a folder or a .gguf file (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--dtype", default="float32", help="for transformers (default: %(default)s)"
-    )
-    parser.add_argument("--device", help="for transformers, such as cuda")
-    parser.add_argument(
-        "--context-length", type=positive, help="for a .gguf file or an ONNX folder"
-    )
+def names(given: str) -> list[str]:
+    return [name.strip() for name in given.split(",") if name]
 
 
-def open_model(arguments: argparse.Namespace, name: str) -> Backend:
-    options = {
-        option: value
-        for option in ("device", "context_length")
-        if (value := getattr(arguments, option))
-    }
-    return load(name, arguments.dtype, **options)
+def json_value(given: str) -> Any:
+    try:
+        return json.loads(given)
+    except (ValueError, RecursionError):
+        raise argparse.ArgumentTypeError(f"must be JSON, got {given!r:.200}") from None
 
 
-def add_prompt(parser: argparse.ArgumentParser) -> None:
-    given = parser.add_mutually_exclusive_group(required=True)
-    given.add_argument(
-        "text", nargs="?", metavar="PROMPT", help="the prompt, or - to read it from standard input"
-    )
-    given.add_argument("-p", "--prompt", help="the same, as a flag")
-    parser.add_argument("--system", help="a system message for the chat template")
-    parser.add_argument(
-        "--no-chat-template", action="store_true", help="continue the prompt as it is"
-    )
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
-def read_prompt(arguments: argparse.Namespace, model: Backend) -> list[int]:
-    text = arguments.text if arguments.prompt is None else arguments.prompt
-    text = sys.stdin.read() if text == "-" else text
-    if arguments.no_chat_template or not getattr(model.tokenizer, "chat_template", None):
-        if arguments.system:
-            raise ValueError("--system needs a chat template, and none is in use")
-        return checked_prompt(model, text, model.context_length)
-    system = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    return checked_prompt(model, [*system, {"role": "user", "content": text}], model.context_length)
+def note(message: str) -> None:
+    print(f"tokendraw: {message}", file=sys.stderr)
 
 
-def add_settings(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group(
-        "settings", "The fields of tokendraw.Settings. Every default is neutral."
-    )
-    group.add_argument("--seed", type=count, help="the same seed gives the same text")
-    for field in dataclasses.fields(Settings):
-        kind: Any = _OPTIONAL_NUMBERS.get(field.name, type(field.default))
-        if field.name in _NAME_LISTS:
-            kind, shape = _names, "NAME,..."
-        elif kind in (int, float):
-            shape = "N" if kind is int else "X"
-        elif kind is str:
-            shape = "TEXT"
-        else:
-            kind, shape = _json, "JSON"
-        group.add_argument("--" + field.name.replace("_", "-"), type=kind, metavar=shape)
-
-
-def read_settings(arguments: argparse.Namespace) -> Settings:
-    return Settings(
-        **{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Settings)}
-    )
-
-
-def progress_bar(total: int, unit: str) -> Any:
-    # In a log, each redraw is one more line.
+def progress_bar(total: int, unit: str, *, hidden: bool = False) -> Any:
+    """It is drawn only on a terminal."""
     return require("tqdm", "transformers").tqdm(
-        total=total, unit=unit, mininterval=0.2 if sys.stderr.isatty() else 15
+        total=total, unit=unit, mininterval=0.2, disable=hidden or not sys.stderr.isatty()
     )
 
 
-def check_output(path: Path | None, source: Path) -> None:
+def check_output(path: Path | None, *sources: Path | str | None) -> None:
     """Finds a bad output path before the long work, not after it."""
     if path is None:
         return
     if path.is_dir() or not path.parent.is_dir():
         raise ValueError(f"cannot write {path}: it must be a file in a folder that exists")
-    if path.exists() and path.samefile(source):
-        raise ValueError(f"cannot write {path}: it is the input file")
+    for source in sources:
+        if source and os.path.isfile(source) and path.exists() and path.samefile(source):
+            raise ValueError(f"cannot write {path}: it is the input file")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ValueError(f"cannot write {path}: permission denied")

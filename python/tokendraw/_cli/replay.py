@@ -8,44 +8,52 @@ from .. import Drafter
 from .._speculation.replay import replay
 from .._text.tokenizer import Tokenizer
 from ..backends._load import load_tokenizer
-from . import options
+from . import models, options
 from .readers.logs import Chat, read_chats
 
+USAGE = "LOG [flags]"
 # Each response indexes its prompt afresh, so a long chat's earlier turns need a bound.
 _EARLIER_TOKENS = 2**14
+_MAX_BYTES = 2**28
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    group = parser.add_argument_group("traffic")
+    group.add_argument(
         "log",
         type=Path,
+        metavar="LOG",
         help='JSONL with "prompt" and "response", chat "messages" or "conversations"',
     )
-    parser.add_argument(
+    group.add_argument(
         "--tokenizer",
         "-m",
         "--model",
-        default=options.DEFAULT_MODEL,
-        help="a hub name, a folder or a .gguf file (default: %(default)s)",
+        default=models.DEFAULT_MODEL,
+        metavar="NAME",
+        help="whose tokenizer to use: a hub name, a folder or a .gguf file",
     )
-    parser.add_argument(
-        "--nodes", type=options.count, default=16, help="the size of a draft (default: %(default)s)"
+    group = parser.add_argument_group("drafts")
+    group.add_argument(
+        "--nodes", type=options.count, default=16, metavar="N", help="the tokens in each draft"
     )
-    parser.add_argument(
+    group.add_argument(
         "--chain", action="store_true", help="draft chains, for a runtime that has no trees"
     )
-    parser.add_argument("--save", type=Path, metavar="FILE", help="save the warmed drafter")
-    parser.add_argument("--load", type=Path, metavar="FILE", help="start from a saved drafter")
-    parser.add_argument(
+    group = parser.add_argument_group("drafter")
+    group.add_argument("--save", type=Path, metavar="FILE", help="save the warmed drafter")
+    group.add_argument("--load", type=Path, metavar="FILE", help="start from a saved drafter")
+    group.add_argument(
         "--max-bytes",
         type=options.positive,
-        default=2**28,
-        help="of a new drafter (default: %(default)s)",
+        metavar="N",
+        help=f"the most memory that a new drafter takes (default: {_MAX_BYTES})",
     )
-    parser.add_argument(
+    group.add_argument(
         "--vocab-size",
         type=options.positive,
-        help="of a new drafter, if the model pads its tokenizer's",
+        metavar="N",
+        help="a new drafter's vocabulary, if the model pads it (default: the tokenizer's)",
     )
 
 
@@ -65,9 +73,15 @@ def run(arguments: argparse.Namespace) -> None:
     requests = sum(len(chat.responses) for chat in chats)
     options.check_output(arguments.save, arguments.log)
     drafter = Drafter.load(arguments.load) if arguments.load else None
+    max_bytes = arguments.max_bytes or _MAX_BYTES
+    if drafter is None:
+        # Checks the sizes before the tokenizer loads.
+        Drafter(arguments.vocab_size or 1, max_bytes)
+    elif arguments.max_bytes or arguments.vocab_size:
+        options.note("--max-bytes and --vocab-size have no effect on a drafter from --load")
     tokenizer = load_tokenizer(arguments.tokenizer)
     if drafter is None:
-        drafter = Drafter(arguments.vocab_size or len(tokenizer), arguments.max_bytes)  # type: ignore[arg-type]
+        drafter = Drafter(arguments.vocab_size or len(tokenizer), max_bytes)  # type: ignore[arg-type]
     tokens = steps = 0
     with options.progress_bar(requests, "request") as bar:
         for prompt, response in (pair for chat in chats for pair in _requests(chat, tokenizer)):

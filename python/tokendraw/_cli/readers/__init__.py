@@ -1,1 +1,1 @@
-"""Readers of users' task files and request logs."""
+"""Readers of users' task files, request logs, prompts and request bodies."""

@@ -17,16 +17,30 @@ class LineError(ValueError):
 
 
 @contextmanager
-def naming(path: Path) -> Iterator[None]:
+def naming(path: Path | str) -> Iterator[None]:
     try:
         yield
     except LineError as error:
         raise ValueError(f"{path}, {error}") from None
 
 
+@contextmanager
+def at_line(line: int) -> Iterator[None]:
+    """Puts the line on what other code finds wrong with a record."""
+    try:
+        yield
+    except LineError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise LineError(line, str(error)) from None
+
+
 def read_text(path: Path) -> str:
+    return decode_text(path.read_bytes())
+
+
+def decode_text(data: bytes) -> str:
     """Reads UTF-8, UTF-16 or UTF-32, and gives \\n for line ends."""
-    data = path.read_bytes()
     encoding = json.detect_encoding(data)
     try:
         text = data.decode(encoding)
@@ -41,10 +55,15 @@ def read_text(path: Path) -> str:
     return re.sub("(?<!\r)\r++\n", "\n", text).replace("\r", "\n").removesuffix("\x1a")
 
 
-def json_records(text: str, first_line: int = 1) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each object of JSONL or of one JSON array, with its line. Keys come in lower case."""
+def json_records(
+    text: str, first_line: int = 1, *, keep_case: bool = False
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each object of JSONL or of one JSON array, with its line. Keys come in lower case, unless
+    `keep_case`."""
     decoder = json.JSONDecoder(
-        object_pairs_hook=lambda pairs: {key.lower(): value for key, value in pairs}
+        object_pairs_hook=lambda pairs: {
+            key if keep_case else key.lower(): value for key, value in pairs
+        }
     )
     body = text.rstrip()
     is_array = body.lstrip().startswith("[") and body.endswith("]")

@@ -1,0 +1,216 @@
+"""`generate` on a file of prompts: one engine, and a JSONL record for each, in order."""
+
+import argparse
+import json
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from .. import Backend, Engine, Settings, Stream, Tokenizer
+from .._engine.runner import Options
+from .._sampling.presets.refused import does_nothing
+from . import decoding, display, models, options, presets, prompt, settings
+from .parser import UsageError
+from .readers.bodies import merged_flags, request_flags
+from .readers.files import at_line, naming, text_field
+from .readers.prompts import LAYOUTS, Entry, read_prompts
+
+_SEQUENCES, _MOST_SEQUENCES = 16, 4096
+# Prompts under way or waiting, for each sequence. One long answer must not leave the others idle.
+_AHEAD = 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "a file of prompts", "They share forward passes, and each gets a JSONL record, in order."
+    )
+    group.add_argument(
+        "--prompts",
+        metavar="FILE",
+        help='a prompt on each line, or JSONL with "prompt" or "messages"; - is standard input',
+    )
+    group.add_argument(
+        "--layout",
+        choices=LAYOUTS,
+        metavar="NAME",
+        help="lines, jsonl, or auto to tell by the name and the contents (default: auto)",
+    )
+    group.add_argument(
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="write the JSONL records here (default: standard output)",
+    )
+    group.add_argument(
+        "--max-sequences",
+        type=lambda given: options.whole_number(given, 1, _MOST_SEQUENCES),
+        metavar="N",
+        help=f"the batch size: how many prompts run at once (default: {_SEQUENCES})",
+    )
+
+
+def is_wanted(arguments: argparse.Namespace) -> bool:
+    if arguments.prompts is None:
+        if arguments.layout or arguments.max_sequences:
+            raise UsageError("--layout and --max-sequences need --prompts")
+    elif arguments.text is not None or arguments.prompt is not None:
+        raise UsageError("give a PROMPT or --prompts, not both")
+    return arguments.prompts is not None or arguments.output is not None
+
+
+@dataclass
+class _Job:
+    """A prompt, with its record's fields sorted by what becomes of them."""
+
+    entry: Entry
+    settings: dict[str, Any]
+    flags: dict[str, Any]
+    extra: dict[str, Any]
+
+    def own(self, arguments: argparse.Namespace) -> argparse.Namespace:
+        return argparse.Namespace(**vars(arguments) | self.flags) if self.flags else arguments
+
+
+def _job(entry: Entry, arguments: argparse.Namespace, base: Settings) -> _Job:
+    job = _Job(entry, {}, merged_flags(entry.fields), {})
+    for key, value in entry.fields.items():
+        if value is None:
+            job.extra[key] = value
+        elif key in settings.FIELDS:
+            job.settings[key] = value
+        elif key == "system":
+            job.flags[key] = text_field(entry.line, '"system"', value)
+        elif not does_nothing(key, value):
+            raise ValueError(
+                f"{key} is a peer's parameter: a record takes the names of tokendraw.Settings, "
+                "and a peer's go in --preset-params"
+            )
+        elif request_flags(key, value) is None:
+            job.extra[key] = value
+    if not isinstance(entry.prompt, str):
+        if arguments.no_chat_template:
+            raise ValueError('"messages" need the chat template, and --no-chat-template is given')
+        if "system" in job.flags and prompt.has_system(entry.prompt):
+            raise ValueError('give "system" or a system message, not both')
+    if job.settings:
+        base.replace(**job.settings)
+    if job.flags:
+        prompt.check(job.own(arguments))
+        decoding.request_options(job.own(arguments))
+    return job
+
+
+def _read_jobs(arguments: argparse.Namespace, base: Settings) -> list[_Job]:
+    name = "standard input" if arguments.prompts == "-" else arguments.prompts
+    if name is None:
+        return [_Job(Entry(1, prompt.read(arguments), {}), {}, {}, {})]
+    data = sys.stdin.buffer.read() if arguments.prompts == "-" else Path(name).read_bytes()
+    jobs = []
+    entries = read_prompts(name, data, arguments.layout or "auto")
+    with naming(name):
+        for entry in entries:
+            with at_line(entry.line):
+                jobs.append(_job(entry, arguments, base))
+    if extra := dict.fromkeys(key for job in jobs for key in job.extra):
+        options.note(f'these fields have no effect, and go to "extra": {", ".join(extra):.300}')
+    return jobs
+
+
+@dataclass
+class _Run:
+    arguments: argparse.Namespace
+    model: Backend
+    engine: Engine
+    settings: Settings
+    keywords: Options
+
+    def start(self, index: int, job: _Job) -> Stream | Exception:
+        own, seed = job.own(self.arguments), self.arguments.seed
+        try:
+            return self.engine.stream(
+                prompt.for_model(job.entry.prompt, own, self.model),
+                self.settings.replace(**job.settings) if job.settings else self.settings,
+                job.flags.get("seed", None if seed is None else decoding.nth_seed(seed, index)),
+                decoding.max_tokens(own),
+                **(decoding.request_options(own) if job.flags else self.keywords),
+            )
+        except (TypeError, ValueError) as error:
+            return error
+
+
+def _ahead(started: Iterable[Stream | Exception], count: int) -> Iterator[Stream | Exception]:
+    """The same items, each taken `count` turns before it is given."""
+    rest = iter(started)
+    waiting = deque(islice(rest, count))
+    while waiting:
+        yield waiting.popleft()
+        waiting.extend(islice(rest, 1))
+
+
+def _record(index: int, job: _Job, started: Stream | Exception) -> dict[str, Any]:
+    given = job.entry.prompt
+    record: dict[str, Any] = {"index": index, "line": job.entry.line}
+    record["prompt" if isinstance(given, str) else "messages"] = given
+    error: Exception | None
+    if isinstance(started, Exception):
+        error = started
+        record |= {"text": "", "finish_reason": "error", "seed": None}
+        record |= {"prompt_tokens": 0, "completion_tokens": 0}
+    else:
+        result = started._result()
+        error = result.error
+        record |= {"text": result.text, "finish_reason": result.finish_reason, "seed": result.seed}
+        record["prompt_tokens"] = result.stats.prompt_tokens
+        record["completion_tokens"] = len(result.tokens)
+    if error is not None:
+        record["error"] = str(error) or type(error).__name__
+    return record | {"extra": job.extra} if job.extra else record
+
+
+def _write(records: Iterable[dict[str, Any]], total: int, path: Path | None) -> None:
+    tokens, began = 0, time.perf_counter()
+    failures = []
+    # Records on a terminal would tear the bar, and show the progress themselves.
+    hidden = path is None and sys.stdout.isatty()
+    with (
+        open(path, "w", encoding="utf-8") if path else nullcontext(sys.stdout) as output,
+        options.progress_bar(total, "prompt", hidden=hidden) as bar,
+    ):
+        for record in records:
+            print(json.dumps(record), file=output, flush=True)
+            tokens += record["completion_tokens"]
+            if "error" in record:
+                failures.append(f"line {record['line']}: {record['error']}")
+            bar.update()
+    rate = tokens / (time.perf_counter() - began)
+    display.remark(f"{total} prompts, {tokens} tokens: {rate:.1f} tokens a second")
+    if failures:
+        raise RuntimeError(f"{len(failures)} of {total} prompts failed, the first on {failures[0]}")
+
+
+def run(
+    arguments: argparse.Namespace,
+    make_settings: Callable[[Tokenizer | None], Settings],
+    keywords: Options,
+) -> None:
+    prompt.check(arguments)
+    inputs = arguments.prompts, arguments.preset_params, arguments.model, arguments.draft_model
+    options.check_output(arguments.output, *inputs, "/dev/stdin")
+    jobs = _read_jobs(arguments, make_settings(presets.AnyTokenizer()))
+
+    model, draft_model = models.open_with_draft(arguments)
+    prompt.check(arguments, model)
+    sequences = arguments.max_sequences or _SEQUENCES
+    engine = Engine(model, sequences, arguments.speculate, draft_model)
+    work = _Run(arguments, model, engine, make_settings(model.tokenizer), keywords)
+    # The output is opened only once the run is known to start.
+    decoding.try_out(engine, work.settings, keywords)
+    started = _ahead((work.start(*each) for each in enumerate(jobs)), _AHEAD * sequences)
+    records = (_record(index, jobs[index], each) for index, each in enumerate(started))
+    _write(records, len(jobs), arguments.output)
