@@ -96,7 +96,7 @@ def test_eval(command, smol, tmp_path):
 
     def records(*flags):
         status, out, err = command("eval", tasks, "--output", output, *flags)
-        assert status == 0 and "accuracy" in err
+        assert status == 0 and "accuracy" in out and not err
         return out, [json.loads(line) for line in output.read_text().splitlines()]
 
     out, found = records("--limit", 2)
