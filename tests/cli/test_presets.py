@@ -34,6 +34,12 @@ def test_a_generation_config(encoding, tmp_path, capsys):
     assert capsys.readouterr().err.endswith("no effect here: max_length\n")
 
 
+def test_bad_json_is_named_by_its_own_line(tmp_path):
+    (path := tmp_path / "body.json").write_text('{\n "top_k": 1,\n "top_p": x\n}')
+    with pytest.raises(ValueError, match=r"body\.json, line 3"):
+        read("--preset", "vllm", "--preset-params", path)
+
+
 def test_a_flag_replaces_a_key_and_explain_names_what_it_cannot_use(capsys):
     flags = "--preset", "openai", "--preset-params", '{"seed": 3, "max_tokens": 9, "stop": "x"}'
     _, arguments = read(*flags, "-n", 0, "--seed", 0)

@@ -34,6 +34,10 @@ def test_both_layouts_however_they_are_saved(encoding, end):
         ]
 
 
+def test_a_role_in_any_letter_case():
+    assert prompts('{"Messages": [{"Role": " User ", "Content": "Hi"}]}') == [user("Hi")]
+
+
 def test_a_doubtful_layout_is_never_guessed():
     for text in ('{"prompt": "a"}\nplain', '{"prompt": "a"', '{"text": "a"}', "{'prompt': 'a'}"):
         with pytest.raises(ValueError, match=r"prompts.txt, line \d.*--layout lines"):
@@ -54,6 +58,8 @@ def test_a_doubtful_layout_is_never_guessed():
         ({"prompt": "a", "messages": user("b")}, "not both"),
         ({"messages": []}, "one message or more"),
         ({"messages": ["a"]}, "role"),
+        ({"messages": [{"role": "user.", "content": "a"}]}, "role such as"),
+        ({"prompt": None}, "missing or null"),
         ({"messages": user([{"type": "image_url"}])}, "not text"),
         ({"messages": [{"role": "system", "content": "a"}], "system": "b"}, "not both"),
         ({"prompt": "a", "top_p": 2}, "top_p"),

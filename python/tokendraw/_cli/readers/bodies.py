@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import _native
-from .files import json_records, naming, read_text
+from .files import LineError, naming, read_text
 
 Body = dict[str, Any]
 _MOST_KEYS = 1024
@@ -31,12 +31,16 @@ def read_body(given: str) -> Body:
         raise ValueError(f"--preset-params must be a JSON object or a file, got {given!r:.200}")
     with naming(source):
         text = given if is_json else read_text(Path(given))
-        bodies = [body for _, body in json_records(text, keep_case=True)]
-    if len(bodies) != 1:
-        raise ValueError(f"{source} must hold one JSON object, got {len(bodies)}")
-    if len(bodies[0]) > _MOST_KEYS:
-        raise ValueError(f"{source} may have {_MOST_KEYS} keys, got {len(bodies[0])}")
-    return bodies[0]
+        try:
+            body = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            line, cause = getattr(error, "lineno", 1), getattr(error, "msg", error)
+            raise LineError(line, f"this is not valid JSON ({cause})") from None
+    if not isinstance(body, dict):
+        raise ValueError(f"{source} must hold a JSON object, got {type(body).__name__}")
+    if len(body) > _MOST_KEYS:
+        raise ValueError(f"{source} may have {_MOST_KEYS} keys, got {len(body)}")
+    return body
 
 
 def _number(key: str, value: Any) -> int:

@@ -56,6 +56,10 @@ def _messages(given: Any) -> Messages:
     ]
     for place, message in enumerate(messages):
         _checked(place, message)
+        # A template writes any role as it is, and the model has never seen "User".
+        message["role"] = role = message["role"].strip().lower()
+        if not re.fullmatch(r"[a-z][a-z0-9_-]*", role):
+            raise ValueError(f'message {place} must have a role such as "user", got {role!r:.60}')
     return messages
 
 
@@ -64,7 +68,7 @@ def _entry(line: int, record: dict[str, Any]) -> Entry:
         fields = _with_lower(record, "prompt", "messages")
         text, messages = fields.pop("prompt", None), fields.pop("messages", None)
         if text is None and messages is None:
-            raise ValueError(f'expected "prompt" or "messages", got the keys {list(record)!r:.200}')
+            raise ValueError(f'"prompt" or "messages" is missing or null in {record!r:.200}')
         if messages is None:
             return Entry(line, text_field(line, '"prompt"', text), fields)
         if text is not None:
