@@ -52,8 +52,8 @@ def main(model: td.Backend) -> None:
     drafted, seconds = edit(model, "auto", colours)
     print(
         f"\n{'The same' if drafted == plain else 'A different'} text, "
-        f"{plain_seconds / seconds:.1f} times as fast. An edit is speculation's best case: "
-        "`scripts/run bench` measures mixed prompts."
+        f"{plain_seconds / seconds:.1f} times as fast. An edit is speculation's best case.\n"
+        f"For mixed prompts: scripts/run bench --model {MODEL}"
     )
 
 
