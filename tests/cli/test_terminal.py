@@ -48,6 +48,7 @@ def test_progress_bars_appear_only_on_a_terminal(tiny, tmp_path):
 
 
 def test_a_chat_at_a_terminal(gguf_path):
-    steps = (b"> ", b"Hi\n"), (b"> ", b"Again\n"), (b"> ", b"\x04")
+    # A "> " in the middle of a line may be from llama.cpp's log, and is not the prompt.
+    steps = [(b"\n> ", keys) for keys in (b"Hi\n", b"Again\n", b"\x04")]
     shown = on_terminal(["chat", "-m", gguf_path, "--choice", "Hello"], *steps)
     assert shown.count("Hello") == 2 == shown.count("prompt tokens cached")
