@@ -10,7 +10,9 @@ import codecs
 import dataclasses
 import json
 import logging
+import os
 import re
+import sys
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
@@ -80,6 +82,8 @@ GRAMMARS = """response_format.json_schema.schema response_format.schema json_sch
     structured_outputs.regex structured_outputs.choice structured_outputs.grammar"""
 # Chat templates know OpenAI's developer as the system.
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+# What client libraries keep on a message for their own use. The model is not meant to see it.
+MESSAGE_LABELS = "name id type parsed annotations cache_control provider_specific_fields"
 
 
 class Body(BaseModel):
@@ -211,7 +215,7 @@ def read_message(where: str, message: Any) -> Json:
     if not isinstance(message, dict):
         raise refusal(where, "must be an object with a role and content")
     for key, value in message.items():
-        if key not in ("role", "content", "name") and value not in (None, [], ""):
+        if key not in ("role", "content", *MESSAGE_LABELS.split()) and value not in (None, [], ""):
             raise refusal(f"{where}.{key}", "is not supported by this server")
     role, content = message.get("role"), message.get("content")
     if not (isinstance(role, str) and role in ROLES):
@@ -220,7 +224,7 @@ def read_message(where: str, message: Any) -> Json:
         texts = [isinstance(p, dict) and p.get("type") == "text" and p.get("text") for p in content]
         content = "".join(texts) if all(isinstance(text, str) for text in texts) else None
     if not isinstance(content, str):
-        raise refusal(f"{where}.content", "must be text: this server takes no audio, image or file")
+        raise refusal(f"{where}.content", "must be text, and not null, audio, an image or a file")
     return {"role": ROLES[role], "content": content}
 
 
@@ -237,7 +241,9 @@ class Job:
         self.settings = take_settings(fields, body, model.tokenizer)
         self.options = {"constraint": take_grammar(fields), "logprob_mode": body.logprob_mode}
         if fields:
-            raise refusal(next(iter(fields)), "is not supported by this server")
+            first, *others = fields
+            also = f", and nor is {', '.join(others)}" if others else ""
+            raise refusal(first, f"is not supported by this server{also}")
         for name in ("stop", "banned_strings", "banned_strings_ignore_case", "heal_prompt"):
             self.options[name] = getattr(body, name)
         top = body.top_logprobs if body.logprobs is True else body.logprobs
@@ -504,6 +510,8 @@ if __name__ == "__main__":
     add("--max-sequences", type=int, default=16, help="the most texts in one forward pass")
     add("--max-texts", type=int, default=256, help="the most texts that may run or wait")
     flags = parser.parse_args()
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if flags.speculate == "off" and (flags.draft_model or flags.drafter):
         parser.error("--draft-model and --drafter have no use with --speculate off")
     if min(flags.max_sequences, flags.max_texts) < 1:

@@ -323,6 +323,22 @@ def test_what_the_server_lacks_is_refused_by_name(client, name):
     assert message == f"{name} is not supported by this server"
 
 
+def test_every_unknown_field_is_named_at_once(client):
+    message = refused(ask, client, rep_pen=1.1, skew=0, truncation_length=9)
+    assert message == "rep_pen is not supported by this server, and nor is skew, truncation_length"
+
+
+def test_a_client_librarys_own_keys_on_a_message_change_nothing(client, submitted):
+    plain = [*HELLO, {"role": "assistant", "content": "{}"}, *HELLO]
+    labels = {"type": "text", "parsed": {"a": 1}, "provider_specific_fields": {"refusal": None}}
+    ask(client, [message | labels for message in plain])
+    assert [prompt for prompt, _ in submitted] == [plain]
+
+
+def test_a_negative_seed_wraps_to_64_bits(client):
+    assert complete(client, seed=-1).choices == complete(client, seed=2**64 - 1).choices
+
+
 @pytest.mark.parametrize(
     ("message", "words"),
     [
