@@ -84,10 +84,10 @@ class _Grammar:
             raise ValueError(f"the {name} cannot be used: {problem:.1000}")
 
     def start(self, model: Backend, eos_tokens: Sequence[int]) -> ConstraintState:
-        if model.tokenizer is None or not eos_tokens:
-            raise ValueError(
-                "a grammar needs a model with a tokenizer, and an end token in eos_tokens"
-            )
+        if model.tokenizer is None:
+            raise ValueError("there is no tokenizer, so a request cannot have a grammar")
+        if not eos_tokens:
+            raise ValueError("a grammar needs an end token, and eos_tokens is empty")
         # Only the latest is kept: it is large, and requests may choose their own end tokens.
         tables, ends = tables_of(model), list(eos_tokens)
         known_ends, tokenizer = tables.for_grammar or (None, None)

@@ -280,3 +280,20 @@ def test_only_rows_that_pay_are_read_and_past_a_few_the_gil_is_released():
         while thread.is_alive():
             len(batch)
     thread.join()
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "arguments", "advice"),
+    [
+        (None, {"prompt": "a"}, "^there is no tokenizer, so prompt must be token ids"),
+        (None, {"stop": "a"}, "^there is no tokenizer, so a request cannot have stop strings"),
+        (None, {"constraint": td.grammar.regex("a")}, "^there is no tokenizer, .* a grammar"),
+        (None, {"settings": td.Settings(dry_multiplier=0.8)}, "give a Batch .* a tokenizer"),
+        (Bytes(), {"constraint": td.grammar.regex("a")}, "^a grammar needs an end token"),
+    ],
+)
+def test_an_error_names_what_the_batch_lacks(tokenizer, arguments, advice):
+    batch = td.Batch(256, tokenizer)
+    with pytest.raises(ValueError, match=advice):
+        batch.add(**{"prompt": [1]} | arguments)
+    assert len(batch) == 0

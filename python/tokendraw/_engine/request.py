@@ -162,7 +162,7 @@ class RequestMaker:
         needs_text = {"stop strings": stops, "banned strings": banned, "heal_prompt": heal_prompt}
         for name, is_given in needs_text.items():
             if is_given and tokenizer is None:
-                raise ValueError(f"the model has no tokenizer, so it cannot have {name}")
+                raise ValueError(f"there is no tokenizer, so a request cannot have {name}")
         self._options: dict[str, Any] = {
             "detokenizer": None if tokenizer is None else tables_of(model).detokenizer(tokenizer),
             "stops": stops,

@@ -21,7 +21,7 @@ def prompt_ids(tokenizer: Tokenizer | None, tables: TokenTables, prompt: Any) ->
     start = getattr(tokenizer, "bos_token_id", None)
     if isinstance(prompt, str) or is_chat(prompt):
         if tokenizer is None:
-            raise ValueError("the model has no tokenizer, so prompt must be token ids")
+            raise ValueError("there is no tokenizer, so prompt must be token ids")
         if not isinstance(prompt, str):
             return encode_chat(tokenizer, tables, prompt)
         check_length(len(prompt))

@@ -49,8 +49,8 @@ impl Breakers {
     pub(crate) fn without_vocabulary(breakers: &[Breaker]) -> Result<Self> {
         ensure!(
             breakers.iter().all(|breaker| breaker.tokens().is_some()),
-            "DRY with text breakers needs a vocabulary: pass vocabulary=Vocabulary.from_tokenizer(tokenizer), \
-             or give dry_breakers as lists of ids, or as [] for none"
+            "DRY with text breakers needs a vocabulary: give a Batch or a model a tokenizer, give a \
+             Sampler vocabulary=Vocabulary.from_tokenizer(tokenizer), or give dry_breakers as lists of ids, or as [] for none"
         );
         Ok(Self::default().with_sequences(breakers.iter().filter_map(Breaker::tokens)))
     }
