@@ -31,7 +31,7 @@ def add_arguments(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
         "--preset-params",
         metavar="JSON|FILE",
-        help="that peer's parameters, such as a request body or a generation_config.json",
+        help="that system's parameters, such as a request body or a generation_config.json",
     )
 
 

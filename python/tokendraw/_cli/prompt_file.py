@@ -189,7 +189,9 @@ def _write(records: Iterable[dict[str, Any]], total: int, path: Path | None) -> 
                 failures.append(f"line {record['line']}: {record['error']}")
             bar.update()
     rate = tokens / (time.perf_counter() - began)
-    display.remark(f"{total} prompts, {tokens} tokens: {rate:.1f} tokens a second")
+    display.remark(
+        f"{total} prompt{'s' * (total > 1)}, {tokens} tokens: {rate:.1f} tokens a second"
+    )
     if failures:
         raise RuntimeError(f"{len(failures)} of {total} prompts failed, the first on {failures[0]}")
 
