@@ -29,6 +29,13 @@ def test_a_bidirectional_model_is_refused():
         td.backends.from_transformers(tiny_models.shrunk("bert", is_decoder=False))
 
 
+def test_a_recurrent_model_that_returns_no_state_is_an_error():
+    model = tiny_models.shrunk("rwkv")
+    model.register_forward_hook(lambda _, __, output: type(output)(logits=output.logits))
+    with pytest.raises(ValueError, match="RwkvForCausalLM returned no cache"):
+        td.generate(td.backends.from_transformers(model), [5, 6, 7], max_tokens=4)
+
+
 def test_a_model_that_ignores_its_cache_is_an_error():
     model = tiny_models.build("llama")
     model.register_forward_pre_hook(

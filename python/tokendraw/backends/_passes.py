@@ -80,8 +80,11 @@ class Passes:
         longest = max(length, self._architecture.rope_switch or 0)
         for module in self._architecture.dynamic_ropes:
             seen = (value for key, value in vars(module).items() if key.endswith("seq_len_cached"))
-            if max(seen) > longest:
+            if (scaled_for := max(seen)) > longest:
+                # Older releases write this length under one name and read it under another.
+                module.max_seq_len_cached = scaled_for
                 self._call(None, [0], [0], [0], {})
+                module.max_seq_len_cached = module.original_max_seq_len
 
     def recur(self, state: Any, text: Text, wanted: Sequence[int]) -> tuple[Any, Any]:
         """Runs a model on its own kind of cache, which is None at first, and returns that too."""
@@ -90,6 +93,8 @@ class Passes:
         # In older releases Mamba needs a position, and counts it from past its convolution.
         asks = model.cache_name == "cache_params" and "cache_position" in model.arguments
         shift = getattr(model.config, "conv_kernel", 0)
+        # In older releases LFM2 misplaces a token until its convolution's window has filled.
+        unfilled = getattr(model.config, "conv_L_cache", 0) - 1
         # Recurrent layers go on from their state only one token at a time.
         start, needed = 0, set(wanted)
         if not past:
@@ -103,8 +108,9 @@ class Passes:
                 return logits, state
             rows = dict(zip(first, logits.split(1), strict=False))
         for node in range(start, len(text.nodes)):
-            if past + node == switch and not model.dynamic_rope:
-                # The whole text goes in again, with LongRoPE's long frequencies.
+            needs_long_rope = past + node == switch and not model.dynamic_rope
+            if needs_long_rope or past + node < unfilled:
+                # The whole text goes in again.
                 tokens = [*text.tokens, *text.nodes[: node + 1]]
                 logits, state = self._carry(None, tokens, 0, [past + node], {})
             else:
@@ -130,9 +136,19 @@ class Passes:
     ) -> tuple[Any, Any]:
         """One call, which lends the model's modules any state that it keeps in them."""
         self._forget_longer(past + len(tokens))
-        slots, positions = self._architecture.module_states, range(past, past + len(tokens))
+        model = self._architecture
+        slots, positions = model.module_states, range(past, past + len(tokens))
+        if "cache_position" in model.arguments and model.cache_name != "cache_params":
+            # In older releases a hybrid model neither counts its tokens nor makes its own cache.
+            inputs["cache_position"] = self._tensor(positions)
+            if state is None and not slots:
+                prepare, ids = self.model.prepare_inputs_for_generation, self._tensor(tokens)[None]
+                state = prepare(ids, **inputs).get(model.cache_name)
         if not slots:
-            return self._call(state, tokens, positions, wanted, inputs)
+            logits, state = self._call(state, tokens, positions, wanted, inputs)
+            if state is None:
+                raise ValueError(f"{type(self.model).__name__} returned no cache to go on from")
+            return logits, state
         cache, values = state or (DynamicCache(config=self.model.config), [None] * len(slots))
         before = _exchange(slots, values)
         try:
