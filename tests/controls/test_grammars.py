@@ -47,6 +47,7 @@ def test_lark(tiny):
         ('root ::= "(" root ")" | item\nitem ::= [0-9]+  # a number', "((12))", "((1)"),
         ('root ::= stem "ing"\nstem ::= [a-z]+', "singing", "sin"),
         ('root ::= "a" . [\\u00e0-\\u00ff] "\\u0041"', "a\n\xe9A", "a\nbA"),
+        (r'root ::= "\x41\xe9\u0022\u0009" "\\x41" [\x42]', 'A\xe9"\t\\x41B', 'A\xe9"\tAB'),
     ],
 )
 def test_gbnf(tiny, rules, good, bad):

@@ -17,6 +17,14 @@ def _spelt(escape: re.Match[str]) -> str:
     return f"\\x{code:02x}" if code < 128 else chr(code)
 
 
+def _mended(atom: re.Match[str]) -> str:
+    if atom[0].startswith('"'):
+        # llguidance 1.7 reads only JSON's escapes in a string.
+        return _ESCAPE.sub(lambda escape: escape[0].replace("\\x", "\\u00"), atom[0])
+    # In GBNF a dot matches a newline.
+    return "/(?s:.)/" if atom[0] == "/./" else atom[0]
+
+
 def as_lark(grammar: str) -> str:
     convert = require("llguidance.gbnf_to_lark", "grammar").gbnf_to_lark
     try:
@@ -26,8 +34,7 @@ def as_lark(grammar: str) -> str:
     except Exception as error:
         # It raises the bare base class too.
         raise ValueError(f"the grammar cannot be used: {error}") from None
-    # In GBNF a dot matches a newline.
-    lark = LARK_ATOM.sub(lambda atom: "/(?s:.)/" if atom[0] == "/./" else atom[0], lark)
+    lark = LARK_ATOM.sub(_mended, lark)
     # The lexer never gives a character back, so `[a-z]+ "ing"` would have no end. As one terminal,
     # which it can be if no rule leads back to itself, the grammar is matched exactly.
     if re.findall(r"\b[a-z]\w*", LARK_ATOM.sub(" ", lark)) == ["llguidance", "start"]:
