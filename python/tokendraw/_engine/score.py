@@ -97,7 +97,7 @@ def prompt_logprobs(
 
     `text` is read as a prompt is. A token is scored after at most `window` others, by default the
     model's context. Past that the window moves on by `stride` tokens, by default half of it.
-    Between passes `progress` gets the tokens scored so far and their total.
+    After each pass `progress` gets the tokens scored so far and their total.
     """
     driven, count = Driven("model", model), _native.checked_count
     ids = prompt_ids(model.tokenizer, tables_of(model), text)
@@ -109,13 +109,7 @@ def prompt_logprobs(
         None if stride is None else count("stride", stride),
         count("batch_tokens", batch_tokens),
     )
-    # Counting the reports copies them, so a long text is counted only every few passes.
-    passes, period = 0, len(ids) // 2**15 + 1
     while scoring.step():
-        passes += 1
-        if progress and passes % period == 0:
-            progress(len(scoring.reports()), len(ids) - 1)
-    reports = scoring.reports()
-    if progress and passes % period:
-        progress(len(reports), len(ids) - 1)
-    return [None, *reports] if ids else []
+        if progress:
+            progress(scoring.scored(), len(ids) - 1)
+    return [None, *scoring.reports()] if ids else []

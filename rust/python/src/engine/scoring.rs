@@ -82,6 +82,10 @@ impl PromptScoring {
         run(|| self.inner.step(model.runtime(&turn), DETACH))
     }
 
+    fn scored(&self) -> usize {
+        self.inner.reports().len()
+    }
+
     fn reports(&self) -> Vec<Logprobs> {
         self.inner.reports().iter().cloned().map(Into::into).collect()
     }
