@@ -16,11 +16,11 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 @each_page
-def test_the_code_runs(page, gguf_path, onnx_path, tiny, tmp_path, monkeypatch):
+def test_the_code_runs(page, gguf_path, tiny, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "model.gguf").write_bytes(gguf_path.read_bytes())
     if page.name == "onnx.md":
-        shutil.copytree(onnx_path, "model-onnx")
+        shutil.copytree(request.getfixturevalue("onnx_path"), "model-onnx")
     if page.name == "mlx.md":
         tiny.model.save_pretrained("model-mlx")
         tiny.tokenizer.save_pretrained("model-mlx")

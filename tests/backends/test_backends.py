@@ -201,11 +201,10 @@ def test_a_missing_or_damaged_model_is_an_error(gguf_path, tmp_path):
             td.load(path)
 
 
-def test_another_runtimes_option_is_named_with_the_right_ones(gguf_path, onnx_path):
+def test_another_runtimes_option_is_named_with_the_right_ones(gguf_path):
     for model, option, message in (
         ("a/hub-name", "threads", "transformers, which has no option 'threads'.* device, pack_"),
         (gguf_path, "device", "llama.cpp, which has no option 'device'.* gpu_layers"),
-        (onnx_path, "gpu_layers", "ONNX Runtime, which has no option 'gpu_layers'.* threads"),
     ):
         with pytest.raises(TypeError, match=message):
             td.load(model, **{option: 1})

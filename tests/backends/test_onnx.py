@@ -140,6 +140,12 @@ def test_the_graph_in_place_of_its_folder_is_an_error(onnx_path):
         td.load(f"{onnx_path}/model.onnx")
 
 
+def test_another_runtimes_option_is_named_with_the_right_ones(onnx_path):
+    message = "ONNX Runtime, which has no option 'gpu_layers'.* threads"
+    with pytest.raises(TypeError, match=message):
+        td.load(onnx_path, gpu_layers=1)
+
+
 def test_a_missing_folder_or_extra_and_bad_options_are_errors(onnx_path, tmp_path, monkeypatch):
     with pytest.raises(FileNotFoundError, match=r"genai_config\.json"):
         td.backends.from_onnx(tmp_path)
