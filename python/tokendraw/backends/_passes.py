@@ -90,9 +90,6 @@ class Passes:
         """Runs a model on its own kind of cache, which is None at first, and returns that too."""
         model, past = self._architecture, len(text.tokens)
         switch, rows = model.rope_switch, {}
-        # In older releases Mamba needs a position, and counts it from past its convolution.
-        asks = model.cache_name == "cache_params" and "cache_position" in model.arguments
-        shift = getattr(model.config, "conv_kernel", 0)
         # In older releases LFM2 misplaces a token until its convolution's window has filled.
         unfilled = getattr(model.config, "conv_L_cache", 0) - 1
         # Recurrent layers go on from their state only one token at a time.
@@ -103,7 +100,7 @@ class Passes:
                 # Rows on the two sides of RoPE's switch cannot share a call.
                 start = min(wanted, default=start - 1) + 1
             first = [node for node in wanted if node < start]
-            logits, state = self._carry(None, text.nodes[:start], 0, first, {})
+            logits, state = self.chain(None, text.nodes[:start], 0, first)
             if start == len(text.nodes):
                 return logits, state
             rows = dict(zip(first, logits.split(1), strict=False))
@@ -112,10 +109,9 @@ class Passes:
             if needs_long_rope or past + node < unfilled:
                 # The whole text goes in again.
                 tokens = [*text.tokens, *text.nodes[: node + 1]]
-                logits, state = self._carry(None, tokens, 0, [past + node], {})
+                logits, state = self.chain(None, tokens, 0, [past + node])
             else:
-                inputs = {"cache_position": self._tensor([past + node + shift])} if asks else {}
-                logits, state = self._carry(state, [text.nodes[node]], past + node, [0], inputs)
+                logits, state = self.chain(state, [text.nodes[node]], past + node, [0])
             if node in needed:
                 rows[node] = logits
         return torch.cat([logits[:0], *(rows[node] for node in wanted)]), state
@@ -123,27 +119,27 @@ class Passes:
     def chain(
         self, state: Any, tokens: Sequence[int], past: int, wanted: Sequence[int]
     ) -> tuple[Any, Any]:
-        """As `recur`, in one call, for a model that takes several tokens on its state."""
-        return self._carry(state, tokens, past, wanted, {})
+        """One call, which lends the model's modules any state that it keeps in them.
 
-    def _carry(
-        self,
-        state: Any,
-        tokens: Sequence[int],
-        past: int,
-        wanted: Sequence[int],
-        inputs: dict[str, Any],
-    ) -> tuple[Any, Any]:
-        """One call, which lends the model's modules any state that it keeps in them."""
+        Not every model takes several tokens on its state: `recur` suits them all.
+        """
         self._forget_longer(past + len(tokens))
         model = self._architecture
         slots, positions = model.module_states, range(past, past + len(tokens))
-        if "cache_position" in model.arguments and model.cache_name != "cache_params":
-            # In older releases a hybrid model neither counts its tokens nor makes its own cache.
-            inputs["cache_position"] = self._tensor(positions)
-            if state is None and not slots:
-                prepare, ids = self.model.prepare_inputs_for_generation, self._tensor(tokens)[None]
-                state = prepare(ids, **inputs).get(model.cache_name)
+        inputs: dict[str, Any] = {}
+        # Only older releases take this. Their models do not count their own tokens.
+        if "cache_position" in model.arguments:
+            if model.cache_name != "cache_params":
+                inputs["cache_position"] = self._tensor(positions)
+                if state is None and not slots:
+                    # Nor does a hybrid model make its own cache.
+                    ids = self._tensor(tokens)[None]
+                    prepared = self.model.prepare_inputs_for_generation(ids, **inputs)
+                    state = prepared.get(model.cache_name)
+            elif state is not None:
+                # Mamba counts from past its convolution.
+                shift = getattr(model.config, "conv_kernel", 0)
+                inputs["cache_position"] = self._tensor(positions) + shift
         if not slots:
             logits, state = self._call(state, tokens, positions, wanted, inputs)
             if state is None:
