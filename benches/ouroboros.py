@@ -29,13 +29,13 @@ class Variant:
             td.load(path, context_length=512, check=False)
             for path in (arguments.model, arguments.draft_model)
         )
-        forward = self.draft.forward
+        forward = self.draft.forward_batch
 
         def counted(*feed):
             self.draft_passes += 1
             return forward(*feed)
 
-        self.draft.forward = counted
+        self.draft.forward_batch = counted
 
     def stream(self, text, tokens):
         settings = td.Settings(temperature=0, min_tokens=tokens)

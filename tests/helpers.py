@@ -62,6 +62,12 @@ def scripted_model(next_token, vocab_size, **options):
     return td.backends.from_function(fn, vocab_size, **options)
 
 
+def watch_passes(model, watch):
+    """Gives the model one sequence, and calls `watch(feed)` before each of its passes."""
+    forward, model.max_sequences = model.forward_batch, 1
+    model.forward_batch = lambda feeds: (watch(*feeds), forward(feeds))[1]
+
+
 def assert_fits(counts, expected):
     """A chi-square test. Cells that expect under five are pooled."""
     counts, expected = np.asarray(counts, float), np.asarray(expected) * np.sum(counts)

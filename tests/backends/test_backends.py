@@ -2,6 +2,7 @@
 
 import random
 import sys
+from types import SimpleNamespace
 
 import llama_cpp
 import numpy as np
@@ -113,9 +114,10 @@ def test_check_backend_finds(fault):
         },
         "rows": {"forward": lambda *arguments: [row[:-1] for row in forward(*arguments)]},
     }
-    vars(backend).update(faults[fault])
+    members = {name: getattr(backend, name) for name in td.Backend.__annotations__}
+    members |= {"forward": forward, "keep": keep, "truncate": truncate} | faults[fault]
     with pytest.raises(AssertionError):
-        check_backend(backend)
+        check_backend(SimpleNamespace(**members))
 
 
 @pytest.mark.parametrize("name", ["tiny", "gguf"])

@@ -44,8 +44,8 @@ def test_a_batch_gives_the_text_of_the_whole_rows(fields, options):
 
 def test_prompt_logprobs():
     model, text = td.backends.from_function(wide_row, V), [1, 3000, 2, 77, 5]
-    expected, forward = td.prompt_logprobs(model, text, 2), model.forward
-    model.forward = lambda *feed: td.DeviceLogits(torch.tensor(np.array(forward(*feed))))
+    expected, forward = td.prompt_logprobs(model, text, 2), model.forward_batch
+    model.forward_batch = lambda feeds: td.DeviceLogits(torch.tensor(np.array(forward(feeds))))
     for ours, theirs in zip(td.prompt_logprobs(model, text, 2)[1:], expected[1:], strict=True):
         assert ours.top_tokens == theirs.top_tokens
         assert ours.logprob == pytest.approx(theirs.logprob, abs=1e-4)

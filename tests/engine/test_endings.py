@@ -5,7 +5,7 @@ import json
 import pytest
 import tokendraw as td
 from engine.models import saying
-from helpers import GREEDY
+from helpers import GREEDY, watch_passes
 
 each_mode = pytest.mark.parametrize("mode", ["off", "auto", "model"])
 
@@ -64,8 +64,7 @@ def test_min_tokens_holds_stop_strings_where_the_preset_says(run, mode):
 
 def test_forced_tokens_stay_within_the_width(smol):
     model, widths = saying([5], 1, smol.vocab_size, tokenizer=smol.tokenizer, eos_tokens=[2]), []
-    forward = model.forward
-    model.forward = lambda tokens, *rest: widths.append(len(tokens)) or forward(tokens, *rest)
+    watch_passes(model, lambda feed: widths.append(len(feed.tokens)))
     said = "some words " * 50
     result = td.generate(model, [1], constraint=td.grammar.json_schema({"const": said}), width=4)
     assert json.loads(result.text) == said and max(widths) == 5

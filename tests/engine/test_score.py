@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tiny_models
 import tokendraw as td
-from helpers import hashed_row, hashing_model, log_softmax
+from helpers import hashed_row, hashing_model, log_softmax, watch_passes
 from hypothesis import given
 from hypothesis import strategies as st
 from lm_eval.api.instance import Instance
@@ -31,10 +31,8 @@ def requests(arguments):
 
 
 def watched(model):
-    forward, passes = model.forward, []
-    model.forward = lambda tokens, parents, wanted: (
-        passes.append((len(tokens), len(wanted))) or forward(tokens, parents, wanted)
-    )
+    passes = []
+    watch_passes(model, lambda feed: passes.append((len(feed.tokens), len(feed.wanted))))
     return passes
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tokendraw as td
-from helpers import GREEDY, hashed_row, scripted_model
+from helpers import GREEDY, hashed_row, scripted_model, watch_passes
 
 V = 5000
 
@@ -17,14 +17,13 @@ class Clock:
 
 def timed(model, clock, cost):
     """Makes a pass over n tokens take cost(n). Returns the list that collects each n - 1."""
-    forward, widths = model.forward, []
+    widths = []
 
-    def slow_forward(tokens, parents, wanted):
-        clock.now += cost(len(tokens))
-        widths.append(len(tokens) - 1)
-        return forward(tokens, parents, wanted)
+    def take_time(feed):
+        clock.now += cost(len(feed.tokens))
+        widths.append(len(feed.tokens) - 1)
 
-    model.forward = slow_forward
+    watch_passes(model, take_time)
     return widths
 
 
