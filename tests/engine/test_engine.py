@@ -92,7 +92,9 @@ def test_check_backend_passes_what_the_engine_runs(options):
 
 def test_requests_share_each_pass_and_the_rest_wait_their_turn():
     model = Strict()
-    results = td.Engine(model, 3, "off").generate([[1], [2], [3], [4]], ENDLESS, 7, [2, 5, 5, 4])
+    results = td.Engine(model, 3, "off").generate(
+        [[1], [2], [3], [4]], ENDLESS, range(7, 11), [2, 5, 5, 4]
+    )
     assert [len(feeds) for feeds in model.passes] == [3, 3, 3, 3, 3, 1]
     assert [(result.seed, result.stats.steps) for result in results] == [
         (7, 2),
@@ -189,7 +191,7 @@ def test_a_full_cache_makes_requests_wait_and_one_that_never_fits_is_refused():
     with pytest.raises(ValueError, match=r"701 tokens.*700"):
         engine.generate([[1], [1] * 701])
     assert not model.passes
-    results = engine.generate([[token] * 30 for token in range(1, 5)], ENDLESS, 0, 10**6)
+    results = engine.generate([[token] * 30 for token in range(1, 5)], ENDLESS, range(4), 10**6)
     assert [result.tokens for result in results] == [
         plainly([token] * 30, ENDLESS, token - 1, 670)[0] for token in range(1, 5)
     ]
@@ -206,7 +208,7 @@ def test_an_engines_drafter_learns_from_its_requests():
 def test_a_draft_models_passes_are_batched(mode):
     draft_model = Strict()
     results = td.Engine(Strict(), 4, mode, draft_model).generate(
-        [[1], [2], [3], [4]], ENDLESS, 0, 20, width=3
+        [[1], [2], [3], [4]], ENDLESS, range(4), 20, width=3
     )
     assert {len(feeds) for feeds in draft_model.passes[:8]} == {4}
     assert all(result.stats.steps <= 7 for result in results)
@@ -216,7 +218,7 @@ def test_a_draft_models_passes_are_batched(mode):
 def test_sampled_drafts_give_the_same_text_in_a_batch_as_alone(rule):
     model, draft_model, options = Strict(), hashing_model(context=1), {"rule": rule, "width": 3}
     results = td.Engine(model, 4, "model", draft_model).generate(
-        [[1], [2], [3]], ENDLESS, 0, 30, **options
+        [[1], [2], [3]], ENDLESS, range(3), 30, **options
     )
     assert [result.tokens for result in results] == [
         td.generate(model, [seed + 1], ENDLESS, seed, 30, "model", draft_model, **options).tokens
