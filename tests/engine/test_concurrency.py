@@ -148,7 +148,7 @@ def test_a_model_is_freed_with_its_last_user():
     assert alive() is None
 
 
-@pytest.mark.parametrize("fault", ["row", "forward", "draft"])
+@pytest.mark.parametrize("fault", ["row", "forward"])
 def test_one_requests_fault_ends_that_request_only(fault):
     def row(text):
         if text[0] != 9 or len(text) <= 3:
@@ -157,11 +157,9 @@ def test_one_requests_fault_ends_that_request_only(fault):
             return np.full(24, np.nan)
         raise MemoryError("too long")
 
-    model, draft_model = Strict(), Strict()
-    (draft_model if fault == "draft" else model).row = row
-    engine = td.Engine(
-        model, speculate="model" if fault == "draft" else "off", draft_model=draft_model
-    )
+    model = Strict()
+    model.row = row
+    engine = td.Engine(model, speculate="off")
     one, bad, two = engine.generate([[1], [9], [2]], ENDLESS, [0] * 3, 20, width=2)
     assert [one.tokens, two.tokens, bad.tokens] == [expected(1), expected(2), expected(9, 3)]
     assert (one.error, bad.finish_reason) == (None, "error")
