@@ -89,9 +89,9 @@ def alone(model, arguments):
 
 def paused_generate(engine, requests, tokens):
     """The requests of `Engine.generate`, to be run a step at a time."""
-    maker, clock = engine._runner.read_options({})
+    maker = engine._runner.read_options({})
     made = [maker.make(*request, tokens) for request in requests]
-    return td.Stream._submit(engine._runner, made, clock, is_stream=False)
+    return td.Stream._submit(engine._runner, made, {}, is_stream=False)
 
 
 def auto(model, arguments):

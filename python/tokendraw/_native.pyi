@@ -19,6 +19,8 @@ __all__ = [
     "BannedStrings",
     "Batch",
     "CandidatePool",
+    "CostTable",
+    "DeadEndError",
     "Detokenizer",
     "Distribution",
     "Draft",
@@ -36,14 +38,15 @@ __all__ = [
     "Output",
     "Plan",
     "PromptScoring",
+    "QueueFull",
     "Request",
+    "RequestHandle",
     "Sampler",
     "Scoring",
     "Speculator",
     "StageReport",
     "Step",
     "StopStrings",
-    "Ticket",
     "Triggered",
     "Verified",
     "Vocabulary",
@@ -51,6 +54,7 @@ __all__ = [
     "checked_count",
     "checked_ids",
     "logprobs",
+    "output_seed",
     "rejection_sample",
     "sample_batch",
     "simd_level",
@@ -79,6 +83,12 @@ class LogitsError(ValueError):
     """NaN or +inf in a row, or no token left to draw. In a batch, `rows` names the bad rows."""
 
     rows: Sequence[int]
+
+class DeadEndError(LogitsError):
+    """A request's own grammar, bans or settings left it no way on. The model is not at fault."""
+
+class QueueFull(RuntimeError):
+    """An engine already has `max_waiting` streams waiting. Nothing was added."""
 
 @final
 class Sampler:
@@ -342,7 +352,13 @@ class Drafter:
     """Drafts with no model. Threads can share one; keep one for each tenant."""
 
     def __new__(cls, vocab_size: int, max_bytes: int = 268435456) -> Self: ...
-    def start(self, prompt: _Ids, *, pool: CandidatePool | None = None) -> DraftRequest: ...
+    def start(
+        self,
+        prompt: _Ids,
+        *,
+        pool: CandidatePool | None = None,
+        cache_salt: str | bytes | None = None,
+    ) -> DraftRequest: ...
     def save(self, path: _Path) -> None: ...
     @staticmethod
     def load(path: _Path) -> Drafter: ...
@@ -420,6 +436,7 @@ class Output:
 
 def checked_ids(name: str, value: object) -> list[int]: ...
 def checked_count(name: str, value: object) -> int: ...
+def output_seed(seed: int, index: int) -> int: ...
 def simd_levels() -> list[str]: ...
 
 @final
@@ -454,7 +471,7 @@ class Healing:
 @final
 class Triggered:
     def __new__(
-        cls, state: object, trigger: str, vocabulary: Vocabulary, vocab_size: int
+        cls, start: Callable[[], object], trigger: str, vocabulary: Vocabulary, vocab_size: int
     ) -> Self: ...
     def mask(self, ahead: _Ids) -> _Array: ...
     def forced(self) -> list[int]: ...
@@ -466,6 +483,11 @@ class Triggered:
 class Learnt: ...
 
 @final
+class CostTable:
+    def __new__(cls, costs: object) -> Self: ...
+    def for_draft_model(self, target: CostTable | None, draft_model: CostTable | None) -> Self: ...
+
+@final
 class Speculator:
     def __new__(
         cls,
@@ -473,7 +495,7 @@ class Speculator:
         drafter: Drafter | None = None,
         remembers: bool = False,
         pool: CandidatePool | None = None,
-        draft_model: Learnt | None = None,
+        draft_model: tuple[Learnt, CostTable] | None = None,
         parts: object = None,
     ) -> Self: ...
 
@@ -484,7 +506,7 @@ class NewRequest:
         sampler: Sampler,
         max_tokens: int,
         *,
-        constraints: Sequence[object],
+        constraints: Sequence[Callable[[], object]],
         healing: Healing | None,
         detokenizer: Detokenizer | None,
         stops: StopStrings,
@@ -495,6 +517,7 @@ class NewRequest:
         survivors: bool,
         rule: str,
         width: int | None,
+        cache_salt: str | bytes | None,
     ) -> Self: ...
     @property
     def seed(self) -> int: ...
@@ -519,9 +542,11 @@ class Batch:
     def verify(
         self, step: Step, logits: _Array, threads: int, seconds: float | None
     ) -> list[Output]: ...
+    def hold_outputs(self, step: object) -> None: ...
 
 @final
 class KvCache:
+    def quiesce(self) -> None: ...
     def seize(self) -> None: ...
     def release(self) -> None: ...
 
@@ -534,13 +559,16 @@ class Model:
     def can_roll_back(self) -> bool: ...
 
 @final
-class Ticket:
+class RequestHandle:
     @property
-    def has_news(self) -> bool: ...
+    def id(self) -> int: ...
     @property
-    def is_over(self) -> bool: ...
+    def has_output(self) -> bool: ...
+    @property
+    def is_finished(self) -> bool: ...
     def take(self) -> tuple[list[int], str, bool, list[Logprobs], _FinishReason | None] | None: ...
-    def give_up(self) -> None: ...
+    def take_error(self) -> BaseException | None: ...
+    def abort(self) -> None: ...
     def update(self, stats: object) -> None: ...
 
 @final
@@ -550,13 +578,22 @@ class Engine:
         model: Model,
         draft_model: Model | None,
         speculator: Speculator,
+        table: CostTable,
         learnt: Learnt,
         max_sequences: int,
+        max_waiting: int,
         reuses_prefix: bool,
     ) -> Self: ...
-    def submit(self, requests: list[NewRequest], is_stream: bool) -> list[Ticket]: ...
-    def step(self, ticket: Ticket, until_over: bool, clock: Callable[[], float]) -> None: ...
+    def submit(
+        self, requests: list[NewRequest], is_stream: bool, is_timed: bool
+    ) -> list[RequestHandle]: ...
+    def step(
+        self, handle: RequestHandle, until_finished: bool, clock: Callable[[], float]
+    ) -> None: ...
+    def watch(self, handle: RequestHandle) -> None: ...
+    def step_watched(self, clock: Callable[[], float]) -> list[int]: ...
     def prune(self) -> None: ...
+    def clear_cache(self) -> None: ...
     def save(self, path: _Path) -> None: ...
     def load(self, path: _Path) -> None: ...
 

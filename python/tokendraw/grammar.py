@@ -94,8 +94,11 @@ class _Grammar:
         if known_ends != ends:
             tokenizer = llguidance_tokenizer(model, ends)
             tables.for_grammar = ends, tokenizer
-        state = State(_matcher()(tokenizer, self._grammar, log_level=0), tokenizer, model.tokenizer)
+        source = model.tokenizer
+
+        def start() -> State:
+            return State(_matcher()(tokenizer, self._grammar, log_level=0), tokenizer, source)
+
         if self._after is None:
-            return state
-        vocabulary = tables.spellings(model.tokenizer)
-        return _native.Triggered(state, self._after, vocabulary, model.vocab_size)
+            return start()
+        return _native.Triggered(start, self._after, tables.spellings(source), model.vocab_size)

@@ -297,3 +297,33 @@ def test_an_error_names_what_the_batch_lacks(tokenizer, arguments, advice):
     with pytest.raises(ValueError, match=advice):
         batch.add(**{"prompt": [1]} | arguments)
     assert len(batch) == 0
+
+
+def test_a_step_cannot_be_edited():
+    batch = looping_host().batch
+    step = batch.propose(9)
+    for items in (step.requests, step.keep, step.feed, step.drafts, step.feed[0]):
+        before = list(items)
+        for edit in (
+            lambda items: items.__setitem__(0, items[1]),
+            lambda items: items.__delitem__(0),
+            lambda items: items.append(0),
+            lambda items: items.reverse(),
+        ):
+            with pytest.raises(TypeError, match="cannot be edited"):
+                edit(items)
+        longer = items
+        longer += [0]
+        assert items == before and longer == [*before, 0] and type(items[:]) is list
+
+
+def test_the_end_token_is_the_tokenizers_unless_others_are_given():
+    tokenizer = Bytes()
+    tokenizer.eos_token_id = 3
+
+    def reason(**options):
+        batch = td.Batch(24, tokenizer, **options)
+        batch.add([1], max_tokens=1)
+        return batch.verify(batch.propose(), 99 * np.eye(24)[[3]])[0].finish_reason
+
+    assert [reason(), reason(eos_tokens=[]), reason(eos_tokens=[4])] == ["stop", "length", "length"]

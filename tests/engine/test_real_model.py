@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 import tokendraw as td
 import torch
-from helpers import GREEDY, chat
+from helpers import GREEDY, chat, run_python
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 RENAME = """Rename the variable `total` to `result` in this function.
@@ -139,3 +139,14 @@ def test_a_vocabulary_has_each_tokens_bytes(smol):
         b" a",
         b"\n",
     ]
+
+
+def test_python_exits_cleanly_while_a_daemon_thread_is_in_torch():
+    code = """
+import threading, tiny_models, tokendraw as td
+model = td.backends.from_transformers(tiny_models.build("llama", vocab_size=30000, hidden_size=512))
+stream = td.stream(model, [1], td.Settings(eos_tokens=()), max_tokens=9999)
+print(len(next(stream).tokens))
+threading.Thread(target=list, args=(stream,), daemon=True).start()
+"""
+    assert run_python(code) == "1"

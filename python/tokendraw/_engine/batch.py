@@ -25,25 +25,30 @@ class HostModel:
 class Batch:
     """Many requests, stepped together: `propose`, run your model, `verify`.
 
-    Without a `tokenizer`, prompts must be ids and texts are empty. Drafts come from each request's
-    own text, and with a `drafter` from earlier responses too. It serves one thread at a time.
+    Without a `tokenizer`, prompts must be ids and texts are empty. `eos_tokens` are by default the
+    tokenizer's. Drafts come from each request's own text, and with a `drafter` from earlier
+    responses of its `cache_salt` too. It serves one thread at a time.
     """
 
     def __init__(
         self,
         vocab_size: int,
         tokenizer: Tokenizer | None = None,
-        eos_tokens: Sequence[int] = (),
+        eos_tokens: Sequence[int] | None = None,
         drafter: Drafter | None = None,
     ) -> None:
         if not isinstance(drafter, Drafter | None):
             raise TypeError(f"drafter must be a Drafter, got {type(drafter).__name__}")
         if tokenizer is not None and not hasattr(tokenizer, "decode"):
             raise TypeError(f"tokenizer must have decode, got {type(tokenizer).__name__}")
+        size = _native.checked_count("vocab_size", vocab_size)
+        if eos_tokens is None:
+            own = getattr(tokenizer, "eos_tokens", None) or [
+                getattr(tokenizer, "eos_token_id", None)
+            ]
+            eos_tokens = [token for token in own if token is not None and token < size]
         # The settings check these two as they will be used.
-        checked = Settings(
-            vocab_size=_native.checked_count("vocab_size", vocab_size), eos_tokens=eos_tokens
-        )
+        checked = Settings(vocab_size=size, eos_tokens=eos_tokens)
         self._model = HostModel(int(vocab_size), tokenizer, checked.eos_tokens or ())
         speculator = _native.Speculator(
             drafter=store(Drafter, drafter, vocab_size), remembers=drafter is not None
@@ -99,4 +104,8 @@ class Batch:
         and is on its output. A wrong shape raises, and changes nothing. `seconds` is how long the
         forward pass took.
         """
-        return self._native.verify(step, logits, threads, seconds)
+        try:
+            return self._native.verify(step, logits, threads, seconds)
+        except BaseException:
+            self._native.hold_outputs(step)
+            raise

@@ -24,4 +24,7 @@ class Constraint(Protocol):
     """A grammar. `tokendraw.grammar` has JSON schemas, patterns, choices, Lark and GBNF."""
 
     def start(self, model: Backend, eos_tokens: Sequence[int]) -> ConstraintState:
-        """The state for a new text. Its masks allow `eos_tokens` wherever the text may end."""
+        """The state for a new text. Its masks allow `eos_tokens` wherever the text may end.
+
+        After Ctrl-C in a step it is called again, and the new state accepts the text so far.
+        """

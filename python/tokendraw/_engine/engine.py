@@ -10,8 +10,9 @@ from .._speculation.modes import Speculate
 from .._speculation.ouroboros import Ouroboros
 from .._text.prompts import Prompt, is_chat
 from ..backends._protocol import Backend
+from .constraint import Constraint
 from .results import Generation
-from .runner import Options, Runner
+from .runner import MAX_WAITING, Costs, Options, Runner
 from .score import BATCH_TOKENS, Part, score
 from .stream import Stream
 
@@ -20,7 +21,7 @@ def _for_each(name: str, value: Any, count: int) -> list[Any] | None:
     """`value` as a list with an entry for each prompt, or None if it is one value for all."""
     if (
         not isinstance(value, Iterable)
-        or isinstance(value, str | Mapping)
+        or isinstance(value, str | bytes | Mapping)
         or getattr(value, "ndim", 1) == 0
     ):
         return None
@@ -37,16 +38,15 @@ def _seeds(seeds: Any, count: int) -> list[Any]:
         return each
     if seeds is None:
         return [None] * count
-    first = _native.Sampler(Settings(), seeds).seed
-    return [(first + place) % 2**64 for place in range(count)]
+    return [_native.output_seed(seeds, place) for place in range(count)]
 
 
 class Engine:
     """Runs up to `max_sequences` requests in each pass of `model`, from any thread or task.
 
-    `speculate` and `draft_model` are as in `generate`. With `reuse_prefix`, what is in the KV cache
-    is not fed again. Requests share that cache and a drafter, so one's speed can hint at another's
-    text: keep an engine for each tenant.
+    `speculate`, `draft_model` and `costs` are as in `generate`. With `reuse_prefix`, what is in the
+    KV cache is not fed again. Requests share that cache and a drafter only within a `cache_salt`.
+    Past `max_waiting` waiting streams, a new one raises `QueueFull`.
     """
 
     def __init__(
@@ -56,6 +56,9 @@ class Engine:
         speculate: Speculate = "auto",
         draft_model: Backend | None = None,
         reuse_prefix: bool = True,
+        *,
+        max_waiting: int = MAX_WAITING,
+        costs: Costs | None = None,
     ) -> None:
         if isinstance(speculate, Ouroboros) and speculate.pool is None and not speculate.warm_start:
             raise ValueError("an engine's requests share one pool, so warm_start must be True")
@@ -63,8 +66,9 @@ class Engine:
             model,
             speculate,
             draft_model,
-            is_default=False,
+            costs,
             max_sequences=max_sequences,
+            max_waiting=max_waiting,
             reuse_prefix=reuse_prefix,
         )
 
@@ -74,28 +78,75 @@ class Engine:
         settings: Settings | Sequence[Settings | None] | None = None,
         seeds: int | Sequence[int | None] | None = None,
         max_tokens: int | Sequence[int] = 256,
+        *,
+        constraints: Sequence[Constraint | Sequence[Constraint] | None] | None = None,
         **options: Unpack[Options],
     ) -> list[Generation]:
         """Continues each prompt to its end, and returns the results in order.
 
-        `settings`, `seeds` and `max_tokens` are one value, or one for each prompt. One seed gives
-        prompt i the seed + i. The options are those of `tokendraw.stream`. A bad argument raises
-        before any work. A request that fails later has the reason "error", and an `error`.
+        `settings`, `seeds`, `max_tokens` and `cache_salt` are one value, or one for each prompt.
+        The first prompt keeps a single seed, and the others derive theirs from it. `constraints`
+        has a `constraint` for each prompt. The options are those of `tokendraw.stream`. A bad
+        argument raises before any work. A request that fails later has the reason "error".
         """
+        streams = self._submit(prompts, settings, seeds, max_tokens, constraints, options, False)
+        try:
+            return [stream._result() for stream in streams]
+        finally:
+            for stream in streams:
+                stream.close()
+
+    def streams(
+        self,
+        prompts: Iterable[Prompt],
+        settings: Settings | Sequence[Settings | None] | None = None,
+        seeds: int | Sequence[int | None] | None = None,
+        max_tokens: int | Sequence[int] = 256,
+        *,
+        constraints: Sequence[Constraint | Sequence[Constraint] | None] | None = None,
+        **options: Unpack[Options],
+    ) -> list[Stream]:
+        """As `generate`, with a stream for each prompt. To the scheduler they are one call."""
+        return self._submit(prompts, settings, seeds, max_tokens, constraints, options, True)
+
+    def _submit(
+        self,
+        prompts: Iterable[Prompt],
+        settings: Any,
+        seeds: Any,
+        max_tokens: Any,
+        constraints: Any,
+        given: Options,
+        is_stream: bool,
+    ) -> list[Stream]:
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise TypeError(f"prompts must be a list of prompts, got {type(prompts).__name__}")
         prompts = list(prompts)
         if is_chat(prompts) and "role" in prompts[0]:
             raise TypeError("prompts must be a list of prompts, got one chat: put it in a list")
+        options: dict[str, Any] = dict(given)
         if "seed" in options:
             raise TypeError("unexpected keyword argument 'seed': for a list of prompts it is seeds")
         count = len(prompts)
-        maker, clock = self._runner.read_options(dict(options))
+        if salts := _for_each("cache_salt", options.get("cache_salt"), count):
+            del options["cache_salt"]
+        maker = self._runner.read_options(options)
+        if maker.constraint_count == count > 1:
+            raise ValueError(
+                f"constraint has as many items as there are prompts, {count}, so it is unclear: "
+                "give constraints=[a, b] for one each, or constraints=[[a, b], [a, b]] for all"
+            )
+        if (
+            own := _for_each("constraints", constraints, count)
+        ) is None and constraints is not None:
+            raise TypeError("constraints must have one item for each prompt: else give constraint")
         arguments = zip(
             prompts,
             _for_each("settings", settings, count) or [settings] * count,
             _seeds(seeds, count),
             _for_each("max_tokens", max_tokens, count) or [max_tokens] * count,
+            own or [None] * count,
+            salts or [None] * count,
             strict=True,
         )
         requests: list[_native.NewRequest] = []
@@ -104,12 +155,7 @@ class Engine:
         except (TypeError, ValueError) as error:
             error.add_note(f"This is about prompts[{len(requests)}].")
             raise
-        streams = Stream._submit(self._runner, requests, clock, is_stream=False)
-        try:
-            return [stream._result() for stream in streams]
-        finally:
-            for stream in reversed(streams):
-                stream.close()
+        return Stream._submit(self._runner, requests, options, is_stream)
 
     def stream(
         self,
@@ -120,9 +166,8 @@ class Engine:
         **options: Unpack[Options],
     ) -> Stream:
         """Continues `prompt` chunk by chunk. It joins the next pass, whoever asks for that."""
-        maker, clock = self._runner.read_options(dict(options))
-        request = maker.make(prompt, settings, seed, max_tokens)
-        return Stream._submit(self._runner, [request], clock, is_stream=True)[0]
+        request = self._runner.read_options(options).make(prompt, settings, seed, max_tokens)
+        return Stream._submit(self._runner, [request], options, is_stream=True)[0]
 
     def score(
         self,
@@ -134,6 +179,13 @@ class Engine:
         """As `tokendraw.score`. Its passes take turns with those of the engine's requests."""
         model = self._runner.model.backend
         return score(model, pairs, batch_tokens=batch_tokens, progress=progress)
+
+    def clear_cache(self) -> None:
+        """Empties the KV caches of the model and the draft model, for every engine that uses them.
+
+        Running requests feed their texts again. The drafter and the timings stay.
+        """
+        self._runner.native.clear_cache()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes what it has learnt: the costs of passes, and its drafter and pool with their text.

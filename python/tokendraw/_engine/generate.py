@@ -7,7 +7,7 @@ from .._speculation.modes import Speculate
 from .._text.prompts import Prompt
 from ..backends._protocol import Backend
 from .results import Generation
-from .runner import Options
+from .runner import Costs, Options
 from .stream import Stream
 
 
@@ -19,12 +19,15 @@ def stream(
     max_tokens: int = 256,
     speculate: Speculate = "auto",
     draft_model: Backend | None = None,
+    *,
+    costs: Costs | None = None,
     **options: Unpack[Options],
 ) -> Stream:
     """Continues `prompt`, chunk by chunk. It is text, ids or chat messages.
 
     `speculate` is "off", "auto", "pool", "model", "ouroboros", or a pool, a drafter or an
-    `Ouroboros` to reuse. The options are:
+    `Ouroboros` to reuse. `costs` sizes the drafts: the seconds of a pass by its draft nodes, as
+    `tokendraw bench` prints them, in place of the backend's own table. The options are:
 
     - `stop`: a string, or several, at which the text ends.
     - `constraint`: a grammar, such as `tokendraw.grammar.json_schema(...)`, or a list of them.
@@ -34,11 +37,14 @@ def stream(
     - `heal_prompt`: drop the prompt's last token, and let the model spell it again.
     - `logprobs` and `logprob_mode`: report on each token, with that many of the likeliest.
     - `survivors`: add to each report the ids that its token was drawn from.
+    - `cache_salt`: a string or bytes. A request shares prefixes and drafts only within its salt.
     - `rule`: "match", or with `speculate="model"` also "rejection" or "block".
-    - `width`: a fixed number of draft nodes, in place of sizing by the clock.
+    - `width`: a fixed number of draft nodes, in place of sizing by cost.
     - `clock`: a function that gives the time in seconds.
     """
-    return Stream(model, prompt, settings, seed, max_tokens, speculate, draft_model, **options)
+    return Stream(
+        model, prompt, settings, seed, max_tokens, speculate, draft_model, costs=costs, **options
+    )
 
 
 def generate(
@@ -49,11 +55,17 @@ def generate(
     max_tokens: int = 256,
     speculate: Speculate = "auto",
     draft_model: Backend | None = None,
+    *,
+    costs: Costs | None = None,
     **options: Unpack[Options],
 ) -> Generation:
     """Continues `prompt` to its end. The arguments are those of `stream`."""
-    run = Stream(model, prompt, settings, seed, max_tokens, speculate, draft_model, **options)
+    run = Stream(
+        model, prompt, settings, seed, max_tokens, speculate, draft_model, costs=costs, **options
+    )
     result = run._result()
+    if isinstance(result.error, StopIteration):
+        raise RuntimeError("the model or a callback raised StopIteration") from result.error
     if result.error is not None:
         raise result.error
     return result

@@ -1,5 +1,6 @@
 """The one table of the package: from a model to what all its users must share."""
 
+import atexit
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,11 +33,17 @@ def shared_by(model: object) -> Shared:
     if shared := _BY_IDENTITY.get(id(model)):
         return shared
     try:
-        weakref.finalize(model, _BY_IDENTITY.pop, id(model), None)
+        weakref.finalize(model, _BY_IDENTITY.pop, id(model), None).atexit = False
     except TypeError:
         # With no weak reference to go by, it lasts only while some caller holds it.
         return _IN_USE.setdefault(id(model), Shared())
     return _BY_IDENTITY.setdefault(id(model), Shared())
+
+
+@atexit.register
+def _quiesce() -> None:
+    for shared in [*_BY_IDENTITY.values(), *_IN_USE.values()]:
+        shared.cache.quiesce()
 
 
 def tables_of(model: object) -> TokenTables:

@@ -1,6 +1,7 @@
 """A request's arguments, checked against the model and filled in from it."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, Protocol, TypedDict
 
 import numpy as np
@@ -40,6 +41,7 @@ class RequestOptions(TypedDict, total=False):
     banned_strings_ignore_case: bool
     processors: Sequence[Processor] | None
     heal_prompt: bool
+    cache_salt: str | bytes | None
 
 
 def check_option_names(options: dict[str, Any], known: type) -> None:
@@ -148,12 +150,14 @@ class RequestMaker:
         banned_strings_ignore_case: bool = False,
         processors: Sequence[Processor] | None = None,
         heal_prompt: bool = False,
+        cache_salt: str | bytes | None = None,
         rule: str = "match",
         width: int | None = None,
         has_text: bool = True,
     ) -> None:
         self._model, self._longest = model, longest
         self._constraints = _callbacks("constraint", constraint, "start", _A_GRAMMAR)
+        self.constraint_count = len(self._constraints)
         self._heals = _flag("heal_prompt", heal_prompt)
         stops = _native.StopStrings(_texts(stop))
         ignores_case = _flag("banned_strings_ignore_case", banned_strings_ignore_case)
@@ -173,22 +177,30 @@ class RequestMaker:
             "survivors": _flag("survivors", survivors),
             "rule": rule,
             "width": width,
+            "cache_salt": cache_salt,
         }
 
     def make(
-        self, prompt: Prompt, settings: Settings | None, seed: int | None, max_tokens: int
+        self,
+        prompt: Prompt,
+        settings: Settings | None,
+        seed: int | None,
+        max_tokens: int,
+        constraint: Constraint | Sequence[Constraint] | None = None,
+        cache_salt: str | bytes | None = None,
     ) -> _native.NewRequest:
+        """The last two are for this request alone."""
         model: Any = self._model
+        constraints = self._constraints + _callbacks("constraints", constraint, "start", _A_GRAMMAR)
+        options = self._options | ({} if cache_salt is None else {"cache_salt": cache_salt})
         ids = checked_prompt(model, prompt, self._longest)
-        must_end = any(getattr(each, "_must_end", False) for each in self._constraints)
+        must_end = any(getattr(each, "_must_end", False) for each in constraints)
         settings = filled_settings(model, settings, must_end)
         ids, healing = _healed(model, ids, settings) if self._heals else (ids, None)
         sampler = make_sampler(model, ids, settings, seed)
         room = min(_native.checked_count("max_tokens", max_tokens), self._longest - len(ids))
-        states = [each.start(model, end_tokens(settings)) for each in self._constraints]
-        return _native.NewRequest(
-            sampler, room, constraints=states, healing=healing, **self._options
-        )
+        starts = [partial(each.start, model, end_tokens(settings)) for each in constraints]
+        return _native.NewRequest(sampler, room, constraints=starts, healing=healing, **options)
 
 
 def _healed(

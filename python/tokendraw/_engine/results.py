@@ -15,8 +15,8 @@ class Stats:
 
     `steps` counts the target's forward passes. `drafted` and `accepted` count tokens by source:
     "request", "memory", "recycled", "pool", "model" or "grammar". `reason` says why the speculation
-    that was asked for is off, if it is. `cached_tokens` of the `prompt_tokens` were not fed, since
-    the cache had them. A pass that requests share counts in full for each.
+    that was asked for is off, or went on without its draft model. `cached_tokens` of the
+    `prompt_tokens` were not fed, since the cache had them. A shared pass counts in full for each.
     """
 
     steps: int = 0
@@ -75,4 +75,4 @@ class Generation:
     stats: Stats
     seed: int
     logprobs: list[Logprobs]
-    error: Exception | None = None
+    error: BaseException | None = None

@@ -2,17 +2,20 @@
 
 import os
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
 from .. import _native
 from .._speculation.modes import Learnt, Speculate, make_speculator, mode_of
 from ..backends._protocol import Backend
 from .registry import Driven, tables_of
 from .request import RequestMaker, RequestOptions, check_option_names
+from .worker import Worker
 
 Clock = Callable[[], float]
+# The seconds of a pass by its draft nodes, or leave to time the passes.
+Costs = Mapping[int, float] | Sequence[float] | Literal["measure"]
+MAX_WAITING = 2**16
 
 
 class Options(RequestOptions, total=False):
@@ -21,6 +24,14 @@ class Options(RequestOptions, total=False):
     rule: str
     width: int | None
     clock: Clock
+
+
+def _is_measure(costs: Costs | None) -> bool:
+    return isinstance(costs, str) and costs == "measure"
+
+
+def _table(costs: Costs | None) -> _native.CostTable | None:
+    return None if costs is None or _is_measure(costs) else _native.CostTable(costs)
 
 
 def _check_same_tokens(model: Backend, draft_model: Backend) -> None:
@@ -36,17 +47,19 @@ def _check_same_tokens(model: Backend, draft_model: Backend) -> None:
 
 
 class Runner:
-    """One that `is_default` uses what has been learnt about its backends, and its requests leave
-    nothing else behind. Any other learns for itself, from all its requests."""
+    """One that is `for_call` serves a single call with those options. It leaves nothing behind but
+    timings, and what only changes speed. Any other learns for itself, from all its requests."""
 
     def __init__(
         self,
         model: Backend,
         speculate: Speculate,
         draft_model: Backend | None,
+        costs: Costs | None,
         *,
-        is_default: bool,
+        for_call: Mapping[str, Any] | None = None,
         max_sequences: int = 1,
+        max_waiting: int = MAX_WAITING,
         reuse_prefix: bool = False,
     ) -> None:
         self.model = Driven("model", model)
@@ -68,28 +81,38 @@ class Runner:
             if mode != "auto":
                 self.reason = "the draft model cannot roll back, so the model decodes plainly"
 
-        def learnt(driven: Driven) -> Learnt:
-            return driven.shared.learnt if is_default else Learnt()
+        declared = getattr(model, "costs", None)
+        self._costs = declared if costs is None else costs
+        table = _table(self._costs) or _native.CostTable(None)
+        # Where a pass's shape changes the logits, no call may draft from what an earlier one left.
+        shares = for_call is not None and self._is_timed(for_call)
+        shares &= (for_call or {}).get("rule", "match") == "match"
 
-        draft = self._draft
-        speculator = make_speculator(
-            mode, speculate, model.vocab_size, learnt(draft) if draft else None, not is_default
-        )
+        def learnt(driven: Driven) -> Learnt:
+            return driven.shared.learnt if shares else Learnt()
+
+        draft, drafting = self._draft, None
+        if draft:
+            draft_costs = _table(getattr(draft_model, "costs", None))
+            drafting = learnt(draft), table.for_draft_model(_table(declared), draft_costs)
         self.native = _native.Engine(
             self.model.native,
             draft.native if draft else None,
-            speculator,
+            make_speculator(mode, speculate, model.vocab_size, drafting, for_call is None),
+            table,
             learnt(self.model).times,
             max_sequences,
+            max_waiting,
             reuse_prefix,
         )
-        self._thread: ThreadPoolExecutor | None = None
-        self._running: Future[None] | None = None
-        self._process = os.getpid()
+        self._workers: dict[int, Worker] = {}
 
-    def read_options(
-        self, options: dict[str, Any], has_text: bool = True
-    ) -> tuple[RequestMaker, Clock]:
+    def _is_timed(self, options: Mapping[str, Any]) -> bool:
+        """Whether the clock may size drafts. With no word on costs, only the caller's own may."""
+        return "clock" in options if self._costs is None else _is_measure(self._costs)
+
+    def read_options(self, options: Mapping[str, Any], has_text: bool = True) -> RequestMaker:
+        options = dict(options)
         check_option_names(options, Options)
         clock, rule = options.pop("clock", time.perf_counter), options.get("rule", "match")
         if not callable(clock):
@@ -99,14 +122,15 @@ class Runner:
         if rule != "match" and self._mode != "model":
             raise ValueError(f'the rule {rule!r} needs speculate="model", got {self._mode!r}')
         longest = min(self.model.native.longest_text, _native.MAX_HISTORY)
-        return RequestMaker(self.model.backend, longest, has_text=has_text, **options), clock
+        return RequestMaker(self.model.backend, longest, has_text=has_text, **options)
 
-    def step_in_thread(self, ticket: _native.Ticket, clock: Clock) -> Future[None]:
-        """The step under way for any task, or else a new one. One thread serves them all."""
-        if self._process != os.getpid():
-            # A forked child lacks the thread.
-            self._thread, self._running, self._process = None, None, os.getpid()
-        if self._running is None or self._running.done():
-            self._thread = self._thread or ThreadPoolExecutor(1, "tokendraw-engine")
-            self._running = self._thread.submit(self.native.step, ticket, False, clock)
-        return self._running
+    def submit(
+        self, requests: list[_native.NewRequest], options: Mapping[str, Any], is_stream: bool
+    ) -> list[_native.RequestHandle]:
+        return self.native.submit(requests, is_stream, self._is_timed(options))
+
+    @property
+    def worker(self) -> Worker:
+        """There is one for each process, since a forked child lacks its parent's threads."""
+        process = os.getpid()
+        return self._workers.get(process) or self._workers.setdefault(process, Worker(self.native))

@@ -1,5 +1,7 @@
 """Reading one request's text as it comes."""
 
+import time
+from collections.abc import Mapping
 from typing import Any, Self, Unpack
 
 from .. import _native
@@ -8,7 +10,7 @@ from .._speculation.modes import Speculate
 from .._text.prompts import Prompt
 from ..backends._protocol import Backend
 from .results import Chunk, FinishReason, Generation, Stats
-from .runner import Clock, Options, Runner
+from .runner import Costs, Options, Runner
 
 
 class Stream:
@@ -27,28 +29,37 @@ class Stream:
         max_tokens: int = 256,
         speculate: Speculate = "auto",
         draft_model: Backend | None = None,
+        *,
+        costs: Costs | None = None,
         **options: Unpack[Options],
     ) -> None:
-        runner = Runner(model, speculate, draft_model, is_default=True)
-        maker, clock = runner.read_options(dict(options))
-        request = maker.make(prompt, settings, seed, max_tokens)
-        self._begin(runner, request, runner.native.submit([request], True)[0], clock)
+        runner = Runner(model, speculate, draft_model, costs, for_call=options)
+        request = runner.read_options(options).make(prompt, settings, seed, max_tokens)
+        self._begin(runner, request, runner.submit([request], options, True)[0], options)
 
     @classmethod
     def _submit(
-        cls, runner: Runner, requests: list[_native.NewRequest], clock: Clock, is_stream: bool
+        cls,
+        runner: Runner,
+        requests: list[_native.NewRequest],
+        options: Mapping[str, Any],
+        is_stream: bool,
     ) -> list[Self]:
         streams = [cls.__new__(cls) for _ in requests]
-        tickets = runner.native.submit(requests, is_stream)
-        for stream, request, ticket in zip(streams, requests, tickets, strict=True):
-            stream._begin(runner, request, ticket, clock)
+        handles = runner.submit(requests, options, is_stream)
+        for stream, request, handle in zip(streams, requests, handles, strict=True):
+            stream._begin(runner, request, handle, options)
         return streams
 
     def _begin(
-        self, runner: Runner, request: _native.NewRequest, ticket: _native.Ticket, clock: Clock
+        self,
+        runner: Runner,
+        request: _native.NewRequest,
+        handle: _native.RequestHandle,
+        options: Mapping[str, Any],
     ) -> None:
         self._runner: Runner | None = runner
-        self._ticket, self._clock = ticket, clock
+        self._handle, self._clock = handle, options.get("clock", time.perf_counter)
         self._was_cancelled = False
         self.seed: int = request.seed
         self.stats = Stats(prompt_tokens=request.prompt_tokens, reason=runner.reason)
@@ -58,9 +69,10 @@ class Stream:
         return self
 
     def __next__(self) -> Chunk:
-        self._wait(until_over=False)
+        self._wait(until_finished=False)
         if chunk := self._take():
             return chunk
+        self._raise_error(wrapped=(StopIteration,))
         raise StopIteration
 
     def __aiter__(self) -> Self:
@@ -73,9 +85,8 @@ class Stream:
         if self._was_cancelled:
             raise RuntimeError("the stream ended early, when a task that awaited it was cancelled")
         try:
-            while (runner := self._runner) and not self._ticket.has_news:
-                step = runner.step_in_thread(self._ticket, self._clock)
-                await asyncio.shield(asyncio.wrap_future(step))
+            while (runner := self._runner) and not self._handle.has_output:
+                await asyncio.wrap_future(runner.worker.output_of(self._handle, self._clock))
         except BaseException as error:
             # A timeout cancels too, and reading on must not look like the text's own end.
             self._was_cancelled = isinstance(error, asyncio.CancelledError)
@@ -83,6 +94,9 @@ class Stream:
             raise
         if chunk := self._take():
             return chunk
+        self._raise_error(
+            wrapped=(StopIteration, StopAsyncIteration, asyncio.CancelledError, SystemExit)
+        )
         raise StopAsyncIteration
 
     def __enter__(self) -> Self:
@@ -99,55 +113,54 @@ class Stream:
 
     def __del__(self) -> None:
         # The constructor may have raised.
-        if hasattr(self, "_ticket"):
+        if hasattr(self, "_handle"):
             self.close()
 
     def close(self) -> None:
         """Gives up the rest of the text."""
         runner, self._runner = self._runner, None
-        self._ticket.give_up()
+        self._handle.abort()
         if runner:
             runner.native.prune()
 
-    def _wait(self, until_over: bool) -> None:
-        ticket, runner = self._ticket, self._runner
+    def _wait(self, until_finished: bool) -> None:
+        handle, runner = self._handle, self._runner
         try:
-            while runner and not (ticket.is_over if until_over else ticket.has_news):
-                runner.native.step(ticket, until_over, self._clock)
+            while runner and not (handle.is_finished if until_finished else handle.has_output):
+                runner.native.step(handle, until_finished, self._clock)
         except BaseException:
             self.close()
             raise
 
     def _take(self) -> Chunk | None:
-        self._ticket.update(self.stats)
-        try:
-            fields = self._ticket.take()
-        except BaseException as error:
-            self.finish_reason, self._runner = "error", None
-            if isinstance(error, StopIteration | StopAsyncIteration):
-                # As it is, it would end the reader's loop in silence.
-                raise RuntimeError(
-                    f"the model or a callback raised {type(error).__name__}"
-                ) from error
-            raise
-        if fields is None:
+        self._handle.update(self.stats)
+        if (fields := self._handle.take()) is None:
             return None
         tokens, text, drafted, logprobs, reason = fields
         if reason:
-            self.finish_reason, self._runner = reason, None
+            self.finish_reason = reason
+            self.close()
         return Chunk(
             tokens=tokens, text=text, drafted=drafted, logprobs=logprobs, finish_reason=reason
         )
 
+    def _take_error(self) -> BaseException | None:
+        if (error := self._handle.take_error()) is not None:
+            self.finish_reason = "error"
+            self.close()
+        return error
+
+    def _raise_error(self, wrapped: tuple[type[BaseException], ...]) -> None:
+        """As they are, those that are `wrapped` would end the reader's loop or task in silence."""
+        if isinstance(error := self._take_error(), wrapped):
+            raise RuntimeError(f"the model or a callback raised {type(error).__name__}") from error
+        if error is not None:
+            raise error
+
     def _result(self) -> Generation:
         """The whole text. If the request failed, it is the text up to there."""
-        self._wait(until_over=True)
-        chunks, error = [], None
-        try:
-            while chunk := self._take():
-                chunks.append(chunk)
-        except Exception as failure:
-            error = failure
+        self._wait(until_finished=True)
+        chunks, error = list(iter(self._take, None)), self._take_error()
         return Generation(
             tokens=[token for chunk in chunks for token in chunk.tokens],
             text="".join(chunk.text for chunk in chunks),

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from .._native import DeadEndError
+
 
 class State:
     def __init__(self, matcher: Any, tokenizer: Any, source: object) -> None:
@@ -18,7 +20,7 @@ class State:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise ValueError(f"the grammar failed: {self._matcher.get_error()}")
+            raise DeadEndError(f"the grammar failed: {self._matcher.get_error()}")
 
     def _move_to(self, ahead: Sequence[int]) -> None:
         shared = len(self._ahead)

@@ -49,10 +49,14 @@ def store(kind: type[Store], given: object, vocab_size: int) -> Store:
 
 
 def make_speculator(
-    mode: str, speculate: Speculate, vocab_size: int, draft_model: Learnt | None, remembers: bool
+    mode: str,
+    speculate: Speculate,
+    vocab_size: int,
+    draft_model: tuple[Learnt, _native.CostTable] | None,
+    remembers: bool,
 ) -> _native.Speculator:
     """`remembers` is for a drafter of our own. The caller's always does."""
-    times = draft_model.times if draft_model else None
+    times = (draft_model[0].times, draft_model[1]) if draft_model else None
     if mode == "auto":
         return _native.Speculator(
             drafter=store(Drafter, speculate, vocab_size),
@@ -68,5 +72,5 @@ def make_speculator(
     given = speculate if isinstance(speculate, CandidatePool) else parts.pool
     pool = store(CandidatePool, given, vocab_size)
     if given is None and parts.warm_start:
-        pool = draft_model.pools.setdefault(vocab_size, pool)
+        pool = draft_model[0].pools.setdefault(vocab_size, pool)
     return _native.Speculator(pool=pool, draft_model=times, parts=parts)

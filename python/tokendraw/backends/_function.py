@@ -12,6 +12,9 @@ from ._sequences import CheckedBackend, Text
 
 
 class FunctionBackend(CheckedBackend):
+    # A row depends on its tokens alone, so timing the passes cannot change a result.
+    costs = "measure"
+
     def __init__(
         self,
         fn: Callable[[list[int]], Any],

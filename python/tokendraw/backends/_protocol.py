@@ -21,6 +21,8 @@ class Backend(Protocol):
     """A model with a cached text. `tokendraw.testing.check_backend` tests an implementation.
 
     `supports` is "tree", "chain" (no branches) or "append" (no branches, and no rolling back).
+    Two members are optional: `costs`, which sizes drafts as in `tokendraw.generate`, and
+    `weights_version`, any value whose change empties the KV cache.
     """
 
     vocab_size: int
@@ -111,10 +113,15 @@ class BatchBackend(Backend, Protocol):
 
 
 def is_batched(backend: Backend) -> TypeGuard[BatchBackend]:
-    """A wrapper that passes on what it does not define, or a backend whose `forward` was replaced,
-    expects to see every pass. It has one sequence."""
-    replaced = {"forward", "keep", "truncate"}.intersection(getattr(backend, "__dict__", ()))
-    return hasattr(type(backend), "forward_batch") and not replaced
+    """A wrapper that passes on what it does not define must see every pass: it has one sequence."""
+    if not hasattr(type(backend), "forward_batch"):
+        return False
+    if replaced := {"forward", "keep", "truncate"}.intersection(getattr(backend, "__dict__", ())):
+        raise TypeError(
+            f"this backend's {min(replaced)} was replaced, but it is driven through forward_batch, "
+            "keep_path and truncate_sequence: replace one of those, or wrap the backend"
+        )
+    return True
 
 
 def check_backend_type(name: str, value: object) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._engine.registry import shared_by
+from .. import _native
 from .._engine.runner import Runner
 from .._engine.stream import Stream
 from .._extras import require
@@ -28,12 +28,10 @@ _MOST_ROWS = 1024
 
 @contextmanager
 def _as_backend(model: Any, tokenizer: Any) -> Iterator[Backend]:
-    """A backend would keep the model alive, so each call makes one, and only the costs are kept."""
+    """A backend would keep the model alive, so each call makes one."""
     modes = [(module, module.training) for module in model.modules()]
     try:
-        backend = from_transformers(model, tokenizer)
-        shared_by(backend).learnt = shared_by(model).learnt
-        yield backend
+        yield from_transformers(model, tokenizer)
     finally:
         for module, is_training in modes:
             module.training = is_training
@@ -79,9 +77,9 @@ def custom_generate(
     """Pass this as `model.generate(..., custom_generate=custom_generate)`.
 
     It honours the generation config and the stopping criteria, and a batch's rows share each pass.
-    Row i has the seed `seed + i`, from torch's generator by default. `settings` holds more fields
-    of ours, such as DRY's or a reasoning budget, whose texts need `text_tokenizer`. transformers
-    keeps a `streamer` from us, so give one as `token_streamer`.
+    The first row has `seed`, by default from torch's generator, and the others derive theirs from
+    it. `settings` holds more fields of ours, such as DRY's or a reasoning budget, whose texts need
+    `text_tokenizer`. transformers keeps a `streamer` from us, so give one as `token_streamer`.
     """
     config, (count, width) = generation_config, input_ids.shape
     with _as_backend(model, text_tokenizer) as backend:
@@ -97,19 +95,22 @@ def custom_generate(
             backend,
             speculate,
             draft_model,
-            is_default=True,
+            costs=None,
+            for_call={},
             max_sequences=min(count, _MOST_ROWS),
             reuse_prefix=True,
         )
-        maker, clock = runner.read_options({}, has_text=False)
+        maker = runner.read_options({}, has_text=False)
         requests = [
-            maker.make(prompt.tolist(), chosen, (seed + row) % 2**64, config.max_length - width)
+            maker.make(
+                prompt.tolist(), chosen, _native.output_seed(seed, row), config.max_length - width
+            )
             for row, prompt in enumerate(prompts)
         ]
         if token_streamer is not None:
             token_streamer.put(input_ids.cpu())
         padding = 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
-        streams = Stream._submit(runner, requests, clock, is_stream=False)
+        streams = Stream._submit(runner, requests, {}, is_stream=False)
         sequences = _in_step(streams, input_ids, stopping_criteria, padding, token_streamer)
     if token_streamer is not None:
         token_streamer.end()

@@ -14,9 +14,15 @@ pub enum Error {
     /// NaN or +inf in a row, or no token left to draw.
     #[error("{0}")]
     Logits(String),
+    /// A request's own settings, grammar or banned strings leave no token, where the model's row has some.
+    #[error("{0}")]
+    DeadEnd(String),
     /// Saved data that is damaged, or of another kind or version.
     #[error("{0}")]
     Damaged(String),
+    /// An engine's queue has no room.
+    #[error("{0}")]
+    QueueFull(String),
     /// The rows of a batch that failed, and why the first of them did.
     #[error("bad rows {rows:?} in the batch; the first: {first}")]
     Batch { rows: Vec<usize>, first: Box<Error> },

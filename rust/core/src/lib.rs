@@ -20,6 +20,7 @@ mod kernels;
 pub mod limits;
 #[doc(hidden)]
 pub mod math;
+mod salt;
 pub mod sampling;
 pub mod scoring;
 pub mod shared;
@@ -30,4 +31,5 @@ pub mod text;
 pub use device::AnyRow;
 pub use error::{Error, Result};
 pub use kernels::{Format, Mask, Row, SimdLevel};
+pub use salt::Salt;
 pub use storage::write_atomically;

@@ -25,6 +25,8 @@ pub const MAX_MESSAGE: usize = 1 << 16;
 pub const MAX_LOOP_LENGTH: usize = 1 << 16;
 /// The most texts in one backend's cache.
 pub const MAX_SEQUENCES: usize = 1 << 12;
+/// The most bytes in a cache salt.
+pub const MAX_SALT: usize = 1 << 16;
 /// The most rows of logits in one call.
 pub const MAX_ROWS: usize = 1 << 20;
 /// The most phrases under one key of a pool, and the most tokens in a phrase.

@@ -4,10 +4,11 @@ use numpy::PyUntypedArray;
 use pyo3::exceptions::{PyOverflowError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyList, PyString, PyTuple};
+use tokendraw_core::Salt;
 use tokendraw_core::limits::{MAX_HISTORY, MAX_VOCABULARY};
 
 use crate::arrays::array::Array;
-use crate::errors::{require, wrong_type};
+use crate::errors::{require, run, wrong_type};
 
 /// An argument that may be None.
 pub type Optional<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
@@ -139,4 +140,15 @@ pub fn checked_ids(name: &str, value: &Bound<PyAny>) -> PyResult<Vec<u32>> {
 #[pyfunction]
 pub fn checked_count(name: &str, value: &Bound<PyAny>) -> PyResult<usize> {
     count(name, value)
+}
+
+/// A `cache_salt`. Text is the same salt as its UTF-8.
+pub fn salt(value: Optional) -> PyResult<Salt> {
+    let Some(value) = value else { return Ok(Salt::default()) };
+    let secret = match (value.cast::<PyString>(), value.cast::<PyBytes>()) {
+        (Ok(text), _) => text.to_str()?.as_bytes(),
+        (_, Ok(bytes)) => bytes.as_bytes(),
+        _ => return Err(wrong_type("cache_salt", "a string or bytes", value)),
+    };
+    run(|| Salt::new(secret))
 }

@@ -2,15 +2,33 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use pyo3::exceptions::{PyException, PyOSError, PyRuntimeError, PyTypeError, PyValueError};
+use pyo3::exceptions::{
+    PyBaseException, PyKeyboardInterrupt, PyOSError, PyRuntimeError, PyTypeError, PyValueError,
+};
 use pyo3::prelude::*;
 use tokendraw_core::{Error, Result};
+
+use crate::calls::call_method;
 
 pyo3::create_exception!(
     tokendraw,
     LogitsError,
     PyValueError,
     "NaN or +inf in a row, or no token left to draw. In a batch, `rows` names the bad rows."
+);
+
+pyo3::create_exception!(
+    tokendraw,
+    DeadEndError,
+    LogitsError,
+    "A request's own grammar, bans or settings left it no way on. The model is not at fault."
+);
+
+pyo3::create_exception!(
+    tokendraw,
+    QueueFull,
+    PyRuntimeError,
+    "An engine already has `max_waiting` streams waiting. Nothing was added."
 );
 
 /// Calls into the core. A panic is a bug of ours, and becomes an error that the host can catch.
@@ -33,15 +51,48 @@ pub fn run_long<T: Send>(
 /// Taking in more tokens than this is long work.
 pub const MANY_TOKENS: usize = 1 << 14;
 
-/// Carries a Python error through the core and back.
-pub fn from_python(error: PyErr) -> Error {
-    Error::Callback(Box::new(error))
+/// A Python exception on its way through the core.
+#[derive(Debug)]
+struct Raised {
+    exception: Py<PyBaseException>,
+    message: String,
 }
 
-/// The same, but what is no `Exception`, such as Ctrl-C, is no fault of one request's.
+impl std::fmt::Display for Raised {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Raised {}
+
+fn carried(error: PyErr) -> Box<Raised> {
+    Python::attach(|py| Raised { message: error.to_string(), exception: error.into_value(py) })
+        .into()
+}
+
+/// The Python exception that an error carries, if any.
+pub fn raised(error: &Error) -> Option<&Py<PyBaseException>> {
+    let (Error::Callback(inner) | Error::Interrupt(inner)) = error else { return None };
+    inner.downcast_ref::<Raised>().map(|raised| &raised.exception)
+}
+
+/// Carries a Python error through the core and back.
+pub fn from_python(error: PyErr) -> Error {
+    Error::Callback(carried(error))
+}
+
+/// The same, but Ctrl-C and what a signal handler raises are no fault of one request's.
 pub fn from_callback(error: PyErr) -> Error {
-    let is_ordinary = Python::attach(|py| error.is_instance_of::<PyException>(py));
-    if is_ordinary { from_python(error) } else { Error::Interrupt(Box::new(error)) }
+    let is_interrupt = Python::attach(|py| {
+        let is_from_handler = || {
+            let signals = py.import("tokendraw._signals")?;
+            call_method(&signals, "is_from_handler", (error.traceback(py),))?.is_truthy()
+        };
+        // Only another signal can make that check fail.
+        error.is_instance_of::<PyKeyboardInterrupt>(py) || is_from_handler().unwrap_or(true)
+    });
+    if is_interrupt { Error::Interrupt(carried(error)) } else { from_python(error) }
 }
 
 /// Calls into Python from the core, on any thread.
@@ -52,12 +103,16 @@ pub fn call_back<T>(call: impl FnOnce(Python) -> PyResult<T>) -> Result<T> {
 pub fn to_python(error: Error) -> PyErr {
     /// The same on every system that Python runs on.
     const EINVAL: i32 = 22;
+    if let Some(exception) = raised(&error) {
+        return Python::attach(|py| PyErr::from_value(exception.bind(py).clone().into_any()));
+    }
     let message = error.to_string();
     match error {
         Error::Logits(_) => LogitsError::new_err(message),
-        Error::Bug(_) => PyRuntimeError::new_err(message),
-        Error::Callback(inner) | Error::Interrupt(inner) => {
-            inner.downcast().map_or_else(|_| PyRuntimeError::new_err(message), |error| *error)
+        Error::DeadEnd(_) => DeadEndError::new_err(message),
+        Error::QueueFull(_) => QueueFull::new_err(message),
+        Error::Bug(_) | Error::Callback(_) | Error::Interrupt(_) => {
+            PyRuntimeError::new_err(message)
         }
         Error::Io { path, source } => match source.raw_os_error() {
             Some(code) if cfg!(unix) => {

@@ -5,10 +5,12 @@
 
 mod arrays;
 mod batch;
+mod calls;
 mod convert;
 mod engine;
 mod errors;
 mod locks;
+mod references;
 mod sampling;
 mod speculation;
 mod text;
@@ -39,15 +41,15 @@ mod _native {
         },
         convert::{checked_count, checked_ids},
         engine::{
+            handle::RequestHandle,
             model::Model,
             runner::Engine,
             scoring::{PromptScoring, Scoring},
-            ticket::Ticket,
             turns::KvCache,
         },
-        errors::LogitsError,
+        errors::{DeadEndError, LogitsError, QueueFull},
         sampling::batch::{sample_batch, verify_batch},
-        sampling::distribution::{Distribution, rejection_sample, uniform},
+        sampling::distribution::{Distribution, output_seed, rejection_sample, uniform},
         sampling::reports::{Explanation, Logprobs, StageReport, logprobs},
         sampling::sampler::Sampler,
         sampling::settings::Plan,
@@ -56,7 +58,7 @@ mod _native {
         speculation::draft::Draft,
         speculation::drafter::{DraftRequest, Drafter},
         speculation::pool::CandidatePool,
-        speculation::speculator::{Learnt, Speculator},
+        speculation::speculator::{CostTable, Learnt, Speculator},
         text::detokenizer::{BannedStrings, Detokenizer, StopStrings},
         text::vocabulary::Vocabulary,
     };

@@ -58,6 +58,9 @@ pub trait Constraint: Send {
 
     fn accept(&mut self, tokens: &[u32]) -> Result<()>;
 
+    /// Goes back to the empty text, whatever state an interrupt has left it in.
+    fn restart(&mut self) -> Result<()>;
+
     /// Whether the text and then `ahead` is complete, once `tail` is taken off its end.
     fn may_end_before(&mut self, _ahead: &[u32], _tail: &str) -> Result<bool> {
         Ok(true)
@@ -96,6 +99,10 @@ impl Constraint for AllOf {
 
     fn accept(&mut self, tokens: &[u32]) -> Result<()> {
         self.constraints.iter_mut().try_for_each(|constraint| constraint.accept(tokens))
+    }
+
+    fn restart(&mut self) -> Result<()> {
+        self.constraints.iter_mut().try_for_each(|constraint| constraint.restart())
     }
 
     fn may_end_before(&mut self, ahead: &[u32], tail: &str) -> Result<bool> {

@@ -101,6 +101,11 @@ impl<L: Lead> Constraint for LateStart<L> {
         Ok(())
     }
 
+    fn restart(&mut self) -> Result<()> {
+        self.matched = Some(0);
+        self.inner.restart()
+    }
+
     fn may_end_before(&mut self, ahead: &[u32], tail: &str) -> Result<bool> {
         match self.place(ahead) {
             Place::InLead(_) => Ok(self.lead.is_optional()),

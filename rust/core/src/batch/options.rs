@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::constraint::Constraint;
 use super::healing::Healing;
 use super::rows::Processor;
+use crate::Salt;
 use crate::sampling::LogprobRequest;
 use crate::speculation::verify::Rule;
 use crate::text::{BannedStrings, Detokenizer, StopStrings};
@@ -23,6 +24,7 @@ pub struct Options {
     pub rule: Rule,
     /// A fixed number of draft nodes, in place of a share of the step's budget.
     pub width: Option<usize>,
+    pub salt: Salt,
 }
 
 impl Default for Options {
@@ -38,6 +40,7 @@ impl Default for Options {
             logprobs: None,
             rule: Rule::Match,
             width: None,
+            salt: Salt::default(),
         }
     }
 }

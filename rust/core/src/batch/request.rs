@@ -6,6 +6,7 @@ use super::options::Options;
 use super::rows::{Halt, Processor, RequestRows};
 use super::step::{Entry, FinishReason, Output};
 use super::transcript::{Event, Held, Transcript};
+use crate::Salt;
 use crate::error::{Error, Result, ensure};
 use crate::limits::{MAX_HISTORY, MAX_VOCABULARY, MAX_WIDTH};
 use crate::sampling::{LogprobMode, LogprobRequest, Logprobs, Sampler, Settings, raw_report};
@@ -13,7 +14,7 @@ use crate::speculation::Logits;
 use crate::speculation::drafter::Shares;
 use crate::speculation::speculator::Drafting;
 use crate::speculation::verify::{Rule, Verification, Verified};
-use crate::text::{BanMatcher, Decoder, TextStream};
+use crate::text::{BanMatcher, Decoder, Detokenizer, TextStream};
 
 /// A grammar or a processor may leave nothing in place of a banned string, and then the text has to
 /// go further back. So it holds this many more tokens.
@@ -26,6 +27,9 @@ pub struct Request {
     limit: usize,
     transcript: Transcript,
     constraint: Option<Box<dyn Constraint>>,
+    /// Set when an interrupt may have left the constraint ahead of the text, or half way through a call.
+    is_constraint_stale: bool,
+    decodes_by_callback: bool,
     processors: Vec<Box<dyn Processor>>,
     logprobs: Option<LogprobRequest>,
     /// How many of its tokens the host holds.
@@ -43,6 +47,16 @@ pub(super) struct Drawn {
     pub verified: Verified,
     pub recycled: Vec<(usize, Shares)>,
     halt: Option<Halt>,
+}
+
+/// What the drawn tokens gave. The step can be undone until `advance` takes this.
+#[derive(Default)]
+pub(super) struct Emitted {
+    output: Output,
+    /// The length to which a banned string sends the text back.
+    back_to: Option<usize>,
+    /// What its next output will carry.
+    failure: Option<Error>,
 }
 
 /// What the tokens of a step come to.
@@ -69,6 +83,7 @@ impl Request {
             "width must be at most {MAX_WIDTH}, got {}",
             width.unwrap_or(0)
         );
+        let decodes_by_callback = matches!(options.detokenizer, Some(Detokenizer::Callback(_)));
         let mut decoder = options.detokenizer.map(|way| Decoder::after(way, prompt)).transpose()?;
         let margin =
             if constraints.is_empty() && processors.is_empty() { 0 } else { DEAD_END_MARGIN };
@@ -87,12 +102,14 @@ impl Request {
         Ok(Self {
             limit: prompt.len().saturating_add(options.max_tokens).min(MAX_HISTORY),
             transcript: Transcript::new(prompt.len(), stream, matcher, margin),
-            drafting: Drafting::new(width, options.rule),
+            drafting: Drafting::new(width, options.rule, options.salt),
             logprobs: options.logprobs,
             held: 0,
             steps: 0,
             furthest: 0,
             failure: None,
+            is_constraint_stale: false,
+            decodes_by_callback,
             sampler,
             constraint,
             processors,
@@ -106,6 +123,24 @@ impl Request {
 
     pub fn seed(&self) -> u64 {
         self.sampler.seed()
+    }
+
+    pub fn salt(&self) -> Salt {
+        self.drafting.salt
+    }
+
+    /// Whether timings may size its drafts. They would tell a salted request of others' texts, and under
+    /// the rules for sampled drafts they would change its tokens.
+    pub(crate) fn allows_timings(&self) -> bool {
+        self.salt().is_none() && self.drafting.rule == Rule::Match
+    }
+
+    pub(crate) fn skips_draft_model(&self) -> bool {
+        self.drafting.skips_draft_model
+    }
+
+    pub(crate) fn skip_draft_model(&mut self) {
+        self.drafting.skips_draft_model = true;
     }
 
     /// How many of its tokens the host has yet to feed.
@@ -123,12 +158,17 @@ impl Request {
         if let closing @ [_, ..] = self.sampler.forced() {
             return Ok(closing[..most.min(closing.len())].into());
         }
-        let Some(constraint) =
-            self.constraint.as_mut().filter(|_| most > 0 && self.failure.is_none())
-        else {
+        if most == 0 || self.constraint.is_none() || self.failure.is_some() {
             return Ok(Vec::new());
-        };
-        match constraint.forced(&self.sampler.history()[self.transcript.released()..]) {
+        }
+        let forced = self.with_constraint(|request| {
+            let ahead = &request.sampler.history()[request.transcript.released()..];
+            request
+                .constraint
+                .as_mut()
+                .map_or(Ok(Vec::new()), |constraint| constraint.forced(ahead))
+        });
+        match forced {
             Ok(tokens) => Ok(tokens
                 .into_iter()
                 .take(most)
@@ -142,6 +182,18 @@ impl Request {
         }
     }
 
+    /// Runs work that calls the constraint. After an interrupt, that first reads the text afresh.
+    fn with_constraint<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        if let Some(constraint) = self.constraint.as_mut().filter(|_| self.is_constraint_stale) {
+            constraint.restart()?;
+            let accepted = self.sampler.prompt_len()..self.transcript.released();
+            constraint.accept(&self.sampler.history()[accepted])?;
+        }
+        let result = work(self);
+        self.is_constraint_stale = matches!(result, Err(Error::Interrupt(_)));
+        result
+    }
+
     /// Verifies its draft. This changes the sampler alone, so it can run on any thread and be undone.
     pub(super) fn draw(
         &mut self,
@@ -153,7 +205,8 @@ impl Request {
             return Ok(Drawn::default());
         }
         let width = self.sampler.settings().vocab_size.unwrap_or(vocab_size);
-        let (verified, halt) = self.verify(entry, logits, width)?;
+        let (verified, halt) =
+            self.with_constraint(|request| request.verify(entry, logits, width))?;
         let drawn = Drawn { verified, recycled: Vec::new(), halt };
         self.read_again(drawn, entry, logits, vocab_size)
             .inspect_err(|_| self.sampler.restore(entry.position))
@@ -228,14 +281,28 @@ impl Request {
         rows.verify(&mut self.sampler, verification)
     }
 
+    /// Whether the host's code can run after the draw, and so be interrupted there.
+    pub(super) fn calls_back_after_draw(&self) -> bool {
+        self.constraint.is_some() || self.decodes_by_callback || self.drafting.has_chain()
+    }
+
+    pub(super) fn checkpoint(&self) -> Transcript {
+        self.transcript.clone()
+    }
+
+    /// Takes back an `emit`, which may have been cut short.
+    pub(super) fn roll_back(&mut self, checkpoint: Transcript) {
+        (self.transcript, self.is_constraint_stale) = (checkpoint, true);
+    }
+
     /// Turns the drawn tokens into an output, up to whatever ends the text or sends it back.
-    pub(super) fn emit(&mut self, drawn: &mut Drawn) -> Result<Output> {
-        if let Some(error) = self.failure.take() {
-            return Err(error);
+    pub(super) fn emit(&mut self, drawn: &mut Drawn) -> Result<Emitted> {
+        let (mut emitted, accepted) = (Emitted::default(), self.transcript.released());
+        if self.failure.is_some() {
+            return Ok(emitted);
         }
-        let start = self.tokens().len() - drawn.verified.tokens.len();
-        let (mut output, accepted) = (Output::default(), self.transcript.released());
-        let mut verdict = self.read(drawn, &mut output)?;
+        let mut verdict = self.read(drawn, &mut emitted)?;
+        let output = &mut emitted.output;
         if let (Verdict::Ends(_) | Verdict::EndsAtToken, None) = (&verdict, &output.stop_string)
             && let Some(position) = self.transcript.ban_at_end()
         {
@@ -243,11 +310,10 @@ impl Request {
         }
         match verdict {
             Verdict::GoesOn => {}
-            Verdict::Ends(reason) => self.transcript.finish(reason, &mut output),
-            Verdict::EndsAtToken => self.transcript.finish(FinishReason::Stop, &mut output),
+            Verdict::Ends(reason) => self.transcript.finish(reason, output),
+            Verdict::EndsAtToken => self.transcript.finish(FinishReason::Stop, output),
             Verdict::GoesBack(position) => {
-                self.furthest = self.furthest.max(self.tokens().len());
-                self.sampler.restore(self.transcript.backtrack(position)?);
+                emitted.back_to = Some(self.transcript.backtrack(position)?);
             }
         }
         if let Some(constraint) = &mut self.constraint {
@@ -255,9 +321,27 @@ impl Request {
             let end = self.transcript.released() - usize::from(is_ended);
             constraint.accept(&self.sampler.history()[accepted..end])?;
         }
+        Ok(emitted)
+    }
+
+    /// Completes a step that began at the length `start`.
+    pub(super) fn advance(
+        &mut self,
+        emitted: Emitted,
+        start: usize,
+        path: Vec<usize>,
+    ) -> Result<Output> {
+        let Emitted { mut output, back_to, failure } = emitted;
+        if let Some(error) = std::mem::replace(&mut self.failure, failure) {
+            return Err(error);
+        }
+        if let Some(length) = back_to {
+            self.furthest = self.furthest.max(self.tokens().len());
+            self.sampler.restore(length);
+        }
         // The last token is fed in the next step, even if it was a node or the host has it.
         let most = self.tokens().len() - usize::from(output.finish_reason.is_none());
-        output.path = drawn.verified.path.clone();
+        output.path = path;
         output.path.truncate(most.saturating_sub(start));
         self.held = most.min(start + output.path.len());
         self.steps += 1;
@@ -265,7 +349,8 @@ impl Request {
     }
 
     /// Adds the drawn tokens to the transcript one by one, so that how they were batched cannot matter.
-    fn read(&mut self, drawn: &mut Drawn, output: &mut Output) -> Result<Verdict> {
+    fn read(&mut self, drawn: &mut Drawn, emitted: &mut Emitted) -> Result<Verdict> {
+        let Emitted { output, failure, .. } = emitted;
         let Verified { tokens, path, logprobs } = &mut drawn.verified;
         let (history, accepted) = (self.sampler.history(), self.transcript.released());
         let Settings { min_tokens, min_tokens_holds_stops, ref eos_tokens, .. } =
@@ -307,7 +392,7 @@ impl Request {
             _ if self.sampler.is_looping() => Verdict::Ends(FinishReason::Repetition),
             _ if self.remaining() == 0 => Verdict::Ends(FinishReason::Length),
             Some(Halt::Failed(error)) => {
-                self.failure = Some(error);
+                *failure = Some(error);
                 Verdict::GoesOn
             }
             None => Verdict::GoesOn,

@@ -1,49 +1,54 @@
 //! The batch itself: requests join, are stepped together, and leave.
 
-use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use foldhash::HashMap;
+use foldhash::fast::RandomState;
+use indexmap::IndexMap;
 
-use super::request::{Drawn, Request};
+use super::request::{Drawn, Emitted, Request};
 use super::step::{Ask, Entry, Output, Step};
 use crate::error::{Error, Result, ensure};
 use crate::limits::{MAX_DRAFT, MAX_ROWS, MAX_VOCABULARY, check_size};
 use crate::sampling::Workers;
 use crate::shared::Detach;
-use crate::speculation::budget::{Budget, Sizing};
-use crate::speculation::speculator::{DraftModel, Outcome, Recycling, Speculator, Text};
+use crate::speculation::budget::Budget;
+use crate::speculation::speculator::{DraftModel, Recycling, Speculator, Text};
 use crate::speculation::{Draft, Logits};
 
 /// Verifying more requests than this is long work.
 const FEW_REQUESTS: usize = 4;
 
+/// By id. Ids rise in the order of arrival.
+type Requests = IndexMap<u64, Box<Request>, RandomState>;
+
+/// A request of a step, with its entry's place there.
+type Job<'a> = (usize, &'a mut Request);
+
 pub struct Batch {
     vocab_size: usize,
     speculator: Speculator,
     detach: Detach,
-    /// By id, and so in the order of arrival.
-    requests: BTreeMap<u64, Box<Request>>,
+    requests: Requests,
     next_id: u64,
 }
 
 /// The requests with these ids, in that order. Each id may be named once.
 fn pick(
-    requests: &mut BTreeMap<u64, Box<Request>>,
-    ids: impl Iterator<Item = u64>,
+    requests: &mut Requests,
+    ids: impl ExactSizeIterator<Item = u64>,
 ) -> Result<Vec<Option<&mut Request>>> {
-    let (mut places, mut picked) = (HashMap::default(), Vec::new());
-    for (place, id) in ids.enumerate() {
-        ensure!(
-            places.insert(id, place).is_none(),
-            "requests must all differ, but number {place} came before"
-        );
-        picked.push(None);
-    }
-    for (id, request) in requests {
-        if let Some(&place) = places.get(id) {
-            picked[place] = Some(&mut **request);
-        }
+    let mut picked: Vec<_> = (0..ids.len()).map(|_| None).collect();
+    let found =
+        ids.enumerate().filter_map(|(place, id)| Some((requests.get_index_of(&id)?, place)));
+    let mut found: Vec<_> = found.collect();
+    found.sort_unstable();
+    // `nth` jumps, so the requests that are not named cost nothing.
+    let (mut rest, mut next) = (requests.values_mut(), 0);
+    for (index, place) in found {
+        ensure!(index >= next, "requests must all differ, but number {place} came before");
+        picked[place] = rest.nth(index - next).map(|request| &mut **request);
+        next = index + 1;
     }
     Ok(picked)
 }
@@ -51,7 +56,7 @@ fn pick(
 impl Batch {
     pub fn new(vocab_size: usize, speculator: Speculator, detach: Detach) -> Result<Self> {
         check_size("vocab_size", vocab_size, MAX_VOCABULARY)?;
-        Ok(Self { vocab_size, speculator, detach, requests: BTreeMap::new(), next_id: 0 })
+        Ok(Self { vocab_size, speculator, detach, requests: Requests::default(), next_id: 0 })
     }
 
     pub fn vocab_size(&self) -> usize {
@@ -63,24 +68,30 @@ impl Batch {
     }
 
     /// Returns the request's id.
-    pub fn add(&mut self, request: Request) -> u64 {
+    pub fn add(&mut self, request: impl Into<Box<Request>>) -> u64 {
         self.next_id += 1;
         self.requests.insert(self.next_id, request.into());
         self.next_id
     }
 
-    /// Gives a request up. It teaches the drafter nothing.
-    pub fn cancel(&mut self, id: u64) {
-        self.requests.remove(&id);
+    /// Takes a request out. It teaches the drafter nothing, and may be added again.
+    pub fn remove(&mut self, id: u64) -> Option<Box<Request>> {
+        self.requests.swap_remove(&id)
     }
 
     pub fn get(&self, id: u64) -> Option<&Request> {
         self.requests.get(&id).map(|request| &**request)
     }
 
+    pub(crate) fn get_mut(&mut self, id: u64) -> Option<&mut Request> {
+        self.requests.get_mut(&id).map(|request| &mut **request)
+    }
+
     /// Those of the unfinished requests, in the order of arrival.
-    pub fn ids(&self) -> impl ExactSizeIterator<Item = u64> {
-        self.requests.keys().copied()
+    pub fn ids(&self) -> Vec<u64> {
+        let mut ids: Vec<_> = self.requests.keys().copied().collect();
+        ids.sort_unstable();
+        ids
     }
 
     /// Drafts for a step. No text changes, so a step whose pass fails can be proposed again.
@@ -139,22 +150,18 @@ impl Batch {
                 ));
             }
         }
+        texts.sort_by_key(|(_, text)| text.drafting.salt);
         let (places, mut texts): (Vec<_>, Vec<_>) = texts.into_iter().unzip();
         if !texts.is_empty() {
-            let drafts = self.speculator.propose(&mut texts, budget, draft_model, self.detach)?;
-            let recycling = self.speculator.drafter.as_ref().map_or(Recycling::None, |_| {
-                let nodes = drafts.iter().map(|draft| draft.tree.len()).sum();
-                let seconds = match budget.sizing {
-                    Sizing::Measured { costs, .. } => costs.lock().seconds(budget.texts, nodes),
-                    _ => None,
-                };
-                Recycling::affordable(drafts.len() + nodes, self.vocab_size, seconds)
-            });
-            for ((place, text), draft) in places.into_iter().zip(texts).zip(drafts) {
-                // With a fixed width, nothing may depend on the clock.
-                let is_fixed = text.drafting.width.is_some() && recycling != Recycling::None;
-                (entries[place].draft, entries[place].recycling) =
-                    (draft, if is_fixed { Recycling::All } else { recycling });
+            let drafts = self.speculator.propose(
+                &mut texts,
+                budget,
+                draft_model,
+                self.vocab_size,
+                self.detach,
+            )?;
+            for (place, (draft, recycling)) in places.into_iter().zip(drafts) {
+                (entries[place].draft, entries[place].recycling) = (draft, recycling);
             }
         }
         let mut rows = 0;
@@ -194,26 +201,39 @@ impl Batch {
             jobs.push((place, request));
         }
         let (workers, vocab_size) = (Workers::new(threads), self.vocab_size);
+        let is_interrupted = AtomicBool::new(false);
         let drawn =
             self.detach.run(jobs.len() > FEW_REQUESTS || (threads > 1 && jobs.len() > 1), || {
                 workers.map(logits.device(), jobs.iter_mut(), |(place, request)| {
+                    // The call will fail, and a second interrupt in another callback would be lost.
+                    if is_interrupted.load(Ordering::Relaxed) {
+                        return Ok(Drawn::default());
+                    }
                     let draw = AssertUnwindSafe(|| {
                         request.draw(&step.entries[*place], logits, vocab_size)
                     });
-                    catch_unwind(draw).unwrap_or_else(|panic| Err(Error::from_panic(&*panic)))
+                    let drawn =
+                        catch_unwind(draw).unwrap_or_else(|panic| Err(Error::from_panic(&*panic)));
+                    if let Err(Error::Interrupt(_)) = drawn {
+                        is_interrupted.store(true, Ordering::Relaxed);
+                    }
+                    drawn
                 })
             });
-        let drawn = drawn.and_then(unless_interrupted).inspect_err(|_| {
+        let emitted = drawn
+            .and_then(unless_interrupted)
+            .and_then(|drawn| emit_all(&self.speculator, &mut jobs, drawn, step, logits));
+        let emitted = emitted.inspect_err(|_| {
             for (place, request) in &mut jobs {
                 request.sampler.restore(step.entries[*place].position);
             }
         })?;
 
         let mut outputs = Vec::with_capacity(jobs.len());
-        for ((place, request), drawn) in jobs.into_iter().zip(drawn) {
+        for ((place, request), emitted) in jobs.into_iter().zip(emitted) {
             let entry = &step.entries[place];
-            let output = drawn.and_then(|drawn| {
-                conclude(&self.speculator, request, entry, drawn, logits, self.detach)
+            let output = emitted.and_then(|(drawn, emitted)| {
+                conclude(&self.speculator, request, entry, drawn, emitted, self.detach)
             });
             outputs.push(Output {
                 id: entry.id,
@@ -222,7 +242,7 @@ impl Batch {
             });
         }
         for output in outputs.iter().filter(|output| output.finish_reason.is_some()) {
-            self.requests.remove(&output.id);
+            self.requests.swap_remove(&output.id);
         }
         Ok(outputs)
     }
@@ -236,27 +256,63 @@ fn unless_interrupted(mut drawn: Vec<Result<Drawn>>) -> Result<Vec<Result<Drawn>
     }
 }
 
-/// All that follows the draw, and cannot be undone.
+/// Turns each job's tokens into its output. After an interrupt, only the samplers have changed.
+///
+/// The requests that call the host go first, each from a checkpoint, so that the others need none.
+fn emit_all(
+    speculator: &Speculator,
+    jobs: &mut [Job],
+    drawn: Vec<Result<Drawn>>,
+    step: &Step,
+    logits: &dyn Logits,
+) -> Result<Vec<Result<(Drawn, Emitted)>>> {
+    let mut results: Vec<_> =
+        drawn.into_iter().map(|drawn| drawn.map(|drawn| (drawn, Emitted::default()))).collect();
+    let mut order: Vec<_> = (0..jobs.len()).collect();
+    order.sort_by_key(|&job| !jobs[job].1.calls_back_after_draw());
+    let mut checkpoints = Vec::new();
+    for job in order {
+        let ((place, request), Ok((drawn, emitted))) = (&mut jobs[job], &mut results[job]) else {
+            continue;
+        };
+        checkpoints.extend(request.calls_back_after_draw().then(|| (job, request.checkpoint())));
+        let Entry { draft, first_row, .. } = &step.entries[*place];
+        let result = request.emit(drawn).and_then(|made| {
+            *emitted = made;
+            let Request { sampler, drafting, .. } = &mut **request;
+            if !drafting.has_chain() {
+                return Ok(());
+            }
+            let (sources, nodes) = (speculator.of(drafting.salt), draft.tree.len());
+            sources.judge_chain(sampler, drafting, nodes, &drawn.verified, logits, *first_row)
+        });
+        match result {
+            Ok(()) => {}
+            Err(interrupt @ Error::Interrupt(_)) => {
+                checkpoints.into_iter().for_each(|(job, saved)| jobs[job].1.roll_back(saved));
+                return Err(interrupt);
+            }
+            Err(error) => results[job] = Err(error),
+        }
+    }
+    Ok(results)
+}
+
+/// All that cannot be undone. It never calls the host.
 fn conclude(
     speculator: &Speculator,
     request: &mut Request,
     entry: &Entry,
-    mut drawn: Drawn,
-    logits: &dyn Logits,
+    drawn: Drawn,
+    emitted: Emitted,
     detach: Detach,
 ) -> Result<Output> {
-    let output = request.emit(&mut drawn)?;
-    let Drawn { verified, recycled, .. } = drawn;
-    let outcome = Outcome {
-        draft: &entry.draft.tree,
-        verified: &verified,
-        recycled,
-        logits,
-        first_row: entry.first_row,
-    };
-    speculator.learn(&request.sampler, &mut request.drafting, outcome)?;
+    let output = request.advance(emitted, entry.position, drawn.verified.path)?;
+    let sources = speculator.of(request.salt());
+    sources.learn(&request.sampler, &mut request.drafting, &entry.draft.tree, drawn.recycled)?;
     if output.finish_reason.is_some() {
-        speculator.finish(&request.sampler, &request.drafting, detach)?;
+        sources.finish(&request.sampler, &request.drafting, detach)?;
+        speculator.enforce_bounds(request.salt());
     }
     Ok(output)
 }

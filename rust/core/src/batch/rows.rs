@@ -60,7 +60,13 @@ impl RequestRows<'_> {
             Err(error) => error,
         };
         let (depth, ends) = (self.depth, &sampler.settings().eos_tokens);
-        let halt = match matches!(error, Error::Logits(_)) && self.is_sound()? {
+        let row = if matches!(error, Error::Logits(_)) { self.sound_row()? } else { None };
+        let has_tokens = |row: Row| (0..row.len()).any(|token| row.get(token) > f32::NEG_INFINITY);
+        let error = match error {
+            Error::Logits(why) if row.is_some_and(has_tokens) => Error::DeadEnd(why),
+            other => other,
+        };
+        let halt = match row.is_some() {
             true if self.allows_only(ends) => Halt::Complete,
             true if depth == 0 && !self.bans.is_empty() => Halt::DeadEnd,
             _ if depth == 0 => return Err(error),
@@ -109,11 +115,11 @@ impl RequestRows<'_> {
         Ok(mask)
     }
 
-    /// Whether nothing is wrong with the last row itself, so that a draw fails only for want of a token.
-    fn is_sound(&self) -> Result<bool> {
-        let Some(last) = self.reached.get(self.depth) else { return Ok(false) };
-        let row = self.logits.row(self.first_row + last.row)?.truncated(self.vocab_size);
-        Ok(row.whole()?.first_unusable().is_none())
+    /// The last row, if nothing is wrong with the row itself, so that a draw fails only for want of a token.
+    fn sound_row(&self) -> Result<Option<Row<'_>>> {
+        let Some(last) = self.reached.get(self.depth) else { return Ok(None) };
+        let row = self.logits.row(self.first_row + last.row)?.truncated(self.vocab_size).whole()?;
+        Ok(row.first_unusable().is_none().then_some(row))
     }
 
     /// Whether the last row's mask allows end tokens and nothing else.

@@ -10,12 +10,14 @@ use crate::sampling::Logprobs;
 use crate::text::{BanMatcher, TextStream};
 
 /// A token that has been drawn and not yet given out.
+#[derive(Clone)]
 pub(super) struct Held {
     pub token: u32,
     pub is_drafted: bool,
     pub logprobs: Option<Logprobs>,
 }
 
+#[derive(Clone)]
 struct Entry {
     held: Held,
     /// What may be shown with it.
@@ -31,6 +33,7 @@ pub(super) enum Event {
     Banned(usize),
 }
 
+#[derive(Clone)]
 pub(super) struct Transcript {
     stream: Option<TextStream>,
     matcher: Option<BanMatcher>,
@@ -105,13 +108,13 @@ impl Transcript {
     /// What was given out stands, so the ban falls on the first token after that if need be.
     pub fn backtrack(&mut self, position: usize) -> Result<usize> {
         ensure!(
-            Logits: !self.entries.is_empty(),
+            DeadEnd: !self.entries.is_empty(),
             "no token is left: banned_strings leave no way on from the text so far, as when one \
              is in what a grammar or the reasoning budget forces"
         );
         self.backtracks += 1;
         ensure!(
-            Logits: self.backtracks <= MAX_BACKTRACKS,
+            DeadEnd: self.backtracks <= MAX_BACKTRACKS,
             "banned_strings sent the text back {MAX_BACKTRACKS} times in a row, and it found no way on"
         );
         let position = position.max(self.released);

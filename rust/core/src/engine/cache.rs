@@ -2,7 +2,10 @@
 
 use std::sync::{Arc, Weak};
 
-/// One engine's use of a cache. A prefix is reused only within a tenant, whose texts go when it does.
+use crate::Salt;
+
+/// One engine's use of a cache. A prefix is reused only within a tenant and a cache salt.
+/// The texts of a tenant go when it does.
 pub struct Tenant {
     pub max_sequences: usize,
     pub reuses_prefix: bool,
@@ -13,6 +16,7 @@ pub struct Tenant {
 pub struct Slot {
     pub tokens: Vec<u32>,
     tenant: Weak<Tenant>,
+    salt: Salt,
     /// The request that is still using it.
     pub owner: Option<u64>,
     last_used: u64,
@@ -84,15 +88,14 @@ impl KvCache {
     pub(super) fn best_prefix(
         &self,
         tenant: &Arc<Tenant>,
+        salt: Salt,
         text: &[u32],
         sequences: usize,
     ) -> Option<(usize, usize)> {
-        let own = self
-            .slots
-            .iter()
-            .enumerate()
-            .take(sequences)
-            .filter(|(_, slot)| tenant.reuses_prefix && slot.is_of(tenant));
+        let own =
+            self.slots.iter().enumerate().take(sequences).filter(|(_, slot)| {
+                tenant.reuses_prefix && slot.is_of(tenant) && slot.salt == salt
+            });
         let found = own.map(|(index, slot)| {
             (shared_length(&slot.tokens, text), slot.owner.is_none(), !slot.tokens.len(), index)
         });
@@ -156,10 +159,12 @@ impl KvCache {
         index: usize,
         tenant: &Arc<Tenant>,
         owner: u64,
+        salt: Salt,
         reserved: usize,
     ) {
         self.uses += 1;
         let slot = &mut self.slots[index];
+        slot.salt = salt;
         (slot.tenant, slot.owner, slot.last_used, slot.reserved) =
             (Arc::downgrade(tenant), Some(owner), self.uses, reserved);
     }

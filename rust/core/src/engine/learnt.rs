@@ -1,6 +1,5 @@
 //! What an engine has learnt, as a file: its costs, its drafter, its pool and its draft model's record.
 
-use std::mem::swap;
 use std::path::Path;
 
 use crate::error::{Result, ensure};
@@ -8,7 +7,8 @@ use crate::shared::Shared;
 use crate::speculation::budget::{CostModel, DraftModelStats};
 use crate::speculation::drafter::Drafter;
 use crate::speculation::pool::CandidatePool;
-use crate::speculation::speculator::{DraftModelRecord, Speculator};
+use crate::speculation::salted::{Salted, Saved, Snapshot};
+use crate::speculation::speculator::{DraftModelConfig, Speculator};
 use crate::storage::{Kind, Reader, Writer};
 
 const SAVED: Kind = Kind { name: "engine", tag: *b"tdrawENG", version: 1 };
@@ -16,22 +16,9 @@ const SAVED: Kind = Kind { name: "engine", tag: *b"tdrawENG", version: 1 };
 /// A copy that no other thread has, so it can be written and read at leisure.
 pub struct Learnt {
     costs: CostModel,
-    drafter: Option<Drafter>,
-    pool: Option<CandidatePool>,
+    drafter: Option<Snapshot<Drafter>>,
+    pool: Option<Snapshot<CandidatePool>>,
     draft_model: Option<(DraftModelStats, CostModel)>,
-}
-
-fn describe_drafter(drafter: &Drafter) -> String {
-    format!(
-        "a drafter of vocab_size {} and max_bytes {}",
-        drafter.vocab_size(),
-        drafter.max_bytes()
-    )
-}
-
-fn describe_pool(pool: &CandidatePool) -> String {
-    let (vocab_size, window, length) = (pool.vocab_size(), pool.window(), pool.phrase_length());
-    format!("a pool of vocab_size {vocab_size}, window {window} and phrase_length {length}")
 }
 
 /// All that must be the same in two engines, in words.
@@ -41,43 +28,46 @@ fn describe(drafter: Option<String>, pool: Option<String>, has_draft_model: bool
     if parts.is_empty() { "no speculation".into() } else { parts.join(", and ") }
 }
 
+fn describe_store<T: Saved>(stores: &Option<Salted<T>>) -> Option<String> {
+    stores.as_ref().map(|stores| stores.unsalted.lock().describe())
+}
+
 impl Learnt {
-    /// It is good only for saving.
+    /// It is good only for saving. Of a draft model's statistics, it has the unsalted ones.
     pub fn snapshot(costs: &Shared<CostModel>, speculator: &Speculator) -> Self {
-        let copy =
-            |record: &DraftModelRecord| (record.stats.lock().clone(), record.costs.lock().clone());
+        let copy = |config: &DraftModelConfig| {
+            (config.stats.unsalted.lock().clone(), config.timings.lock().clone())
+        };
         Self {
             costs: costs.lock().clone(),
-            drafter: speculator.drafter.as_ref().map(|drafter| drafter.lock().snapshot()),
-            pool: speculator.any_pool().map(|pool| pool.lock().clone()),
-            draft_model: speculator.draft_model.as_ref().map(|model| copy(&model.record)),
+            drafter: speculator.drafter.as_ref().map(Salted::snapshot),
+            pool: speculator.pool.as_ref().map(Salted::snapshot),
+            draft_model: speculator.draft_model.as_ref().map(copy),
         }
     }
 
-    /// Changes places with what an engine has learnt, if that has the same parts, and else fails.
-    pub fn exchange(&mut self, costs: &Shared<CostModel>, speculator: &Speculator) -> Result<()> {
+    /// Replaces what an engine has learnt, if that has the same parts, and else fails.
+    pub fn replace(self, costs: &Shared<CostModel>, speculator: &Speculator) -> Result<()> {
         let saved = describe(
-            self.drafter.as_ref().map(describe_drafter),
-            self.pool.as_ref().map(describe_pool),
+            self.drafter.as_ref().map(Snapshot::describe),
+            self.pool.as_ref().map(Snapshot::describe),
             self.draft_model.is_some(),
         );
         let own = describe(
-            speculator.drafter.as_ref().map(|drafter| describe_drafter(&drafter.lock())),
-            speculator.any_pool().map(|pool| describe_pool(&pool.lock())),
+            describe_store(&speculator.drafter),
+            describe_store(&speculator.pool),
             speculator.draft_model.is_some(),
         );
         ensure!(saved == own, "the saved engine had {saved}, but this one has {own}");
-        swap(&mut self.costs, &mut costs.lock());
-        if let (Some(saved), Some(own)) = (&mut self.drafter, &speculator.drafter) {
-            saved.take_over_from(&mut own.lock());
+        *costs.lock() = self.costs;
+        if let (Some(saved), Some(own)) = (self.drafter, &speculator.drafter) {
+            Salted::from(saved).take_over_from(own);
         }
-        if let (Some(saved), Some(own)) = (&mut self.pool, speculator.any_pool()) {
-            swap(saved, &mut own.lock());
+        if let (Some(saved), Some(own)) = (self.pool, &speculator.pool) {
+            Salted::from(saved).take_over_from(own);
         }
-        if let (Some((stats, costs)), Some(own)) = (&mut self.draft_model, &speculator.draft_model)
-        {
-            swap(stats, &mut own.record.stats.lock());
-            swap(costs, &mut own.record.costs.lock());
+        if let (Some((stats, costs)), Some(own)) = (self.draft_model, &speculator.draft_model) {
+            (*own.stats.unsalted.lock(), *own.timings.lock()) = (stats, costs);
         }
         Ok(())
     }
@@ -85,8 +75,8 @@ impl Learnt {
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut writer = Writer::new(SAVED);
         self.costs.write(&mut writer);
-        writer.nested(&self.drafter.as_ref().map(Drafter::to_bytes).unwrap_or_default());
-        writer.nested(&self.pool.as_ref().map(CandidatePool::to_bytes).unwrap_or_default());
+        writer.nested(&self.drafter.as_ref().map(Snapshot::to_bytes).unwrap_or_default());
+        writer.nested(&self.pool.as_ref().map(Snapshot::to_bytes).unwrap_or_default());
         writer.u32(self.draft_model.is_some().into());
         if let Some((stats, costs)) = &self.draft_model {
             stats.write(&mut writer);
@@ -102,8 +92,8 @@ impl Learnt {
         Reader::parse(SAVED, bytes, |reader| {
             Ok(Self {
                 costs: CostModel::read(reader)?,
-                drafter: optional(reader.nested()?, Drafter::from_bytes)?,
-                pool: optional(reader.nested()?, CandidatePool::from_bytes)?,
+                drafter: optional(reader.nested()?, Snapshot::from_bytes)?,
+                pool: optional(reader.nested()?, Snapshot::from_bytes)?,
                 draft_model: match reader.u32()? {
                     0 => None,
                     _ => Some((DraftModelStats::read(reader)?, CostModel::read(reader)?)),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::backend::{Abilities, Backend, Feed};
 use super::cache::{KvCache, Slot, Tenant, shared_length};
+use crate::Salt;
 use crate::error::{Result, ensure};
 use crate::speculation::Logits;
 use crate::speculation::speculator::{DraftModel, Seat};
@@ -20,6 +21,15 @@ pub struct Runtime<'a> {
     pub backend: &'a dyn Backend,
     pub abilities: Abilities,
     pub cache: &'a RefCell<KvCache>,
+}
+
+impl Runtime<'_> {
+    /// Empties every sequence of the backend, whoever it is for.
+    pub fn clear(self) -> Result<()> {
+        self.cache.take();
+        let nobody = Arc::new(Tenant { max_sequences: 1, reuses_prefix: false });
+        Model::new(self, &nobody, &|| Ok(0.0)).sweep()
+    }
 }
 
 /// One text's part of a pass: some of its tokens, and then a tree.
@@ -151,9 +161,13 @@ impl<'a> Model<'a> {
     }
 
     /// How much of the start of `text` could be had without feeding it.
-    pub fn cached_length(&self, text: &[u32]) -> usize {
-        let best =
-            self.runtime.cache.borrow().best_prefix(self.tenant, text, self.abilities().sequences);
+    pub fn cached_length(&self, salt: Salt, text: &[u32]) -> usize {
+        let best = self.runtime.cache.borrow().best_prefix(
+            self.tenant,
+            salt,
+            text,
+            self.abilities().sequences,
+        );
         best.map_or(0, |(_, shared)| shared)
     }
 
@@ -164,6 +178,7 @@ impl<'a> Model<'a> {
     pub fn place(
         &mut self,
         owner: u64,
+        salt: Salt,
         text: &[u32],
         unchanged: usize,
         reserved: usize,
@@ -180,12 +195,12 @@ impl<'a> Model<'a> {
                 let known = unchanged.min(slot.tokens.len()).min(text.len());
                 (index, known + shared_length(&slot.tokens[known..], &text[known..]))
             }),
-            None => match self.find_slot(text, others)? {
+            None => match self.find_slot(salt, text, others)? {
                 Some(found) => found,
                 None => return Ok(None),
             },
         };
-        cache.borrow_mut().assign(index, self.tenant, owner, reserved);
+        cache.borrow_mut().assign(index, self.tenant, owner, salt, reserved);
         if shared < self.with_slot(index, |slot| slot.tokens.len()) {
             self.cut(index, shared)?;
         }
@@ -193,10 +208,15 @@ impl<'a> Model<'a> {
     }
 
     /// A slot for a new text, and how much of what it then holds is that text's.
-    fn find_slot(&mut self, text: &[u32], reserved: usize) -> Result<Option<(usize, usize)>> {
+    fn find_slot(
+        &mut self,
+        salt: Salt,
+        text: &[u32],
+        reserved: usize,
+    ) -> Result<Option<(usize, usize)>> {
         let (cache, Abilities { sequences, cache_tokens, .. }) =
             (self.runtime.cache, self.abilities());
-        let best = cache.borrow().best_prefix(self.tenant, text, sequences);
+        let best = cache.borrow().best_prefix(self.tenant, salt, text, sequences);
         if let Some((source, shared)) = best {
             let (length, is_free) =
                 self.with_slot(source, |slot| (slot.tokens.len(), slot.owner.is_none()));
@@ -299,13 +319,14 @@ impl DraftModel for Model<'_> {
         self.seconds
     }
 
-    fn cached_length(&self, text: &[u32]) -> usize {
-        Model::cached_length(self, text)
+    fn cached_length(&self, salt: Salt, text: &[u32]) -> usize {
+        Model::cached_length(self, salt, text)
     }
 
     fn seat(
         &mut self,
         id: u64,
+        salt: Salt,
         text: &[u32],
         unchanged: usize,
         nodes: usize,
@@ -314,7 +335,7 @@ impl DraftModel for Model<'_> {
             return Ok(None);
         };
         let room = room.min(nodes);
-        let placed = self.place(id, &text[..text.len() - 1], unchanged, text.len() + room)?;
+        let placed = self.place(id, salt, &text[..text.len() - 1], unchanged, text.len() + room)?;
         Ok(placed.map(|(_, held)| Seat { missing: text.len() - held, room }))
     }
 

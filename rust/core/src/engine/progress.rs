@@ -1,11 +1,11 @@
 //! What a request's reader gets, on whichever thread it is.
 
 use std::collections::VecDeque;
+use std::task::Waker;
 
 use crate::Error;
 use crate::batch::{FinishReason, Output};
 use crate::sampling::Logprobs;
-use crate::shared::Shared;
 use crate::speculation::{Draft, Source};
 
 /// Some new tokens, all from a draft or none, and the text that can now be shown.
@@ -39,17 +39,49 @@ pub struct Progress {
     pub stats: Stats,
     /// It follows the chunks.
     pub error: Option<Error>,
-    /// Set once no more will come: by the engine at the text's end, or by the reader to give it up.
-    pub is_over: bool,
+    /// Why it stopped using its draft model, if it did.
+    pub reason: Option<String>,
+    is_finished: bool,
+    waker: Option<Waker>,
 }
 
 impl Progress {
-    pub fn has_news(&self) -> bool {
-        self.is_over || !self.chunks.is_empty()
+    /// Whether no more will come, since the text has ended or its reader has aborted it.
+    pub fn is_finished(&self) -> bool {
+        self.is_finished
+    }
+
+    /// Whether there is a chunk to read, or there will be no more.
+    pub fn has_output(&self) -> bool {
+        self.is_finished || !self.chunks.is_empty()
+    }
+
+    /// Has `waker` woken once, as soon as there is output. It must not use this request as it wakes.
+    pub fn wake_on_output(&mut self, waker: Waker) {
+        self.waker = Some(waker);
+        self.notify();
+    }
+
+    fn notify(&mut self) {
+        let has_output = self.has_output();
+        self.waker.take_if(|_| has_output).into_iter().for_each(Waker::wake);
+    }
+
+    pub(super) fn finish(&mut self) {
+        self.is_finished = true;
+        self.notify();
+    }
+
+    /// Returns the error that was not read, if there is one.
+    pub(super) fn abort(&mut self) -> Option<Error> {
+        self.finish();
+        self.chunks = VecDeque::new();
+        self.error.take()
     }
 
     pub(super) fn fail(&mut self, error: Error) {
-        (self.error, self.is_over) = (Some(error), true);
+        self.error = Some(error);
+        self.finish();
     }
 
     pub(super) fn deliver(&mut self, output: Output, draft: &Draft) {
@@ -74,8 +106,7 @@ impl Progress {
         if !runs.is_empty() || finish_reason.is_some() {
             self.chunks.push_back(rest);
         }
-        self.is_over |= finish_reason.is_some();
+        self.is_finished |= finish_reason.is_some();
+        self.notify();
     }
 }
-
-pub type Ticket = Shared<Progress>;

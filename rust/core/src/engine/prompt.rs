@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::backend::Abilities;
 use super::cache::Tenant;
 use super::model::{Model, Part, Runtime};
+use crate::Salt;
 use crate::error::{Error, Result, ensure};
 use crate::limits::{MAX_HISTORY, check_ids, check_size};
 use crate::sampling::{Logprobs, each_row, raw_report};
@@ -65,7 +66,7 @@ impl PromptScoring {
         }
         let start = (first + 1).saturating_sub(self.window).next_multiple_of(self.stride);
         let end = (start + self.window).min(first + self.budget).min(self.text.len() - 1);
-        let placed = model.place(0, &self.text[start..first], 0, end - start)?;
+        let placed = model.place(0, Salt::default(), &self.text[start..first], 0, end - start)?;
         let (slot, held) = placed
             .ok_or_else(|| Error::Invalid("the window does not fit the backend's cache".into()))?;
         let tokens = &self.text[start + held..end];

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use super::backend::Abilities;
 use super::cache::Tenant;
 use super::model::{Model, Part, Runtime};
-use crate::Result;
 use crate::error::Error;
 use crate::scoring::{Limits, Scorer};
 use crate::shared::Detach;
+use crate::{Result, Salt};
 
 pub struct Scoring {
     scorer: Scorer,
@@ -46,7 +46,8 @@ impl Scoring {
         model.sweep()?;
         let Some(pass) = pass else { return Ok(false) };
         let text = self.scorer.cached_text(&pass);
-        let placed = model.place(0, text, usize::MAX, text.len() + pass.tree.len())?;
+        let placed =
+            model.place(0, Salt::default(), text, usize::MAX, text.len() + pass.tree.len())?;
         let (slot, held) = placed
             .ok_or_else(|| Error::Invalid("the pairs do not fit the backend's cache".into()))?;
         let wanted = pass.wanted.iter().map(|node| node + text.len() - held).collect();

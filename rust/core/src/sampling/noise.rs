@@ -18,6 +18,7 @@ pub(crate) enum Purpose {
     Accept = 5,
     Resample = 6,
     BlockRule = 7,
+    Outputs = 8,
 }
 
 /// Output number `counter` of SplitMix64 started at `key`.
@@ -46,6 +47,11 @@ pub(crate) fn keyed_uniform(seed: u64, purpose: Purpose, position: u64, index: u
 /// A keyed random number in (0, 1), independent of all that a sampler uses itself.
 pub fn uniform(seed: u64, position: u64, stream: u64) -> f64 {
     keyed_uniform(seed, Purpose::User, position, stream)
+}
+
+/// The seed of output number `index` of a call that has one seed. The first output keeps it.
+pub fn output_seed(seed: u64, index: u64) -> u64 {
+    if index == 0 { seed } else { key(seed, Purpose::Outputs, index) }
 }
 
 /// At least -ln x and at most 0.06 more, from the bits alone: log2(1 + m) is never below m.

@@ -6,6 +6,7 @@ pub mod drafter;
 mod logits;
 mod parts;
 pub mod pool;
+pub mod salted;
 pub mod speculator;
 pub mod tree;
 pub mod tuning;

@@ -26,6 +26,10 @@ pub const PREVIEW_TOKENS: f64 = 1.5;
 /// A node with less chance is never worth a row. By hand.
 pub const WORTHLESS_CHANCE: f32 = 3e-4;
 
+/// The drafter and the pool read this many of a prompt's last tokens. From `benches/limits.py`: more
+/// would hold a step for too long.
+pub const INDEXED_PROMPT: usize = 1 << 16;
+
 // Passes
 
 /// The most prompt tokens in one pass of an engine. It is llama.cpp's default micro-batch.
@@ -50,6 +54,14 @@ pub const SHORTEST_TIMED_PREFILL: usize = 16;
 pub const LAG_SCALE: f64 = 0.5;
 /// The share of a pass that a token of the last text is taken to save, since another then lags. Replay.
 pub const LAG_WORTH: f64 = 0.5;
+
+// Cost tables
+
+/// Seconds by draft nodes, for a backend that declares no table. By hand: between the measured curves of
+/// transformers and llama.cpp on a CPU, so that only likely drafts are tried.
+pub const UNKNOWN_COSTS: [(usize, f64); 4] = [(0, 0.02), (1, 0.025), (7, 0.04), (63, 0.18)];
+/// A draft model's cost as a share of its target's, unless both declare a table. By hand.
+pub const UNKNOWN_DRAFT_MODEL: f64 = 0.15;
 
 // The cost model
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use pyo3::exceptions::PyTypeError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 use tokendraw_core::batch::MaskBuffer;
@@ -13,6 +14,7 @@ use tokendraw_core::{AnyRow, Mask};
 
 use crate::arrays::array::{Array, Element};
 use crate::arrays::device;
+use crate::calls::call_method;
 use crate::convert;
 use crate::errors::{require, wrong_type};
 
@@ -213,7 +215,7 @@ impl Table {
     /// A row on the host. `None` where a sequence holds `None`.
     pub fn get(&self, py: Python, row: usize) -> PyResult<Option<Array>> {
         let fetch = |rows: &Py<PyAny>| {
-            let mut item = rows.bind(py).get_item(row)?;
+            let mut item = call_method(rows.bind(py), intern!(py, "__getitem__"), (row,))?;
             // Rows that lie apart on a device could share no transfer, so each is copied whole.
             if self.name == "logits"
                 && let Some(copy) = device::copy_of_row(&item)?

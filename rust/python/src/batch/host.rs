@@ -6,25 +6,40 @@ use std::sync::Mutex;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
+use pyo3::{PyTraverseError, PyVisit};
 use tokendraw_core::batch::{self as core, Ask};
 use tokendraw_core::limits::{MAX_DRAFT, MAX_ROWS};
 use tokendraw_core::shared::Shared;
-use tokendraw_core::speculation::budget::{Budget, CostModel, Sizing};
+use tokendraw_core::speculation::budget::{Budget, CostModel, Costs, Sizing};
 
 use super::logits::HostLogits;
 use super::request::NewRequest;
-use super::step::{BatchId, Output, Request, Step};
+use super::step::{BatchId, Output, Request, Step, read_only};
 use crate::convert::{self, Optional};
 use crate::errors::{require, run};
 use crate::locks::{DETACH, exclusive};
+use crate::references::References;
 use crate::speculation::draft::Draft;
 use crate::speculation::speculator::Speculator;
 
 struct State {
     batch: core::Batch,
-    handles: HashMap<u64, Py<Request>>,
+    handles: HashMap<u64, (Py<Request>, References)>,
     /// There once the host has reported a time.
     costs: Option<Shared<CostModel>>,
+    last: Option<Delivery>,
+}
+
+/// What the last call returned, if that was `verify`. A signal that comes during the call is handled just
+/// after it, and its exception then takes the place of the outputs.
+struct Delivery {
+    step: Py<Step>,
+    outputs: Py<PyList>,
+    was_interrupted: bool,
+}
+
+fn is_undelivered(last: &Option<Delivery>) -> bool {
+    last.as_ref().is_some_and(|last| last.was_interrupted)
 }
 
 #[pyclass(frozen, module = "tokendraw._native")]
@@ -64,26 +79,29 @@ impl Batch {
         let batch = run(|| core::Batch::new(vocab_size, speculator.0.clone(), DETACH))?;
         Ok(Self {
             id: BatchId::default(),
-            state: State { batch, handles: HashMap::new(), costs: None }.into(),
+            state: State { batch, handles: HashMap::new(), costs: None, last: None }.into(),
         })
     }
 
     fn __len__(&self) -> PyResult<usize> {
-        Ok(exclusive("batch", &self.state)?.handles.len())
+        let state = exclusive("batch", &self.state)?;
+        // A loop over `len(batch)` must not end before it has seen the last outputs.
+        Ok(state.handles.len().max(is_undelivered(&state.last).into()))
     }
 
     fn add(&self, py: Python, request: &NewRequest) -> PyResult<Py<Request>> {
-        let (mut state, request) = (exclusive("batch", &self.state)?, request.take()?);
+        let mut state = exclusive("batch", &self.state)?;
+        let (request, references) = request.take()?;
         let (seed, id) = (request.seed(), state.batch.add(request));
         let handle = Py::new(py, Request { batch: self.id.clone(), id, seed })?;
-        state.handles.insert(id, handle.clone_ref(py));
+        state.handles.insert(id, (handle.clone_ref(py), references));
         Ok(handle)
     }
 
     fn cancel(&self, request: &Bound<PyAny>) -> PyResult<()> {
         let (id, mut state) =
             (self.request_id("request", request)?, exclusive("batch", &self.state)?);
-        state.batch.cancel(id);
+        state.batch.remove(id);
         state.handles.remove(&id);
         Ok(())
     }
@@ -103,30 +121,46 @@ impl Batch {
                 convert::each("requests", "a sequence of requests", requests, MAX_ROWS, id)
             })
             .transpose()?;
-        let State { batch, handles, costs } = &mut *exclusive("batch", &self.state)?;
-        let ids = ids.unwrap_or_else(|| batch.ids().collect());
+        let State { batch, handles, costs, last } = &mut *exclusive("batch", &self.state)?;
+        require!(
+            !is_undelivered(last),
+            "an interrupt came just as the last step was verified: verify it again to get its outputs"
+        );
+        *last = None;
+        let ids = ids.unwrap_or_else(|| batch.ids());
+        let requests = || ids.iter().filter_map(|&id| batch.get(id));
+        let is_salted = || requests().any(|request| !request.salt().is_none());
+        let table;
         let sizing = match (&given, &*costs) {
             (Some(given), _) => Sizing::Given(given),
+            (None, Some(costs)) if is_salted() => {
+                table = costs.lock().table(ids.len());
+                let by_cost =
+                    |table| Sizing::ByCost { costs: Costs::from(table), may_probe: false };
+                table.as_ref().map_or(Sizing::Given(&[]), by_cost)
+            }
             (None, Some(costs)) => {
-                let feeds: Vec<_> =
-                    ids.iter().filter_map(|&id| batch.get(id)).map(core::Request::unfed).collect();
-                Sizing::Measured { costs, may_probe: CostModel::is_step(&feeds) }
+                let feeds: Vec<_> = requests().map(core::Request::unfed).collect();
+                Sizing::ByCost {
+                    costs: Costs::Measured(costs),
+                    may_probe: CostModel::is_step(&feeds),
+                }
             }
             (None, None) => Sizing::Whole,
         };
         let asks: Vec<_> = ids.iter().map(|&id| Ask::new(id, max_nodes, tree)).collect();
-        let step =
-            run(|| batch.propose(&asks, Budget { max_nodes, sizing, texts: asks.len() }, None))?;
+        let step = run(|| batch.propose(&asks, Budget::new(max_nodes, sizing, asks.len()), None))?;
         let entries = || step.entries.iter();
         let feed = |entry: &core::Entry| {
-            batch.get(entry.id).map_or(&[][..], |request| &request.tokens()[entry.keep..])
+            let tokens = batch.get(entry.id).map(|request| &request.tokens()[entry.keep..]);
+            read_only(py, tokens.unwrap_or_default())
         };
         Ok(Step {
             batch: self.id.clone(),
-            requests: PyList::new(py, entries().map(|entry| &handles[&entry.id]))?.unbind(),
-            keep: PyList::new(py, entries().map(|entry| entry.keep))?.unbind(),
-            feed: PyList::new(py, entries().map(feed))?.unbind(),
-            drafts: PyList::new(py, entries().map(|entry| Draft(entry.draft.clone())))?.unbind(),
+            requests: read_only(py, entries().map(|entry| &handles[&entry.id].0))?,
+            keep: read_only(py, entries().map(|entry| entry.keep))?,
+            feed: read_only(py, entries().map(feed).collect::<PyResult<Vec<_>>>()?)?,
+            drafts: read_only(py, entries().map(|entry| Draft(entry.draft.clone())))?,
             rows: step.rows,
             inner: Shared::new(Some(step)),
         })
@@ -138,7 +172,7 @@ impl Batch {
         logits: &Bound<PyAny>,
         threads: &Bound<PyAny>,
         seconds: Optional,
-    ) -> PyResult<Vec<Output>> {
+    ) -> PyResult<Py<PyList>> {
         let (py, step) =
             (step.py(), convert::instance::<Step>("step", "a step, as propose returns", step)?);
         require!(step.get().batch.is(&self.id), "step must be of this batch, got one of another");
@@ -149,12 +183,21 @@ impl Batch {
             seconds.is_none_or(|seconds| seconds >= 0.0 && seconds.is_finite()),
             "seconds must be a finite number, 0 or more"
         );
-        let State { batch, handles, costs } = &mut *exclusive("batch", &self.state)?;
+        let State { batch, handles, costs, last } = &mut *exclusive("batch", &self.state)?;
+        if let Some(last) = last.take_if(|last| !last.was_interrupted || last.step.is(&step))
+            && last.was_interrupted
+        {
+            return Ok(last.outputs);
+        }
         let logits = HostLogits::new(logits, batch.vocab_size())?;
         let inner =
             step.get().inner.lock().take().ok_or_else(|| {
                 PyValueError::new_err("this step has been verified: propose another")
             })?;
+        let is_salted = |entry: &core::Entry| {
+            batch.get(entry.id).is_some_and(|request| !request.salt().is_none())
+        };
+        let is_salted = seconds.is_some() && inner.entries.iter().any(is_salted);
         let outputs = match run(|| batch.verify(&inner, &logits, threads)) {
             Ok(outputs) => outputs,
             Err(error) => {
@@ -168,17 +211,36 @@ impl Batch {
             costs.get_or_insert_default().lock().record_pass(
                 &feeds,
                 inner.nodes(),
-                core::accepted_nodes(&outputs),
+                (!is_salted).then(|| core::accepted_nodes(&outputs)),
                 seconds,
             );
         }
         let convert = |output: core::Output| {
-            let request = handles[&output.id].clone_ref(py);
+            let request = handles[&output.id].0.clone_ref(py);
             if output.finish_reason.is_some() {
                 handles.remove(&output.id);
             }
             Output::new(py, request, output)
         };
-        Ok(outputs.into_iter().map(convert).collect())
+        let outputs = PyList::new(py, outputs.into_iter().map(convert).collect::<Vec<_>>())?;
+        let (step, kept) = (step.unbind(), outputs.clone().unbind());
+        last.get_or_insert(Delivery { step, outputs: kept, was_interrupted: false });
+        Ok(outputs.unbind())
+    }
+
+    /// Notes that the host did not get the outputs of `step`, if `verify` has just returned them.
+    fn hold_outputs(&self, step: &Bound<PyAny>) {
+        if let Ok(mut state) = self.state.try_lock()
+            && let Some(last) = state.last.as_mut().filter(|last| last.step.is(step))
+        {
+            last.was_interrupted = true;
+        }
+    }
+
+    fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
+        // While it is in use, its caller keeps it alive.
+        let Ok(state) = self.state.try_lock() else { return Ok(()) };
+        visit.call(state.last.as_ref().map(|last| &last.outputs))?;
+        state.handles.values().try_for_each(|(_, references)| references.traverse(&visit))
     }
 }

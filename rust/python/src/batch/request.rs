@@ -8,6 +8,7 @@ use tokendraw_core::shared::Shared;
 use super::callbacks::{HostConstraint, HostProcessor};
 use crate::convert::{self, Optional};
 use crate::errors::run;
+use crate::references::References;
 use crate::sampling::reports;
 use crate::sampling::sampler::Sampler;
 use crate::text::detokenizer::{BannedStrings, Detokenizer, StopStrings};
@@ -35,7 +36,7 @@ impl Healing {
 
 #[pyclass(frozen, module = "tokendraw._native")]
 pub struct NewRequest {
-    request: Shared<Option<core::Request>>,
+    request: Shared<Option<(core::Request, References)>>,
     #[pyo3(get)]
     seed: u64,
     #[pyo3(get)]
@@ -46,7 +47,7 @@ pub struct NewRequest {
 }
 
 impl NewRequest {
-    pub fn take(&self) -> PyResult<core::Request> {
+    pub fn take(&self) -> PyResult<(core::Request, References)> {
         self.request
             .lock()
             .take()
@@ -56,34 +57,42 @@ impl NewRequest {
 
 #[pymethods]
 impl NewRequest {
+    /// Each of `constraints` is a function that gives a new state.
     #[new]
-    #[pyo3(signature = (sampler, max_tokens, *, constraints, healing, detokenizer, stops, banned, processors, logprobs, logprob_mode, survivors, rule, width))]
+    #[pyo3(signature = (sampler, max_tokens, *, constraints, healing, detokenizer, stops, banned, processors, logprobs, logprob_mode, survivors, rule, width, cache_salt))]
     fn new(
         sampler: &Sampler,
         max_tokens: usize,
         constraints: Vec<Bound<PyAny>>,
         healing: Option<&Healing>,
-        detokenizer: Option<&Detokenizer>,
+        detokenizer: Option<&Bound<Detokenizer>>,
         stops: &StopStrings,
         banned: &BannedStrings,
-        processors: Vec<Py<PyAny>>,
+        processors: Vec<Bound<PyAny>>,
         logprobs: Optional,
         logprob_mode: &str,
         survivors: bool,
         rule: &str,
         width: Optional,
+        cache_salt: Optional,
     ) -> PyResult<Self> {
+        let mut references = References::default();
+        let start = |start| HostConstraint::start(start, &mut references);
+        let constraints = constraints.iter().map(start).collect::<PyResult<_>>()?;
+        let hold = |(place, function)| HostProcessor::boxed(place, references.hold(function));
+        let processors = processors.iter().enumerate().map(hold).collect();
         let options = Options {
             max_tokens,
-            detokenizer: detokenizer.map(|detokenizer| detokenizer.0.clone()),
+            detokenizer: detokenizer.map(|each| each.get().for_request(each.py(), &mut references)),
             stops: stops.0.clone(),
             banned: banned.0.clone(),
-            constraints: constraints.iter().map(HostConstraint::boxed).collect(),
-            processors: processors.into_iter().enumerate().map(HostProcessor::boxed).collect(),
+            constraints,
+            processors,
             healing: healing.and_then(|healing| healing.0.lock().take()),
             logprobs: reports::request(logprobs, logprob_mode, survivors)?,
             rule: run(|| rule.parse())?,
             width: width.map(|width| convert::count("width", width)).transpose()?,
+            salt: convert::salt(cache_salt)?,
         };
         let sampler = sampler.lock()?.clone();
         let request = run(|| core::Request::new(sampler, options))?;
@@ -91,7 +100,7 @@ impl NewRequest {
             seed: request.seed(),
             has_room: request.remaining() > 0,
             prompt_tokens: request.tokens().len(),
-            request: Shared::new(Some(request)),
+            request: Shared::new(Some((request, references))),
         })
     }
 }

@@ -2,7 +2,8 @@
 
 use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
-use pyo3::types::PyList;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyList, PyType};
 use pyo3::{PyTraverseError, PyVisit};
 use tokendraw_core::batch as core;
 use tokendraw_core::shared::Shared;
@@ -30,7 +31,7 @@ impl Request {
     }
 }
 
-/// What one forward pass must do. Each list has an entry for each of `requests`.
+/// What one forward pass must do. Each list has an entry for each of `requests`, and is read-only.
 #[pyclass(frozen, module = "tokendraw")]
 pub struct Step {
     pub batch: BatchId,
@@ -58,6 +59,16 @@ impl Step {
     fn __repr__(&self, py: Python) -> String {
         format!("<Step of {} requests and {} rows>", self.requests.bind(py).len(), self.rows)
     }
+}
+
+/// A list that refuses every change, since `verify` would not see one.
+pub fn read_only<'py, T: IntoPyObject<'py>>(
+    py: Python<'py>,
+    items: impl IntoIterator<Item = T>,
+) -> PyResult<Py<PyList>> {
+    static CLASS: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    let class = CLASS.import(py, "tokendraw._engine.read_only", "ReadOnlyList")?;
+    Ok(class.call1((PyList::new(py, items)?,))?.cast_into()?.unbind())
 }
 
 /// What one step gave one request.

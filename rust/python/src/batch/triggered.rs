@@ -4,6 +4,7 @@ use std::sync::Mutex;
 
 use numpy::PyArray1;
 use pyo3::prelude::*;
+use pyo3::{PyTraverseError, PyVisit};
 use tokendraw_core::Result;
 use tokendraw_core::batch::{Constraint, LateStart, MaskBuffer, Trigger};
 
@@ -11,10 +12,11 @@ use super::callbacks::HostConstraint;
 use crate::convert;
 use crate::errors::run;
 use crate::locks::exclusive;
+use crate::references::References;
 use crate::text::vocabulary::Vocabulary;
 
 #[pyclass(frozen, module = "tokendraw._native")]
-pub struct Triggered(Mutex<LateStart<Trigger>>);
+pub struct Triggered(Mutex<LateStart<Trigger>>, References);
 
 impl Triggered {
     fn call<T>(
@@ -32,14 +34,16 @@ impl Triggered {
 impl Triggered {
     #[new]
     fn new(
-        state: &Bound<PyAny>,
+        start: &Bound<PyAny>,
         trigger: &str,
         vocabulary: &Vocabulary,
         vocab_size: usize,
     ) -> PyResult<Self> {
+        let mut references = References::default();
+        let inner = HostConstraint::start(start, &mut references)?;
         run(|| {
             let trigger = Trigger::new(vocabulary.inner.clone(), trigger)?;
-            Ok(Self(LateStart::new(trigger, HostConstraint::boxed(state), vocab_size).into()))
+            Ok(Self(LateStart::new(trigger, inner, vocab_size).into(), references))
         })
     }
 
@@ -62,6 +66,10 @@ impl Triggered {
 
     fn accept(&self, tokens: &Bound<PyAny>) -> PyResult<()> {
         self.call("tokens", tokens, Constraint::accept)
+    }
+
+    fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
+        self.1.traverse(&visit)
     }
 
     fn _forced_after(&self, ahead: &Bound<PyAny>) -> PyResult<Vec<u32>> {

@@ -1,67 +1,79 @@
-//! A reader's end of one request. When it is dropped, the request is given up.
+//! A reader's end of one request. When it is dropped, the request is aborted.
 
-use pyo3::intern;
+use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
+use pyo3::{PyTraverseError, PyVisit, intern};
 use tokendraw_core::batch::FinishReason;
 use tokendraw_core::engine::{self as core, Chunk};
 use tokendraw_core::speculation::Source;
 
-use crate::errors::to_python;
+use crate::errors::{raised, to_python};
+use crate::references::References;
 use crate::sampling::reports::Logprobs;
 
 #[pyclass(frozen, module = "tokendraw._native")]
-pub struct Ticket(pub core::Ticket);
-
-impl Drop for Ticket {
-    fn drop(&mut self) {
-        self.give_up();
-    }
+pub struct RequestHandle {
+    pub inner: core::RequestHandle,
+    pub references: References,
 }
 
 type ChunkFields = (Vec<u32>, String, bool, Vec<Logprobs>, Option<&'static str>);
 
 #[pymethods]
-impl Ticket {
-    /// Whether `take` has a chunk or an error, or there will be no more.
+impl RequestHandle {
     #[getter]
-    fn has_news(&self) -> bool {
-        self.0.lock().has_news()
+    fn id(&self) -> u64 {
+        self.inner.id()
+    }
+
+    /// Whether there is a chunk or an error to take, or there will be no more.
+    #[getter]
+    fn has_output(&self) -> bool {
+        self.inner.progress().has_output()
     }
 
     #[getter]
-    fn is_over(&self) -> bool {
-        self.0.lock().is_over
+    fn is_finished(&self) -> bool {
+        self.inner.progress().is_finished()
     }
 
-    /// The fields of the next chunk, if there is one. After the chunks, it raises the request's error.
-    fn take(&self) -> PyResult<Option<ChunkFields>> {
-        let chunk = self.0.lock().chunks.pop_front();
-        let Some(Chunk { tokens, text, is_drafted, logprobs, finish_reason }) = chunk else {
-            let error = self.0.lock().error.take();
-            return error.map_or(Ok(None), |error| Err(to_python(error)));
-        };
+    /// The fields of the next chunk, if there is one.
+    fn take(&self) -> Option<ChunkFields> {
+        let chunk = self.inner.progress().chunks.pop_front()?;
+        let Chunk { tokens, text, is_drafted, logprobs, finish_reason } = chunk;
         let logprobs = logprobs.into_iter().map(Into::into).collect();
-        Ok(Some((tokens, text, is_drafted, logprobs, finish_reason.map(FinishReason::name))))
+        Some((tokens, text, is_drafted, logprobs, finish_reason.map(FinishReason::name)))
+    }
+
+    /// The error that ended the request, once its chunks are all taken.
+    fn take_error(&self, py: Python) -> Option<Py<PyBaseException>> {
+        let mut progress = self.inner.progress();
+        let is_next = progress.chunks.is_empty();
+        let error = progress.error.take_if(|_| is_next);
+        drop(progress);
+        error.map(|error| to_python(error).into_value(py))
     }
 
     /// Ends the request, and drops what was not read.
-    fn give_up(&self) {
-        let mut progress = self.0.lock();
-        progress.is_over = true;
-        let unread = (std::mem::take(&mut progress.chunks), progress.error.take());
-        // Dropping an error can run Python code, which must not find the lock held.
-        drop((progress, unread));
+    fn abort(&self) {
+        self.inner.abort();
+        self.references.release();
     }
 
     /// Brings a `tokendraw.Stats` up to date.
     fn update(&self, stats: &Bound<PyAny>) -> PyResult<()> {
-        let (py, now) = (stats.py(), self.0.lock().stats);
+        let (py, progress) = (stats.py(), self.inner.progress());
+        let (now, reason) = (progress.stats, progress.reason.clone());
+        drop(progress);
         stats.setattr(intern!(py, "steps"), now.steps)?;
         stats.setattr(intern!(py, "tokens"), now.tokens)?;
         stats.setattr(intern!(py, "cached_tokens"), now.cached_tokens)?;
         stats.setattr(intern!(py, "seconds"), now.seconds)?;
         stats.setattr(intern!(py, "backend_seconds"), now.backend_seconds)?;
         stats.setattr(intern!(py, "draft_model_seconds"), now.draft_model_seconds)?;
+        if reason.is_some() {
+            stats.setattr(intern!(py, "reason"), reason)?;
+        }
         for (name, counts) in
             [(intern!(py, "drafted"), now.drafted), (intern!(py, "accepted"), now.accepted)]
         {
@@ -71,5 +83,10 @@ impl Ticket {
             }
         }
         Ok(())
+    }
+
+    fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
+        visit.call(self.inner.progress().error.as_ref().and_then(raised))?;
+        self.references.traverse(&visit)
     }
 }

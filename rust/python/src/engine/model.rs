@@ -9,6 +9,7 @@ use tokendraw_core::speculation::Logits;
 
 use super::turns::{KvCache, Turn};
 use crate::batch::logits::HostLogits;
+use crate::calls::{call, call_method};
 use crate::convert::{count, count_or};
 use crate::errors::{call_back, require};
 
@@ -19,6 +20,7 @@ pub struct Model {
     feed_type: Option<Py<PyAny>>,
     pub cache: Py<KvCache>,
     pub abilities: Abilities,
+    has_weights_version: bool,
 }
 
 #[pymethods]
@@ -56,7 +58,8 @@ impl Model {
             can_branch: ability("can_branch", supports == "tree")?,
             can_roll_back: ability("can_roll_back", supports != "append")?,
         };
-        Ok(Self { backend: backend.unbind(), feed_type, cache, abilities })
+        let has_weights_version = backend.hasattr("weights_version")?;
+        Ok(Self { backend: backend.unbind(), feed_type, cache, abilities, has_weights_version })
     }
 
     /// The longest text, by the context and by the cache.
@@ -88,7 +91,13 @@ impl Model {
         user: usize,
         is_served: impl Fn() -> bool,
     ) -> PyResult<Option<Turn<'_>>> {
-        self.cache.get().turn(py, user, self.abilities.sequences > 1, is_served)
+        let turn = self.cache.get().turn(py, user, self.abilities.sequences > 1, is_served)?;
+        if let Some(turn) = turn.as_ref().filter(|_| self.has_weights_version) {
+            let getattr = py.import(intern!(py, "builtins"))?.getattr(intern!(py, "getattr"))?;
+            let version = call(&getattr, (&self.backend, intern!(py, "weights_version")))?;
+            self.cache.get().forget_unless_for(turn, version)?;
+        }
+        Ok(turn)
     }
 }
 
@@ -99,13 +108,14 @@ impl Backend for Model {
             let rows = match (&self.feed_type, &feeds[0]) {
                 (Some(feed_type), _) => {
                     let feed = |feed: &Feed| {
-                        feed_type
-                            .call1(py, (feed.sequence, &feed.tokens, &feed.parents, &feed.wanted))
+                        let fields = (feed.sequence, &feed.tokens, &feed.parents, &feed.wanted);
+                        call(feed_type.bind(py), fields)
                     };
                     let feeds = feeds.iter().map(feed).collect::<PyResult<Vec<_>>>()?;
-                    backend.call_method1(intern!(py, "forward_batch"), (feeds,))?
+                    call_method(backend, intern!(py, "forward_batch"), (feeds,))?
                 }
-                (None, feed) => backend.call_method1(
+                (None, feed) => call_method(
+                    backend,
                     intern!(py, "forward"),
                     (&feed.tokens, &feed.parents, &feed.wanted),
                 )?,
@@ -124,22 +134,23 @@ impl Backend for Model {
         call_back(|py| match self.feed_type {
             Some(_) => count(
                 "the result of keep_path",
-                &self.backend.bind(py).call_method1(intern!(py, "keep_path"), (sequence, path))?,
+                &call_method(self.backend.bind(py), intern!(py, "keep_path"), (sequence, path))?,
             ),
-            None => self.backend.call_method1(py, intern!(py, "keep"), (path,)).map(|_| length),
+            None => {
+                call_method(self.backend.bind(py), intern!(py, "keep"), (path,)).map(|_| length)
+            }
         })
     }
 
     fn truncate(&self, sequence: usize, length: usize) -> Result<usize> {
         call_back(|py| {
-            // A backend whose `forward` was replaced may still hold other sequences from before.
-            if self.feed_type.is_some() || sequence > 0 {
+            if self.feed_type.is_some() {
                 let reached =
-                    self.backend.bind(py).call_method1("truncate_sequence", (sequence, length))?;
+                    call_method(self.backend.bind(py), "truncate_sequence", (sequence, length))?;
                 return count("the result of truncate_sequence", &reached);
             }
             let length = if self.abilities.can_roll_back { length } else { 0 };
-            self.backend.call_method1(py, "truncate", (length,)).map(|_| length)
+            call_method(self.backend.bind(py), "truncate", (length,)).map(|_| length)
         })
     }
 
@@ -147,7 +158,7 @@ impl Backend for Model {
         call_back(|py| {
             count(
                 "the result of copy_prefix",
-                &self.backend.bind(py).call_method1("copy_prefix", (source, target, length))?,
+                &call_method(self.backend.bind(py), "copy_prefix", (source, target, length))?,
             )
         })
     }

@@ -2,15 +2,20 @@
 
 use std::cell::RefCell;
 use std::thread::{self, Thread, ThreadId};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
+use pyo3::{PyTraverseError, PyVisit};
 use tokendraw_core::engine as core;
 use tokendraw_core::shared::Shared;
 
 /// How long a waiting thread goes without looking for Ctrl-C.
 const SIGNAL_CHECK: Duration = Duration::from_millis(50);
+
+/// How long an exit waits for another thread's pass. Other threads are kept out for a while longer, but
+/// not for ever, since a later exit handler may be waiting for one.
+const EXIT_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 struct State {
@@ -19,11 +24,16 @@ struct State {
     /// In the order of arrival, each with the user that it waits for.
     waiting: Vec<(Thread, usize)>,
     process: u32,
+    /// The thread that is shutting Python down, and until when it alone may have the turn.
+    exiting: Option<(ThreadId, Instant)>,
 }
 
 #[pyclass(frozen, module = "tokendraw._native")]
 #[derive(Default)]
-pub struct KvCache(Shared<State>);
+pub struct KvCache(Shared<State>, WeightsVersion);
+
+/// The backend's `weights_version` when its cache was last used.
+type WeightsVersion = Shared<Option<Py<PyAny>>>;
 
 pub struct Turn<'a> {
     state: &'a Shared<State>,
@@ -61,13 +71,28 @@ impl KvCache {
         if std::mem::replace(&mut state.process, std::process::id()) != state.process {
             (state.holder, state.waiting) = (None, Vec::new());
         }
-        let user = user.filter(|_| !state.cache.is_contested());
+        let exiting = state.exiting.filter(|exit| Instant::now() < exit.1).map(|exit| exit.0);
+        if exiting.is_some_and(|exiting| exiting != me) {
+            return None;
+        }
+        let user = user.filter(|_| !state.cache.is_contested() && exiting.is_none());
         let mut ahead = state.waiting.iter().take_while(|(thread, _)| thread.id() != me);
         if state.holder.is_some() || user.is_some_and(|user| ahead.any(|other| other.1 != user)) {
             return None;
         }
         state.holder = Some(me);
         Some(Turn { state: &self.0, cache: std::mem::take(&mut state.cache).into() })
+    }
+
+    /// Forgets what the cache holds, if that was computed with other weights.
+    pub fn forget_unless_for(&self, turn: &Turn, version: Bound<PyAny>) -> PyResult<()> {
+        let last = self.1.lock().as_ref().map(|last| last.clone_ref(version.py()));
+        if last.as_ref().map_or(Ok(true), |last| version.ne(last))? {
+            turn.cache.take();
+            // `last` keeps the old version alive until the lock is released.
+            *self.1.lock() = Some(version.unbind());
+        }
+        Ok(())
     }
 
     /// Waits for the turn, or until `is_served`. Where `is_fair`, users go in the order of arrival.
@@ -104,6 +129,21 @@ impl KvCache {
     #[new]
     fn new() -> Self {
         Self::default()
+    }
+
+    fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
+        visit.call(&*self.1.lock())
+    }
+
+    /// Lets a daemon thread's pass end, and keeps it from starting another. Runtimes such as torch abort
+    /// the process if Python shuts down while a thread is inside them.
+    fn quiesce(&self, py: Python) -> PyResult<()> {
+        let until = Instant::now() + EXIT_WAIT;
+        let keep_others_out = |until| self.0.lock().exiting = Some((thread::current().id(), until));
+        keep_others_out(until);
+        let _turn = self.turn(py, 0, false, || Instant::now() >= until)?;
+        keep_others_out(until + 2 * EXIT_WAIT);
+        Ok(())
     }
 
     /// Takes the turn until `release`, to use the backend directly.

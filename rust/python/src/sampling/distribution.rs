@@ -112,3 +112,9 @@ pub fn uniform(
         stream.map_or(Ok(0), |stream| word("stream", stream))?,
     ))
 }
+
+/// The seed of output number `index` of a call that has one seed.
+#[pyfunction]
+pub fn output_seed(seed: &Bound<PyAny>, index: u64) -> PyResult<u64> {
+    Ok(noise::output_seed(convert::word("seed", seed)?, index))
+}

@@ -8,6 +8,7 @@ use tokendraw_core::sampling::{Input, LogprobRequest, Sampler};
 use tokendraw_core::speculation::verify::{self as core, Rows, Rule, Verification};
 
 use crate::arrays::rows::{HeldMask, Step, Steps, one_row};
+use crate::calls::call;
 use crate::convert;
 use crate::errors::{from_python, require, run};
 use crate::sampling::distribution::Distribution;
@@ -163,7 +164,7 @@ impl<'a> HostRows<'a> {
     fn fetch(&self, py: Python, row: usize, accepted: &[u32]) -> PyResult<Step> {
         let mut step = self.steps.get(py, self.first + row)?;
         if let Some(function) = &self.make_mask {
-            let mask = function.bind(py).call1((accepted,))?;
+            let mask = call(function.bind(py), (accepted,))?;
             step.mask =
                 (!mask.is_none()).then(|| HeldMask::copy(&one_row("mask", &mask)?)).transpose()?;
         }

@@ -3,10 +3,10 @@ use std::sync::Mutex;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use tokendraw_core::Result;
-use tokendraw_core::shared::Shared;
 use tokendraw_core::speculation::drafter::{self as core, Growth};
 use tokendraw_core::speculation::pool;
+use tokendraw_core::speculation::salted::{Salted, Snapshot, Store};
+use tokendraw_core::{Result, Salt};
 
 use crate::arrays::rows::Table;
 use crate::convert::{self, count, count_or};
@@ -17,10 +17,10 @@ use crate::speculation::pool::CandidatePool;
 
 /// Drafts with no model, from this request's text, earlier responses and the target's own rows.
 ///
-/// Threads can share one. Past `max_bytes` the oldest text goes. One request's speed can hint at
-/// another's text, so keep a drafter for each tenant.
+/// Threads can share one. Past `max_bytes` the oldest text goes. A request drafts only from
+/// responses of its own `cache_salt`.
 #[pyclass(frozen, module = "tokendraw")]
-pub struct Drafter(pub Shared<core::Drafter>);
+pub struct Drafter(pub Salted<core::Drafter>);
 
 #[pymethods]
 impl Drafter {
@@ -29,56 +29,57 @@ impl Drafter {
     fn new(vocab_size: &Bound<PyAny>, max_bytes: Option<&Bound<PyAny>>) -> PyResult<Self> {
         let (vocab_size, max_bytes) =
             (count("vocab_size", vocab_size)?, count_or("max_bytes", max_bytes, 1 << 28)?);
-        Ok(Self(Shared::new(run(|| core::Drafter::new(vocab_size, max_bytes))?)))
+        Ok(Self(Salted::new(run(|| core::Drafter::new(vocab_size, max_bytes))?)))
     }
 
     /// Begins a request. A `pool` is one more source for its drafts.
-    #[pyo3(signature = (prompt, *, pool=None))]
+    #[pyo3(signature = (prompt, *, pool=None, cache_salt=None))]
     fn start(
         this: Bound<Self>,
         prompt: &Bound<PyAny>,
         pool: Option<Py<CandidatePool>>,
+        cache_salt: Option<&Bound<PyAny>>,
     ) -> PyResult<DraftRequest> {
-        let (ids, empty) =
-            (convert::ids("prompt", prompt)?, core::Request::new(&this.get().0.lock()));
+        let (ids, salt) = (convert::ids("prompt", prompt)?, convert::salt(cache_salt)?);
+        let empty = core::Request::new(&this.get().0.of(salt).lock());
         let request = run_long(this.py(), ids.len() > MANY_TOKENS / 4, || empty.with_prompt(&ids))?;
-        Ok(DraftRequest { drafter: this.unbind(), pool, inner: Some(request).into() })
+        Ok(DraftRequest { drafter: this.unbind(), pool, salt, inner: Some(request).into() })
     }
 
     /// Writes the drafter, and so the responses that it holds, to a file. An old file stays whole if that fails.
     fn save(&self, py: Python, path: PathBuf) -> PyResult<()> {
-        let snapshot = self.0.lock().snapshot();
+        let snapshot = self.0.snapshot();
         run_long(py, true, || snapshot.save(&path))
     }
 
     /// Reads a saved drafter. A damaged file is a ValueError.
     #[staticmethod]
     fn load(py: Python, path: PathBuf) -> PyResult<Self> {
-        Ok(Self(Shared::new(run_long(py, true, || core::Drafter::load(&path))?)))
+        Ok(Self(run_long(py, true, || Snapshot::load(&path))?.into()))
     }
 
     /// Token ids are below this.
     #[getter]
     fn vocab_size(&self) -> usize {
-        self.0.lock().vocab_size()
+        self.0.unsalted.lock().vocab_size()
     }
 
-    /// The most memory that it will take, not counting requests under way.
+    /// The most memory that it will take for all salts together, not counting requests under way.
     #[getter]
     fn max_bytes(&self) -> usize {
-        self.0.lock().max_bytes()
+        self.0.unsalted.lock().max_bytes()
     }
 
     /// The memory that it takes now.
     #[getter]
     fn nbytes(&self) -> usize {
-        self.0.lock().bytes()
+        self.0.total(Store::bytes)
     }
 
     /// How many tokens of earlier responses it holds.
     #[getter]
     fn token_count(&self) -> usize {
-        self.0.lock().tokens()
+        self.0.total(core::Drafter::tokens)
     }
 
     fn __repr__(&self) -> String {
@@ -91,6 +92,7 @@ impl Drafter {
 pub struct DraftRequest {
     drafter: Py<Drafter>,
     pool: Option<Py<CandidatePool>>,
+    salt: Salt,
     inner: Mutex<Option<core::Request>>,
 }
 
@@ -107,8 +109,9 @@ impl DraftRequest {
         let request = held
             .as_mut()
             .ok_or_else(|| PyValueError::new_err("this request is finished: start another"))?;
-        let pool = self.pool.as_ref().map(|pool| pool.get().0.lock());
-        run(|| work(request, &mut self.drafter.get().0.lock(), pool.as_deref()))
+        let drafter = self.drafter.get().0.of(self.salt);
+        let pool = self.pool.as_ref().map(|pool| pool.get().0.of(self.salt));
+        run(|| work(request, &mut drafter.lock(), pool.as_ref().map(|pool| pool.lock()).as_deref()))
     }
 }
 
@@ -142,6 +145,11 @@ impl DraftRequest {
         let Some(request) = exclusive("request", &self.inner)?.take().filter(|_| remember) else {
             return Ok(());
         };
-        run(|| request.finish(&self.drafter.get().0, DETACH))
+        let drafter = &self.drafter.get().0;
+        run(|| {
+            request
+                .finish(&drafter.of(self.salt), DETACH)
+                .map(|()| drafter.enforce_bound(self.salt))
+        })
     }
 }

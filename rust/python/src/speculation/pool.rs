@@ -1,16 +1,18 @@
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use tokendraw_core::shared::Shared;
 use tokendraw_core::speculation::pool as core;
+use tokendraw_core::speculation::salted::{Salted, Snapshot};
 
 use crate::convert::{self, count, count_or, ids};
 use crate::errors::run;
 use crate::speculation::draft::Draft;
 
 /// For each token, a sliding window of the phrases that may follow it. Threads can share one.
+///
+/// Its methods and counts are about the phrases of requests with no `cache_salt`.
 #[pyclass(frozen, module = "tokendraw")]
-pub struct CandidatePool(pub Shared<core::CandidatePool>);
+pub struct CandidatePool(pub Salted<core::CandidatePool>);
 
 #[pymethods]
 impl CandidatePool {
@@ -24,25 +26,25 @@ impl CandidatePool {
         let (vocab_size, window) =
             (count("vocab_size", vocab_size)?, count_or("window", window, 20)?);
         let phrase_length = count_or("phrase_length", phrase_length, 6)?;
-        Ok(Self(Shared::new(run(|| core::CandidatePool::new(vocab_size, window, phrase_length))?)))
+        Ok(Self(Salted::new(run(|| core::CandidatePool::new(vocab_size, window, phrase_length))?)))
     }
 
     /// Makes `phrase` the newest under `key`. A full window drops its oldest.
     fn insert(&self, key: &Bound<PyAny>, phrase: &Bound<PyAny>) -> PyResult<()> {
         let (key, phrase) = (convert::id("key", key)?, ids("phrase", phrase)?);
-        run(|| self.0.lock().insert(key, &phrase))
+        run(|| self.0.unsalted.lock().insert(key, &phrase))
     }
 
     /// The phrases under `key`, the newest first.
     fn candidates(&self, key: &Bound<PyAny>) -> PyResult<Vec<Vec<u32>>> {
         let key = convert::id("key", key)?;
-        run(|| Ok(self.0.lock().candidates(key)?.map(Into::into).collect()))
+        run(|| Ok(self.0.unsalted.lock().candidates(key)?.map(Into::into).collect()))
     }
 
     /// Inserts every token of a text with the phrase that follows it.
     fn observe(&self, tokens: &Bound<PyAny>) -> PyResult<()> {
         let tokens = ids("tokens", tokens)?;
-        run(|| self.0.lock().observe(&tokens))
+        run(|| self.0.unsalted.lock().observe(&tokens))
     }
 
     /// Saves the stretches of a rejected draft with which the target agreed.
@@ -51,7 +53,7 @@ impl CandidatePool {
     fn harvest(&self, draft_tokens: &Bound<PyAny>, target_tokens: &Bound<PyAny>) -> PyResult<()> {
         let (draft, target) =
             (ids("draft_tokens", draft_tokens)?, ids("target_tokens", target_tokens)?);
-        run(|| self.0.lock().harvest(&draft, &target))
+        run(|| self.0.unsalted.lock().harvest(&draft, &target))
     }
 
     /// A draft that continues `history`, of which only the last `phrase_length` tokens are read.
@@ -63,37 +65,38 @@ impl CandidatePool {
         tree: bool,
     ) -> PyResult<Draft> {
         let (history, max_nodes) = (ids("history", history)?, count("max_nodes", max_nodes)?);
-        run(|| self.0.lock().propose(&history, max_nodes, tree)).map(|tree| Draft(tree.into()))
+        run(|| self.0.unsalted.lock().propose(&history, max_nodes, tree))
+            .map(|tree| Draft(tree.into()))
     }
 
     /// Writes the pool to a file. If that fails, an old file stays whole.
     fn save(&self, py: Python, path: PathBuf) -> PyResult<()> {
-        let snapshot = self.0.lock().clone();
+        let snapshot = self.0.snapshot();
         py.detach(move || run(|| snapshot.save(&path)))
     }
 
     /// Reads a saved pool. A damaged file is a ValueError.
     #[staticmethod]
     fn load(py: Python, path: PathBuf) -> PyResult<Self> {
-        Ok(Self(Shared::new(py.detach(|| run(|| core::CandidatePool::load(&path)))?)))
+        Ok(Self(py.detach(|| run(|| Snapshot::load(&path)))?.into()))
     }
 
     /// Token ids are below this.
     #[getter]
     fn vocab_size(&self) -> usize {
-        self.0.lock().vocab_size()
+        self.0.unsalted.lock().vocab_size()
     }
 
     /// The most phrases under one key.
     #[getter]
     fn window(&self) -> usize {
-        self.0.lock().window()
+        self.0.unsalted.lock().window()
     }
 
     /// The tokens in a phrase.
     #[getter]
     fn phrase_length(&self) -> usize {
-        self.0.lock().phrase_length()
+        self.0.unsalted.lock().phrase_length()
     }
 
     /// The most phrases in all: vocab_size * window.
@@ -105,23 +108,24 @@ impl CandidatePool {
     /// How many keys have a phrase.
     #[getter]
     fn windows_used(&self) -> usize {
-        self.0.lock().occupancy().windows_used
+        self.0.unsalted.lock().occupancy().windows_used
     }
 
     /// How many keys have a full window.
     #[getter]
     fn windows_full(&self) -> usize {
-        self.0.lock().occupancy().windows_full
+        self.0.unsalted.lock().occupancy().windows_full
     }
 
     /// How many phrases there are.
     #[getter]
     fn phrase_count(&self) -> usize {
-        self.0.lock().occupancy().phrases
+        self.0.unsalted.lock().occupancy().phrases
     }
 
     fn __repr__(&self) -> String {
-        let core::Occupancy { windows_used, windows_full, phrases } = self.0.lock().occupancy();
+        let core::Occupancy { windows_used, windows_full, phrases } =
+            self.0.unsalted.lock().occupancy();
         format!(
             "<CandidatePool of {phrases} phrases in {windows_used} windows, {windows_full} of them full>"
         )

@@ -10,18 +10,20 @@ use tokendraw_core::limits::MAX_PATTERN_BYTES;
 use tokendraw_core::text::{self as core, Decode, Decoder, TextStream};
 
 use super::vocabulary::Vocabulary;
+use crate::calls::{call_method, call_with};
 use crate::convert;
 use crate::errors::{call_back, require, run, run_long, wrong_type};
+use crate::references::{Borrowed, References};
 
 struct OwnDecode {
-    tokenizer: Py<PyAny>,
+    tokenizer: Borrowed,
     revisable: usize,
 }
 
 impl Decode for OwnDecode {
     fn decode(&self, tokens: &[u32]) -> Result<String> {
         call_back(|py| {
-            self.tokenizer.call_method1(py, intern!(py, "decode"), (tokens,))?.extract(py)
+            call_method(&self.tokenizer.get(py)?, intern!(py, "decode"), (tokens,))?.extract()
         })
     }
 
@@ -32,7 +34,11 @@ impl Decode for OwnDecode {
                 pyo3::types::IntoPyDict::into_py_dict([("add_special_tokens", false)], py)?;
             convert::ids(
                 "ids",
-                &self.tokenizer.bind(py).call_method("encode", ("\u{fffd}",), Some(&options))?,
+                &call_with(
+                    &self.tokenizer.get(py)?.getattr("encode")?,
+                    ("\u{fffd}",),
+                    Some(&options),
+                )?,
             )
         });
         // SentencePiece puts a space before the three bytes.
@@ -46,8 +52,25 @@ impl Decode for OwnDecode {
     }
 }
 
+enum Method {
+    Table(core::Detokenizer),
+    Decode { tokenizer: Py<PyAny>, revisable: usize },
+}
+
 #[pyclass(frozen, module = "tokendraw._native")]
-pub struct Detokenizer(pub core::Detokenizer);
+pub struct Detokenizer(Method);
+
+impl Detokenizer {
+    pub fn for_request(&self, py: Python, references: &mut References) -> core::Detokenizer {
+        match self.0 {
+            Method::Table(ref table) => table.clone(),
+            Method::Decode { ref tokenizer, revisable } => {
+                let tokenizer = references.hold(tokenizer.bind(py));
+                core::Detokenizer::Callback(Arc::new(OwnDecode { tokenizer, revisable }))
+            }
+        }
+    }
+}
 
 #[pymethods]
 impl Detokenizer {
@@ -55,22 +78,23 @@ impl Detokenizer {
     #[staticmethod]
     fn by_table(vocabulary: &Vocabulary, byte_tokens: Option<Vec<u32>>) -> Self {
         let vocabulary = vocabulary.inner.clone();
-        Self(match byte_tokens {
+        Self(Method::Table(match byte_tokens {
             Some(tokens) => core::Detokenizer::byte_fallback(vocabulary, &tokens),
             None => core::Detokenizer::Bytes(vocabulary),
-        })
+        }))
     }
 
     #[staticmethod]
     fn by_decode(tokenizer: Py<PyAny>, revisable: usize) -> Self {
-        Self(core::Detokenizer::Callback(Arc::new(OwnDecode { tokenizer, revisable })))
+        Self(Method::Decode { tokenizer, revisable })
     }
 
     /// The text that a request with this prompt would show for these tokens.
-    fn text(&self, prompt: Vec<u32>, tokens: Vec<u32>) -> PyResult<String> {
+    fn text(&self, py: Python, prompt: Vec<u32>, tokens: Vec<u32>) -> PyResult<String> {
+        let detokenizer = self.for_request(py, &mut References::default());
         run(|| {
             let (mut stream, mut text) = (
-                TextStream::new(Decoder::after(self.0.clone(), &prompt)?, Arc::default()),
+                TextStream::new(Decoder::after(detokenizer, &prompt)?, Arc::default()),
                 String::new(),
             );
             for token in tokens {

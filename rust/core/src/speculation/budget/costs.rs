@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::curve::{Curve, Estimate, Point, width_index};
+use super::table::CostTable;
 use crate::error::{Result, ensure};
 use crate::limits::MAX_SEQUENCES;
 use crate::speculation::tuning::{self, WIDTHS};
@@ -78,7 +79,7 @@ pub(super) fn fastest<T: Copy>(
 
 impl CostModel {
     /// Notes how long a step of `texts` texts took, with `width` draft nodes of which some were `accepted`.
-    fn record(&mut self, texts: usize, width: usize, accepted: usize, seconds: f64) {
+    fn record(&mut self, texts: usize, width: usize, accepted: Option<usize>, seconds: f64) {
         if !(seconds > 0.0 && seconds.is_finite()) || width > WIDTHS[WIDTHS.len() - 1] {
             return;
         }
@@ -108,7 +109,7 @@ impl CostModel {
                 Some(self.node_seconds.map_or(new, |old| old + share * (new - old)));
         }
 
-        if let Some(plain) = curve.plain() {
+        if let (Some(plain), Some(accepted)) = (curve.plain(), accepted) {
             let saved = if width > 0 {
                 (texts + accepted) as f64 / texts as f64 - seconds / self.slowdown / plain
             } else {
@@ -142,7 +143,15 @@ impl CostModel {
     }
 
     /// Notes a pass as a step or as a prefill, by how many tokens it fed each text before its draft.
-    pub fn record_pass(&mut self, feeds: &[usize], nodes: usize, accepted: usize, seconds: f64) {
+    ///
+    /// `accepted` is `None` where a salted request took part, whose text must not steer later drafts.
+    pub fn record_pass(
+        &mut self,
+        feeds: &[usize],
+        nodes: usize,
+        accepted: Option<usize>,
+        seconds: f64,
+    ) {
         let rows = feeds.iter().sum::<usize>() + nodes;
         if Self::is_step(feeds) {
             self.record(feeds.len(), rows - feeds.len(), accepted, seconds);
@@ -188,9 +197,10 @@ impl CostModel {
         (tuning::CAUTION - self.savings.min(0.0)).min(1.0)
     }
 
-    /// The share of a plain step's time that its rows take. The rest is the same for any pass.
-    pub fn rows_share(&self, texts: usize) -> Option<f64> {
-        Some((self.seconds(texts, texts)? / self.seconds(texts, 0)? - 1.0).clamp(0.0, 1.0))
+    /// What is known of steps of that many texts, if any was measured.
+    pub fn table(&self, texts: usize) -> Option<CostTable> {
+        let estimate = self.estimator(texts)?;
+        CostTable::new(texts, WIDTHS.map(|width| (width, estimate(width).expected)).into()).ok()
     }
 
     /// How many of the first nodes give the most tokens a second, and that rate.
@@ -266,13 +276,5 @@ impl CostModel {
             costs.is_loaded = true;
         }
         Ok(costs)
-    }
-
-    /// The widest width whose step takes at most `tolerance` longer, as a share, than `width`'s.
-    pub fn widest_free(&self, texts: usize, width: usize, tolerance: f64) -> usize {
-        let Some(estimate) = self.estimator(texts) else { return width };
-        let most = estimate(width).expected * (1.0 + tolerance);
-        let wider = WIDTHS.into_iter().filter(|&other| other > width);
-        wider.take_while(|&other| estimate(other).expected <= most).last().unwrap_or(width)
     }
 }

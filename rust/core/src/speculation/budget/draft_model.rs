@@ -1,7 +1,8 @@
 //! Whether a draft model saves time, and for how many tokens.
 
-use super::costs::CostModel;
+use super::source::Costs;
 use crate::error::{Result, ensure};
+use crate::speculation::salted::Store;
 use crate::speculation::tuning::{self, ASSUMED_ACCEPTANCE, PATIENCE, WIDEST_DRAFT, WIDTHS};
 use crate::storage::{Reader, Writer};
 
@@ -72,6 +73,21 @@ impl Default for DraftModelStats {
     }
 }
 
+impl Store for DraftModelStats {
+    fn empty(&self) -> Self {
+        Self::default()
+    }
+
+    fn bytes(&self) -> usize {
+        size_of::<Self>()
+    }
+
+    /// Room for some thousands of salts.
+    fn max_bytes(&self) -> usize {
+        4 << 20
+    }
+}
+
 fn band(probability: f64) -> usize {
     ((probability * BANDS as f64) as usize).min(BANDS - 1)
 }
@@ -113,7 +129,7 @@ impl DraftModelStats {
     }
 
     /// The tokens a second from chains of the best fixed length.
-    fn rate(&self, target: &CostModel, texts: usize) -> Option<f64> {
+    fn rate(&self, target: Costs, texts: usize) -> Option<f64> {
         let (acceptance, token_seconds) = (self.overall.share(), self.token_seconds()?);
         let rate = |&length: &usize| {
             let tokens: f64 = (0..=length).map(|depth| acceptance.powi(depth as i32)).sum();
@@ -135,12 +151,12 @@ impl DraftModelStats {
     /// that it has not seen, for each token that is likely still to come.
     pub fn should_run(
         &mut self,
-        target: &CostModel,
+        target: Costs,
         texts: usize,
         rival_rate: f64,
         catch_up: f64,
     ) -> bool {
-        if target.lacks_plain_step(texts) {
+        if target.measured().is_some_and(|costs| costs.lock().lacks_plain_step(texts)) {
             return false;
         }
         let plain = target.seconds(texts, 0).map_or(0.0, |seconds| texts as f64 / seconds);
@@ -172,7 +188,7 @@ impl DraftModelStats {
     }
 
     /// The chance at which one more token pays for its time, when the step has `nodes` so far.
-    pub fn break_even(&self, target: &CostModel, texts: usize, nodes: usize) -> f64 {
+    pub fn break_even(&self, target: Costs, texts: usize, nodes: usize) -> f64 {
         let measured = || {
             // Measured times are bumpy, so one more node costs the slope over the next several.
             let more = nodes + 2 * texts;

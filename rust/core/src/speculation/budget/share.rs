@@ -2,9 +2,10 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::ops::Range;
 
-use super::costs::{CostModel, fastest};
-use crate::shared::Shared;
+use super::costs::fastest;
+use super::source::Costs;
 use crate::speculation::tuning::{PREVIEW_NODES, PREVIEW_TOKENS};
 
 #[derive(Clone, Copy)]
@@ -13,10 +14,8 @@ pub enum Sizing<'a> {
     Whole,
     /// The host's own cost of a step, for each number of nodes from 0 to the budget.
     Given(&'a [f64]),
-    Measured {
-        costs: &'a Shared<CostModel>,
-        may_probe: bool,
-    },
+    /// With `may_probe`, measured costs now and then try a width that only might be better.
+    ByCost { costs: Costs<'a>, may_probe: bool },
 }
 
 #[derive(Clone, Copy)]
@@ -25,6 +24,8 @@ pub struct Budget<'a> {
     pub sizing: Sizing<'a>,
     /// How many texts the pass has, those that take no draft included.
     pub texts: usize,
+    /// The share of the pass that those texts are. It is less than 1 for one salt's part of a budget.
+    pub share: f64,
 }
 
 /// The nodes of all texts in the order in which they are worth a row.
@@ -56,12 +57,40 @@ impl<F: FnMut(usize, usize) -> Option<f64>> Ranking<F> {
     }
 }
 
-impl Budget<'_> {
+impl<'a> Budget<'a> {
+    pub fn new(max_nodes: usize, sizing: Sizing<'a>, texts: usize) -> Self {
+        Self { max_nodes, sizing, texts, share: 1.0 }
+    }
+
+    /// The part for the texts at `places`, among `count` that draft.
+    pub(crate) fn part(self, places: Range<usize>, count: usize) -> Self {
+        if places.len() == count {
+            return self;
+        }
+        let share = places.len() as f64 / self.texts as f64;
+        let sizing = match self.sizing {
+            Sizing::ByCost { costs, may_probe } => {
+                Sizing::ByCost { costs: costs.for_share(share), may_probe }
+            }
+            other => other,
+        };
+        let nodes_before = |place: usize| self.max_nodes * place / count;
+        let max_nodes = nodes_before(places.end) - nodes_before(places.start);
+        Self { max_nodes, sizing, texts: places.len(), share }
+    }
+
+    pub(crate) fn costs(self) -> Option<Costs<'a>> {
+        match self.sizing {
+            Sizing::ByCost { costs, .. } => Some(costs),
+            _ => None,
+        }
+    }
+
     /// How many nodes each text gets, and the tokens a second that they promise, or 0 if that is unknown.
     ///
     /// `chance(text, node)` is `None` past the end of that text's draft. The first `fixed[text]` nodes
     /// go in whatever they cost.
-    pub fn share(
+    pub fn spend(
         self,
         fixed: &[usize],
         chance: impl FnMut(usize, usize) -> Option<f64>,
@@ -87,11 +116,11 @@ impl Budget<'_> {
         self,
         ranking: &mut Ranking<impl FnMut(usize, usize) -> Option<f64>>,
     ) -> (usize, f64) {
-        if let Sizing::Measured { costs, may_probe } = self.sizing
-            && !costs.lock().is_drafting()
+        if let Sizing::ByCost { costs, may_probe } = self.sizing
+            && !costs.measured().is_some_and(|costs| costs.lock().is_drafting())
         {
             ranking.extend_to(self.max_nodes.min(PREVIEW_NODES * self.texts));
-            let choice = costs.lock().choose(self.texts, &ranking.probs, may_probe);
+            let choice = costs.choose(self.texts, &ranking.probs, may_probe);
             if choice.0 == 0
                 && ranking.probs.iter().sum::<f64>() < PREVIEW_TOKENS * self.texts as f64
             {
@@ -101,8 +130,8 @@ impl Budget<'_> {
         ranking.extend_to(self.max_nodes);
         match self.sizing {
             Sizing::Whole => (ranking.probs.len(), 0.0),
-            Sizing::Measured { costs, may_probe } => {
-                costs.lock().choose(self.texts, &ranking.probs, may_probe)
+            Sizing::ByCost { costs, may_probe } => {
+                costs.choose(self.texts, &ranking.probs, may_probe)
             }
             Sizing::Given(costs) => {
                 let tokens = [self.texts as f64]
@@ -112,6 +141,8 @@ impl Budget<'_> {
                         *sum += more;
                         Some(*sum)
                     });
+                let costs =
+                    (0..).map_while(|nodes| costs.get((f64::from(nodes) / self.share) as usize));
                 let rates = tokens.zip(costs).map(|(tokens, cost)| tokens / cost);
                 fastest(rates.enumerate(), |option| option.1).unwrap_or_default()
             }

@@ -83,6 +83,12 @@ impl Ngrams {
         self.wide[0].clear();
     }
 
+    /// Like `age`, and gives the older generation's memory back.
+    pub fn free_older(&mut self) {
+        self.generations = [Arc::default(), std::mem::take(&mut self.generations[0])];
+        self.wide = [HashMap::default(), std::mem::take(&mut self.wide[0])];
+    }
+
     /// The work to do first, if counting `tokens` more would make a large table grow.
     pub fn enlargement(&self, tokens: usize) -> Option<Enlargement> {
         const LARGE: usize = 1 << 15;

@@ -55,6 +55,10 @@ impl Recycled {
         self.generations.iter().map(map_bytes).sum()
     }
 
+    pub fn free_older(&mut self) {
+        self.generations = [HashMap::default(), std::mem::take(&mut self.generations[0])];
+    }
+
     fn get(&self, key: &Key) -> Option<&Successors> {
         self.generations.iter().find_map(|rows| rows.get(key))
     }

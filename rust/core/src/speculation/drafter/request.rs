@@ -18,7 +18,7 @@ use crate::shared::{Detach, Shared};
 use crate::speculation::draft::Source;
 use crate::speculation::pool::CandidatePool;
 use crate::speculation::tree::{ROOT, Tree};
-use crate::speculation::tuning::RECYCLING_WEIGHT;
+use crate::speculation::tuning::{INDEXED_PROMPT, RECYCLING_WEIGHT};
 
 const ROW_BYTES: usize = 8 << 20;
 
@@ -90,10 +90,13 @@ impl Request {
 
     pub fn with_prompt(mut self, prompt: &[u32]) -> Result<Self> {
         self.check("prompt", prompt)?;
-        prompt.iter().for_each(|&token| self.push(token));
+        let (skipped, indexed) = prompt.split_at(prompt.len().saturating_sub(INDEXED_PROMPT));
+        self.text = skipped.into();
+        indexed.iter().for_each(|&token| self.push(token));
         (self.prompt_len, self.prompt_hash) = (prompt.len(), Self::hash(prompt));
         if self.counted == 0 {
             // Nobody else has the family yet, so it may be locked during long work.
+            self.counted = skipped.len();
             self.count();
         }
         Ok(self)

@@ -1,7 +1,5 @@
 //! What requests share: earlier responses, recycled rows and the calibration.
 
-use std::path::Path;
-
 use super::calibrator::Calibrator;
 use super::contexts::{Contexts, LONGEST, Pattern};
 use super::ngrams::{Enlargement, Ngrams};
@@ -9,9 +7,8 @@ use super::recycled::Recycled;
 use crate::error::{Result, ensure};
 use crate::limits::{MAX_VOCABULARY, check_ids, check_size};
 use crate::shared::{Detach, Shared};
+use crate::speculation::salted::{Saved, Store};
 use crate::storage::{Kind, Reader, Writer};
-
-const SAVED: Kind = Kind { name: "drafter", tag: *b"tdrawDFT", version: 2 };
 
 const PATTERNS: [Pattern; 3] = [Pattern::Gap, Pattern::Rare, Pattern::Sequel];
 
@@ -76,16 +73,6 @@ impl Drafter {
         self.vocab_size
     }
 
-    pub fn max_bytes(&self) -> usize {
-        self.max_bytes
-    }
-
-    /// The memory in use now.
-    pub fn bytes(&self) -> usize {
-        let texts: usize = self.texts.iter().map(Vec::capacity).sum();
-        texts * size_of::<u32>() + self.ngrams.bytes() + self.recycled.bytes() + Calibrator::BYTES
-    }
-
     /// How many tokens of earlier responses it holds.
     pub fn tokens(&self) -> usize {
         self.texts.iter().flatten().filter(|&&token| token != BOUNDARY).count()
@@ -142,50 +129,69 @@ impl Drafter {
         self.texts.swap(0, 1);
         self.texts[0].clear();
     }
+}
 
-    /// Changes places with a drafter that is in use. A response that is half way into it sees the change.
-    pub(crate) fn take_over_from(&mut self, used: &mut Self) {
-        self.parts = used.parts + 1;
-        std::mem::swap(self, used);
+impl Store for Drafter {
+    fn empty(&self) -> Self {
+        Self::new(self.vocab_size, self.max_bytes).expect("these sizes were accepted before")
     }
 
-    /// A copy of all that a file holds, which is quick to make. It is good only for `to_bytes`.
-    pub fn snapshot(&self) -> Self {
+    fn bytes(&self) -> usize {
+        let texts: usize = self.texts.iter().map(Vec::capacity).sum();
+        texts * size_of::<u32>() + self.ngrams.bytes() + self.recycled.bytes() + Calibrator::BYTES
+    }
+
+    fn max_bytes(&self) -> usize {
+        self.max_bytes
+    }
+
+    fn forget_oldest(&mut self) -> bool {
+        let before = self.bytes();
+        self.parts += 1;
+        self.texts = [Vec::new(), std::mem::take(&mut self.texts[0])];
+        self.ngrams.free_older();
+        self.recycled.free_older();
+        self.bytes() < before || !self.texts[1].is_empty()
+    }
+}
+
+impl Saved for Drafter {
+    const KIND: Kind = Kind { name: "drafter", tag: *b"tdrawDFT", version: 3 };
+    const SALTED_VERSION: u32 = 3;
+
+    fn describe(&self) -> String {
+        format!("a drafter of vocab_size {} and max_bytes {}", self.vocab_size, self.max_bytes)
+    }
+
+    fn snapshot(&self) -> Self {
         let (texts, recycled, calibrator) =
             (self.texts.clone(), self.recycled.clone(), self.calibrator.clone());
         Self { texts, recycled, calibrator, ngrams: Ngrams::new(0, &[]), ..*self }
     }
 
-    pub fn to_bytes(&self) -> Vec<u8> {
-        let mut writer = Writer::new(SAVED);
+    /// A response that is half way into the drafter in use sees the change.
+    fn take_over_from(&mut self, used: &mut Self) {
+        self.parts = used.parts + 1;
+        std::mem::swap(self, used);
+    }
+
+    fn write(&self, writer: &mut Writer) {
         writer.size(self.vocab_size);
         writer.size(self.max_bytes);
         // The generations need no mark: on loading, the older fills up at the same token again.
         writer.list(&[&self.texts[1][..], &self.texts[0]].concat());
-        self.recycled.write(&mut writer);
-        self.calibrator.write(&mut writer);
-        writer.finish()
+        self.recycled.write(writer);
+        self.calibrator.write(writer);
     }
 
-    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        Reader::parse(SAVED, bytes, |reader| {
-            let mut drafter = Self::new(reader.size()?, reader.size()?)?;
-            let text = reader.list()?;
-            text.split(|&token| token == BOUNDARY)
-                .try_for_each(|response| check_ids("its text", response, drafter.vocab_size))?;
-            drafter.recycled.read(reader, drafter.vocab_size)?;
-            drafter.calibrator = Calibrator::read(reader)?;
-            drafter.remember(&text, 0);
-            Ok(drafter)
-        })
-    }
-
-    /// Replaces the file whole, or leaves it as it was.
-    pub fn save(&self, path: &Path) -> Result<()> {
-        crate::write_atomically(path, &self.to_bytes())
-    }
-
-    pub fn load(path: &Path) -> Result<Self> {
-        SAVED.load(path, Self::from_bytes)
+    fn read(reader: &mut Reader) -> Result<Self> {
+        let mut drafter = Self::new(reader.size()?, reader.size()?)?;
+        let text = reader.list()?;
+        text.split(|&token| token == BOUNDARY)
+            .try_for_each(|response| check_ids("its text", response, drafter.vocab_size))?;
+        drafter.recycled.read(reader, drafter.vocab_size)?;
+        drafter.calibrator = Calibrator::read(reader)?;
+        drafter.remember(&text, 0);
+        Ok(drafter)
     }
 }

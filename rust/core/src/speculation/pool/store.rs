@@ -1,15 +1,15 @@
 //! The token map of Lookahead decoding and Ouroboros (Zhao et al. 2024).
 
-use std::path::Path;
-
 use foldhash::HashMap;
 
 use crate::error::{Result, ensure};
 use crate::limits::{MAX_DRAFT, MAX_POOL_SIDE, MAX_VOCABULARY, check_ids, check_size};
+use crate::speculation::salted::{Saved, Store};
 use crate::speculation::tree::{ROOT, Tree};
 use crate::storage::{Kind, Reader, Writer};
 
-const SAVED: Kind = Kind { name: "candidate pool", tag: *b"tdrawPOL", version: 1 };
+/// The pools of all salts may take this much, or as much as two full pools if that is more.
+const LEAST_ROOM: usize = 1 << 28;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Occupancy {
@@ -174,8 +174,42 @@ impl CandidatePool {
         })
     }
 
-    pub fn to_bytes(&self) -> Vec<u8> {
-        let mut writer = Writer::new(SAVED);
+    /// The most that a key and its window take.
+    fn window_bytes(&self) -> usize {
+        self.window * self.phrase_length * size_of::<u32>() + 2 * size_of::<(u32, Vec<u32>)>()
+    }
+}
+
+impl Store for CandidatePool {
+    fn empty(&self) -> Self {
+        Self { windows: HashMap::default(), ..*self }
+    }
+
+    fn bytes(&self) -> usize {
+        self.windows.len() * self.window_bytes()
+    }
+
+    fn max_bytes(&self) -> usize {
+        (2 * self.vocab_size).saturating_mul(self.window_bytes()).max(LEAST_ROOM)
+    }
+}
+
+impl Saved for CandidatePool {
+    const KIND: Kind = Kind { name: "candidate pool", tag: *b"tdrawPOL", version: 2 };
+    const SALTED_VERSION: u32 = 2;
+
+    fn describe(&self) -> String {
+        let Self { vocab_size, window, phrase_length, .. } = self;
+        format!(
+            "a pool of vocab_size {vocab_size}, window {window} and phrase_length {phrase_length}"
+        )
+    }
+
+    fn snapshot(&self) -> Self {
+        self.clone()
+    }
+
+    fn write(&self, writer: &mut Writer) {
         let mut windows: Vec<_> = self.windows.iter().collect();
         windows.sort_unstable_by_key(|(key, _)| **key);
         for size in [self.vocab_size, self.window, self.phrase_length, windows.len()] {
@@ -185,32 +219,20 @@ impl CandidatePool {
             writer.u32(key);
             writer.list(phrases);
         }
-        writer.finish()
     }
 
-    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        Reader::parse(SAVED, bytes, |reader| {
-            let mut pool = Self::new(reader.size()?, reader.size()?, reader.size()?)?;
-            for _ in 0..reader.count()? {
-                let (key, phrases) = (reader.u32()?, reader.list()?);
-                for phrase in phrases.chunks(pool.phrase_length) {
-                    pool.insert(key, phrase)?;
-                }
-                ensure!(
-                    pool.windows.get(&key) == Some(&phrases),
-                    "the window of token {key} is not well formed"
-                );
+    fn read(reader: &mut Reader) -> Result<Self> {
+        let mut pool = Self::new(reader.size()?, reader.size()?, reader.size()?)?;
+        for _ in 0..reader.count()? {
+            let (key, phrases) = (reader.u32()?, reader.list()?);
+            for phrase in phrases.chunks(pool.phrase_length) {
+                pool.insert(key, phrase)?;
             }
-            Ok(pool)
-        })
-    }
-
-    /// Replaces the file whole, or leaves it as it was.
-    pub fn save(&self, path: &Path) -> Result<()> {
-        crate::write_atomically(path, &self.to_bytes())
-    }
-
-    pub fn load(path: &Path) -> Result<Self> {
-        SAVED.load(path, Self::from_bytes)
+            ensure!(
+                pool.windows.get(&key) == Some(&phrases),
+                "the window of token {key} is not well formed"
+            );
+        }
+        Ok(pool)
     }
 }

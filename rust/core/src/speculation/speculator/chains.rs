@@ -2,9 +2,9 @@
 
 use super::ouroboros::{DraftPass, Ouroboros, Space};
 use super::text::{Chain, Text};
-use crate::sampling::{Distribution, Input, LogprobMode, LogprobRequest, top_tokens};
+use crate::sampling::{Input, LogprobMode, LogprobRequest, top_tokens};
 use crate::shared::Shared;
-use crate::speculation::budget::{CostModel, DraftModelStats};
+use crate::speculation::budget::{Costs, DraftModelStats};
 use crate::speculation::draft::{Draft, Source};
 use crate::speculation::logits::Logits;
 use crate::speculation::tree::Tree;
@@ -12,7 +12,7 @@ use crate::speculation::tuning::{
     BRANCH_PART, LONGEST_DRAFT_FEED, LONGEST_PREFILL_WITH_TREE, TOKENS_TO_COME, WIDEST_DRAFT,
 };
 use crate::speculation::verify::{Rows, Rule, Verification, Verified, verify};
-use crate::{Error, Result};
+use crate::{Error, Result, Salt};
 
 /// A text's place in a draft model's cache.
 #[derive(Clone, Copy)]
@@ -32,13 +32,14 @@ pub trait DraftModel {
     fn seconds(&self) -> f64;
 
     /// How much of the start of a new text it could have without feeding it.
-    fn cached_length(&self, text: &[u32]) -> usize;
+    fn cached_length(&self, salt: Salt, text: &[u32]) -> usize;
 
     /// Makes a place for `text` and up to `nodes` more, if there is one. Its first `unchanged` tokens
     /// are as they were in its last pass.
     fn seat(
         &mut self,
         id: u64,
+        salt: Salt,
         text: &[u32],
         unchanged: usize,
         nodes: usize,
@@ -51,16 +52,9 @@ pub trait DraftModel {
     fn keep(&mut self, paths: &[&[usize]]) -> Result<()>;
 }
 
-/// What is learnt about a draft model, which may outlive a batch.
-#[derive(Clone, Default)]
-pub struct DraftModelRecord {
-    pub stats: Shared<DraftModelStats>,
-    pub costs: Shared<CostModel>,
-}
-
-#[derive(Clone)]
+/// A draft model's side of one cache salt.
 pub struct DraftModelSpeculator {
-    pub record: DraftModelRecord,
+    pub stats: Shared<DraftModelStats>,
     pub ouroboros: Option<Ouroboros>,
 }
 
@@ -71,7 +65,6 @@ struct Drawing<'a, 'b> {
     seed: u64,
     longest: usize,
     chain: Chain,
-    distributions: Vec<Distribution>,
     is_over: bool,
 }
 
@@ -124,15 +117,7 @@ impl<'a, 'b> Drawing<'a, 'b> {
         let for_branches =
             if has_branches && text.drafting.width.is_some() { text.room / BRANCH_PART } else { 0 };
         let longest = text.room - for_branches;
-        Self {
-            text,
-            start,
-            seed,
-            longest,
-            chain: Chain::default(),
-            distributions: Vec::new(),
-            is_over: longest == 0,
-        }
+        Self { text, start, seed, longest, chain: Chain::default(), is_over: longest == 0 }
     }
 
     /// Adds the tokens of one pass, of which `guesses` are the nodes that it may accept.
@@ -152,7 +137,7 @@ impl<'a, 'b> Drawing<'a, 'b> {
         } else {
             let ((token, report), distribution) =
                 sampler.sample_with_distribution(rows.input(0, &[])?, logprobs)?;
-            self.distributions.push(distribution);
+            self.chain.distributions.push(distribution);
             Verified { tokens: vec![token], path: Vec::new(), logprobs: Vec::from_iter(report) }
         };
         for report in &verified.logprobs {
@@ -176,122 +161,170 @@ impl<'a, 'b> Drawing<'a, 'b> {
     }
 }
 
-impl DraftModelSpeculator {
-    /// The time for feeding what it has not seen of these texts, for each token that is likely to come.
-    pub(super) fn catch_up<'a, 'b: 'a>(
-        &self,
-        model: &dyn DraftModel,
-        texts: impl Iterator<Item = &'a Text<'b>>,
-    ) -> f64 {
-        let (mut missing, mut to_come) = (0, 0);
-        for Text { sampler, drafting, room, .. } in texts {
-            let history = sampler.history();
-            let seen = match drafting.drafted_at {
-                0 => model.cached_length(history),
-                seen => seen,
-            };
-            // A step's own tokens ride along in its first pass.
-            missing += history.len().saturating_sub(seen + WIDEST_DRAFT * usize::from(seen > 0));
-            let so_far = history.len() - sampler.prompt_len();
-            to_come += if *room < WIDEST_DRAFT { *room } else { TOKENS_TO_COME + so_far };
-        }
-        self.record.costs.lock().prefill_seconds(missing).unwrap_or(0.0) / to_come.max(1) as f64
-    }
-
-    /// Gives each text a chain, which may be empty, and returns what its tokens were drawn from.
-    ///
-    /// `break_even(nodes)` is the chance that one more token needs, when the chains have that many.
-    pub(super) fn draw(
-        &self,
-        model: &mut dyn DraftModel,
-        texts: Vec<&mut Text>,
-        break_even: impl Fn(usize) -> f64,
-    ) -> Result<Vec<Vec<Distribution>>> {
-        let has_branches =
-            self.ouroboros.as_ref().is_some_and(|ouroboros| ouroboros.parts.branches > 0);
-        let mut drawings: Vec<_> =
-            texts.into_iter().map(|text| Drawing::new(text, has_branches)).collect();
-        while drawings.iter().any(|drawing| !drawing.is_over) {
-            self.pass(model, &mut drawings)?;
-            let least = break_even(drawings.iter().map(|drawing| drawing.chain.tokens.len()).sum());
-            let stats = self.record.stats.lock();
-            for drawing in
-                drawings.iter_mut().filter(|drawing| drawing.text.drafting.width.is_none())
-            {
-                drawing.is_over |= stats.next_chance(&drawing.chain.own) < least;
-            }
-        }
-        let finish = |mut drawing: Drawing| {
-            drawing.text.drafting.chain = Some(std::mem::take(&mut drawing.chain));
-            std::mem::take(&mut drawing.distributions)
+/// The time for feeding what the draft model has not seen of these texts, for each token that is likely
+/// to come.
+pub(super) fn catch_up<'a, 'b: 'a>(
+    model: &dyn DraftModel,
+    costs: Costs,
+    texts: impl Iterator<Item = &'a Text<'b>>,
+) -> f64 {
+    let (mut missing, mut to_come) = (0, 0);
+    for Text { sampler, drafting, room, .. } in texts {
+        let history = sampler.history();
+        let seen = match drafting.drafted_at {
+            0 => model.cached_length(drafting.salt, history),
+            seen => seen,
         };
-        Ok(drawings.into_iter().map(finish).collect())
+        // A step's own tokens ride along in its first pass.
+        missing += history.len().saturating_sub(seen + WIDEST_DRAFT * usize::from(seen > 0));
+        let so_far = history.len() - sampler.prompt_len();
+        to_come += if *room < WIDEST_DRAFT { *room } else { TOKENS_TO_COME + so_far };
+    }
+    costs.prefill_seconds(missing).unwrap_or(0.0) / to_come.max(1) as f64
+}
+
+/// The chains of one cache salt, while they are drawn.
+pub(super) struct Chains<'a, 'b> {
+    speculator: &'a DraftModelSpeculator,
+    /// What a pass costs: the target's, with that many texts, and the draft model's own.
+    target: Costs<'a>,
+    pass_texts: usize,
+    own: Costs<'a>,
+    drawings: Vec<Drawing<'a, 'b>>,
+}
+
+/// One salt's part of a pass of the draft model. Each list has an entry for each of its texts.
+struct Part {
+    /// Their places among the drawings.
+    going: Vec<usize>,
+    /// How many tokens come before the guesses.
+    feeds: Vec<usize>,
+    guesses: Vec<DraftPass>,
+}
+
+/// Gives each text a chain, which may be empty.
+pub(super) fn draw(mut salts: Vec<Chains>, model: &mut dyn DraftModel) -> Result<()> {
+    while salts.iter().flat_map(|chains| &chains.drawings).any(|drawing| !drawing.is_over) {
+        pass(&mut salts, model)?;
+        salts.iter_mut().for_each(Chains::end_unlikely);
+    }
+    for mut drawing in salts.into_iter().flat_map(|chains| chains.drawings) {
+        drawing.text.drafting.chain = Some(std::mem::take(&mut drawing.chain));
+    }
+    Ok(())
+}
+
+/// One pass of the draft model, for the chains that go on and that it has room for.
+fn pass(salts: &mut [Chains], model: &mut dyn DraftModel) -> Result<()> {
+    let began = model.seconds();
+    let parts = salts.iter_mut().map(|chains| chains.plan(model)).collect::<Result<Vec<_>>>()?;
+    let mut fed = Vec::new();
+    for (chains, part) in salts.iter().zip(&parts) {
+        fed.extend(part.going.iter().zip(&part.guesses).map(|(&place, guess)| {
+            let text = &chains.drawings[place].text;
+            (text.id, text.sampler.history(), &guess.tree)
+        }));
+    }
+    if fed.is_empty() {
+        return Ok(());
+    }
+    let logits = model.forward(&fed)?;
+
+    let (mut first, mut outcomes) = (0, Vec::new());
+    for (Chains { speculator, drawings, .. }, part) in salts.iter_mut().zip(&parts) {
+        for (&place, guess) in part.going.iter().zip(&part.guesses) {
+            let known = model.vocab_size();
+            outcomes.push(speculator.read(&mut drawings[place], guess, &*logits, first, known)?);
+            first += guess.tree.len() + 1;
+        }
+    }
+    drop(logits);
+    model.keep(&outcomes.iter().map(|outcome| &outcome.path[..]).collect::<Vec<_>>())?;
+    let (seconds, mut outcomes) = (model.seconds() - began, outcomes.into_iter());
+    for (chains, part) in salts.iter().zip(&parts).filter(|(_, part)| !part.going.is_empty()) {
+        chains.record(part, outcomes.by_ref().take(part.going.len()), seconds);
+    }
+    Ok(())
+}
+
+impl<'a, 'b> Chains<'a, 'b> {
+    pub fn new(
+        speculator: &'a DraftModelSpeculator,
+        target: Costs<'a>,
+        own: Costs<'a>,
+        pass_texts: usize,
+        texts: impl Iterator<Item = &'a mut Text<'b>>,
+    ) -> Self {
+        let has_branches =
+            speculator.ouroboros.as_ref().is_some_and(|ouroboros| ouroboros.parts.branches > 0);
+        let drawings = texts.map(|text| Drawing::new(text, has_branches)).collect();
+        Self { speculator, target, pass_texts, own, drawings }
     }
 
-    /// One pass of the draft model, for the chains that go on and that it has room for.
-    fn pass(&self, model: &mut dyn DraftModel, drawings: &mut [Drawing]) -> Result<()> {
-        let (began, mut going, mut spaces, mut feeds) =
-            (model.seconds(), Vec::new(), Vec::new(), Vec::new());
-        for drawing in drawings.iter_mut().filter(|drawing| !drawing.is_over) {
+    /// Ends the chains whose next token would not pay for its time.
+    fn end_unlikely(&mut self) {
+        let stats = self.speculator.stats.lock();
+        let nodes = self.drawings.iter().map(|drawing| drawing.chain.tokens.len()).sum();
+        let least = stats.break_even(self.target, self.pass_texts, nodes);
+        for drawing in &mut self.drawings {
+            drawing.is_over |= drawing.text.drafting.width.is_none()
+                && stats.next_chance(&drawing.chain.own) < least;
+        }
+    }
+
+    fn plan(&mut self, model: &mut dyn DraftModel) -> Result<Part> {
+        let DraftModelSpeculator { stats, ouroboros } = self.speculator;
+        let (mut going, mut feeds, mut texts) = (Vec::new(), Vec::new(), Vec::new());
+        for (place, drawing) in self.drawings.iter_mut().enumerate() {
+            if drawing.is_over {
+                continue;
+            }
             let Text { id, sampler, drafting, .. } = &mut *drawing.text;
             let unchanged =
                 if drawing.chain.tokens.is_empty() { drafting.drafted_at } else { usize::MAX };
             let guesses = drawing.longest - drawing.chain.tokens.len() - 1;
             let wanted =
-                self.ouroboros.as_ref().map_or(0, |ouroboros| guesses + ouroboros.window_nodes());
+                ouroboros.as_ref().map_or(0, |ouroboros| guesses + ouroboros.window_nodes());
             let Some(Seat { missing, room }) =
-                model.seat(*id, sampler.history(), unchanged, wanted)?
+                model.seat(*id, drafting.salt, sampler.history(), unchanged, wanted)?
             else {
                 drawing.is_over = true;
                 continue;
             };
             drafting.drafted_at = drawing.start;
             let may_branch = model.can_branch() && missing <= LONGEST_PREFILL_WITH_TREE;
-            spaces.push(Space { guesses: guesses.min(room), nodes: room, may_branch });
+            let space = Space { guesses: guesses.min(room), nodes: room, may_branch };
+            texts.push((&mut *drawing.text, space));
             feeds.push(missing);
-            going.push(drawing);
+            going.push(place);
         }
-        if going.is_empty() {
-            return Ok(());
-        }
-        let mut texts: Vec<_> =
-            going.iter_mut().map(|drawing| &mut *drawing.text).zip(spaces).collect();
-        let guesses = match &self.ouroboros {
-            Some(ouroboros) => {
-                ouroboros.guess(&self.record.stats.lock(), &self.record.costs, &mut texts)?
-            }
+        let guesses = match ouroboros.as_ref().filter(|_| !texts.is_empty()) {
+            Some(ouroboros) => ouroboros.guess(&stats.lock(), self.own, &mut texts)?,
             None => texts.iter().map(|_| DraftPass::default()).collect(),
         };
-        let fed: Vec<_> = texts
-            .iter()
-            .zip(&guesses)
-            .map(|((text, _), guess)| (text.id, text.sampler.history(), &guess.tree))
-            .collect();
-        let logits = model.forward(&fed)?;
-
-        let (mut first, mut outcomes) = (0, Vec::new());
-        for (drawing, guess) in going.into_iter().zip(&guesses) {
-            outcomes.push(self.read(drawing, guess, &*logits, first, model.vocab_size())?);
-            first += guess.tree.len() + 1;
-        }
-        drop(logits);
-        model.keep(&outcomes.iter().map(|outcome| &outcome.path[..]).collect::<Vec<_>>())?;
-        let seconds = model.seconds() - began;
-        self.record.costs.lock().record_pass(
-            &feeds,
-            first - feeds.len(),
-            outcomes.iter().map(|outcome| outcome.path.len()).sum(),
-            seconds,
-        );
-        if feeds.iter().all(|&fed| fed <= LONGEST_DRAFT_FEED) {
-            self.record
-                .stats
-                .lock()
-                .record_pass(seconds, outcomes.iter().map(|outcome| outcome.tokens.len()).sum());
-        }
-        Ok(())
+        Ok(Part { going, feeds, guesses })
     }
 
+    /// Where costs come from a table, so does the time of the pass, and `measured` is not read.
+    fn record(&self, part: &Part, outcomes: impl Iterator<Item = Verified>, measured: f64) {
+        let nodes: usize = part.guesses.iter().map(|guess| guess.tree.len()).sum();
+        let (accepted, tokens) = outcomes.fold((0, 0), |(accepted, tokens), outcome| {
+            (accepted + outcome.path.len(), tokens + outcome.tokens.len())
+        });
+        let seconds = match self.own {
+            Costs::Measured(costs) => {
+                costs.lock().record_pass(&part.feeds, nodes, Some(accepted), measured);
+                measured
+            }
+            table => table.seconds(part.feeds.iter().sum(), nodes).unwrap_or(0.0),
+        };
+        if part.feeds.iter().all(|&fed| fed <= LONGEST_DRAFT_FEED) {
+            self.speculator.stats.lock().record_pass(seconds, tokens);
+        }
+    }
+}
+
+impl DraftModelSpeculator {
     /// Takes in one text's rows of a pass. A row with no token left only ends its chain.
     fn read(
         &self,
@@ -310,7 +343,7 @@ impl DraftModelSpeculator {
             return Ok(Verified::default());
         };
         if let (Some(ouroboros), Some(phrases)) = (&self.ouroboros, &guess.phrases) {
-            phrases.judge(&mut self.record.stats.lock(), &verified.tokens);
+            phrases.judge(&mut self.stats.lock(), &verified.tokens);
             let best = |node: i32| {
                 Ok(top_tokens(logits.row(first + (node + 1) as usize)?, known.min(width), 1)?[0].0)
             };
@@ -320,9 +353,9 @@ impl DraftModelSpeculator {
     }
 
     /// The draft that the text's chain makes, which is empty if it has none.
-    pub(super) fn draft(&self, text: &mut Text, distributions: Vec<Distribution>) -> Result<Draft> {
+    pub(super) fn draft(&self, text: &mut Text) -> Result<Draft> {
         let (mut chain, stats) =
-            (text.drafting.chain.take().unwrap_or_default(), self.record.stats.lock());
+            (text.drafting.chain.take().unwrap_or_default(), self.stats.lock());
         chain.extended = self
             .ouroboros
             .as_ref()
@@ -333,7 +366,7 @@ impl DraftModelSpeculator {
             None => {
                 let probs = Some(stats.chances(&chain.own).collect());
                 Draft {
-                    distributions,
+                    distributions: std::mem::take(&mut chain.distributions),
                     ..Draft::of_one_source(Tree::chain(chain.tokens.clone())?, probs, Source::Model)
                 }
             }
@@ -356,9 +389,9 @@ impl DraftModelSpeculator {
             .zip(0..chain.tokens.len())
             .take_while(|(node, depth)| *node == depth)
             .count();
-        self.record.stats.lock().record_chain(&chain.own, accepted);
+        self.stats.lock().record_chain(&chain.own, accepted);
         if let (Some(ouroboros), Some(extended)) = (&self.ouroboros, &chain.extended) {
-            extended.judge(&mut self.record.stats.lock(), &verified.tokens);
+            extended.judge(&mut self.stats.lock(), &verified.tokens);
             unless_bad_row(ouroboros.learn(extended, accepted, fed, best))?;
         }
         Ok(())

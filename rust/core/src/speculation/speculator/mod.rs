@@ -4,11 +4,10 @@ mod chains;
 mod ouroboros;
 mod policy;
 mod recycling;
+mod sources;
 mod text;
 
-pub use chains::{DraftModel, DraftModelRecord, DraftModelSpeculator, Seat};
-pub use ouroboros::Ouroboros;
-pub(crate) use policy::Outcome;
-pub use policy::Speculator;
+pub use chains::{DraftModel, Seat};
+pub use policy::{DraftModelConfig, Speculator};
 pub use recycling::Recycling;
 pub(crate) use text::{Drafting, Text};

@@ -3,13 +3,12 @@
 use super::text::{Chain, Text};
 use crate::Result;
 use crate::shared::Shared;
-use crate::speculation::budget::{Budget, CostModel, DraftModelStats, Sizing};
+use crate::speculation::budget::{Budget, Costs, DraftModelStats, Sizing};
 use crate::speculation::parts::Parts;
 use crate::speculation::pool::{CandidatePool, ExtendedDraft};
 use crate::speculation::tree::Tree;
 use crate::speculation::tuning::{DRAFT_PHRASES, JACOBI_COLUMNS, JACOBI_SLOWDOWN, WIDEST_PASS};
 
-#[derive(Clone)]
 pub struct Ouroboros {
     pub pool: Shared<CandidatePool>,
     pub parts: Parts,
@@ -67,7 +66,7 @@ impl Ouroboros {
     pub(super) fn guess(
         &self,
         stats: &DraftModelStats,
-        costs: &Shared<CostModel>,
+        costs: Costs,
         texts: &mut [(&mut Text, Space)],
     ) -> Result<Vec<DraftPass>> {
         let pool = self.pool.lock();
@@ -88,16 +87,12 @@ impl Ouroboros {
             .iter()
             .map(|(text, space)| text.drafting.width.map_or(0, |_| space.guesses))
             .collect();
-        let budget = Budget {
-            max_nodes: WIDEST_PASS,
-            sizing: Sizing::Measured { costs, may_probe: true },
-            texts: texts.len(),
-        };
-        let (counts, _) = budget.share(&fixed, |text, node| drafts[text].chance(node));
+        let budget =
+            Budget::new(WIDEST_PASS, Sizing::ByCost { costs, may_probe: true }, texts.len());
+        let (counts, _) = budget.spend(&fixed, |text, node| drafts[text].chance(node));
         // The window takes only the width that costs the draft model next to nothing.
         let width = counts.iter().sum();
-        let free =
-            (costs.lock().widest_free(texts.len(), width, JACOBI_SLOWDOWN) - width) / texts.len();
+        let free = (costs.widest_free(texts.len(), width, JACOBI_SLOWDOWN) - width) / texts.len();
 
         let mut guesses = Vec::new();
         for (((text, space), phrases), (draft, count)) in
