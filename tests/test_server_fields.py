@@ -28,14 +28,20 @@ def client(tiny):
 @pytest.fixture
 def submitted(monkeypatch):
     """The prompt and the settings of each text that reaches an engine."""
-    calls, stream = [], td.Engine.stream
+    calls, streams = [], td.Engine.streams
 
-    def record(engine, prompt, settings, *arguments, **options):
-        calls.append((prompt, settings))
-        return stream(engine, prompt, settings, *arguments, **options)
+    def record(engine, prompts, settings, *arguments, **options):
+        calls.extend((prompt, settings) for prompt in prompts)
+        return streams(engine, prompts, settings, *arguments, **options)
 
-    monkeypatch.setattr(td.Engine, "stream", record)
+    monkeypatch.setattr(td.Engine, "streams", record)
     return calls
+
+
+def seeds(seed, count):
+    """Those that the outputs of one call derive from its seed."""
+    model = td.backends.from_function(lambda _: [0.0], 1)
+    return [result.seed for result in td.Engine(model).generate([[0]] * count, None, seed, 0)]
 
 
 def complete(client, prompt="Hi", stream=False, **fields):
@@ -65,7 +71,7 @@ def spelling(tiny, text):
 @pytest.mark.parametrize("prompts", [["1", "2"], [[1], [2, 3]]])
 def test_each_choice_of_each_prompt_has_its_own_seed(client, tiny, prompts):
     seed = 2**64 - 2
-    alone = [td.generate(tiny, prompts[i // 2], None, (seed + i) % 2**64, 5) for i in range(4)]
+    alone = [td.generate(tiny, prompts[i // 2], None, seeds(seed, 4)[i], 5) for i in range(4)]
     fields = {"n": 2, "seed": seed, "max_tokens": 5}
     reply = complete(client, prompts, **fields)
     assert [(each.index, each.text) for each in reply.choices] == [
@@ -100,7 +106,7 @@ def test_the_clients_own_helper_joins_a_streamed_chat(client, tiny):
         list(stream)
         choices = stream.current_completion_snapshot.choices
     assert [(c.message.role, c.message.content, len(c.logprobs.content)) for c in choices] == [
-        ("assistant", td.generate(tiny, HELLO, None, seed, 5).text, 5) for seed in (1, 2)
+        ("assistant", td.generate(tiny, HELLO, None, seed, 5).text, 5) for seed in seeds(1, 2)
     ]
 
 
@@ -312,7 +318,7 @@ LACKED = {
     "add_generation_prompt": False, "chat_template_kwargs": {"enable_thinking": False},
     "chat_template": "{{ 1 }}", "echo": True, "suffix": "end", "truncate_prompt_tokens": 4,
     "allowed_token_ids": [1], "use_beam_search": True, "include_stop_str_in_output": True,
-    "add_special_tokens": True, "cache_salt": "a", "priority": 1, "n_probs": 3, "lora": [{"id": 0}],
+    "add_special_tokens": True, "priority": 1, "n_probs": 3, "lora": [{"id": 0}],
     "grammar_lazy": True, "t_max_predict_ms": 5, "num_beams": 2, "temperatur": 0.5,
 }  # fmt: skip
 
