@@ -1,7 +1,8 @@
 """An OpenAI-compatible server for one model, on tokendraw's public API.
 
 It serves /v1/completions, /v1/chat/completions, /v1/models and /health. All requests run on one
-engine, so they share forward passes, a KV cache and a drafter. There is no authentication.
+engine and share its passes. Cached prefixes and drafts are shared only within an API key, which the
+server does not check: there is no authentication.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import sys
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Annotated, Any
 
@@ -30,6 +32,7 @@ from starlette.types import Receive, Scope, Send
 MAX_BODY_BYTES, MAX_MESSAGES, MAX_CHOICES = 1 << 20, 8192, 128
 # Over all choices, since each gets its own copy of the grammar, the stop strings and the settings.
 MAX_OPTION_BYTES = 4 << 20
+KEY_HEADERS = (b"authorization", b"api-key", b"x-api-key")
 # JSON has no infinity, and this is OpenAI's stand-in.
 LEAST_LOGPROB = -9999.0
 
@@ -110,6 +113,7 @@ class Body(BaseModel):
     banned_strings: str | Texts = Field([], description="a text or a list of texts")
     banned_strings_ignore_case: bool = Field(False, description="true or false")
     heal_prompt: bool = Field(False, description="true or false")
+    cache_salt: str | None = Field(None, description="a text")
 
 
 class ApiError(Exception):
@@ -121,6 +125,10 @@ class ApiError(Exception):
 
 def refusal(name: str, problem: str) -> ApiError:
     return ApiError(400, f"{name:.100} {problem}", param=name[:100])
+
+
+def busy(message: str) -> ApiError:
+    return ApiError(429, message, type="rate_limit_error", code="rate_limit_exceeded")
 
 
 def read_fields(data: bytearray, chat: bool) -> Json:
@@ -228,10 +236,18 @@ def read_message(where: str, message: Any) -> Json:
     return {"role": ROLES[role], "content": content}
 
 
+def cache_salt(scope: Scope, own: str | None) -> bytes | None:
+    """The client's API key and the body's salt. No header holds a NUL, so no two pairs meet."""
+    keys = [value for name, value in scope["headers"] if name in KEY_HEADERS]
+    parts = [b"\n".join(re.sub(b"(?i)^bearer +", b"", key) for key in keys)]
+    return b"\0".join(parts if own is None else [*parts, own.encode()]) or None
+
+
 class Job:
     """A request, read and checked. That can take long, so it is made off the event loop."""
 
-    def __init__(self, data: bytearray, chat: bool, model: td.Backend) -> None:
+    def __init__(self, data: bytearray, scope: Scope, model: td.Backend) -> None:
+        chat = scope["path"].endswith("/chat/completions")
         fields = read_fields(data, chat)
         needed, other = ("messages", "prompt") if chat else ("prompt", "messages")
         if needed not in fields or other in fields:
@@ -246,6 +262,7 @@ class Job:
             raise refusal(first, f"is not supported by this server{also}")
         for name in ("stop", "banned_strings", "banned_strings_ignore_case", "heal_prompt"):
             self.options[name] = getattr(body, name)
+        self.options["cache_salt"] = cache_salt(scope, body.cache_salt)
         top = body.top_logprobs if body.logprobs is True else body.logprobs
         self.options["logprobs"] = None if top is False else top
         if body.top_logprobs not in (0, top):
@@ -263,11 +280,9 @@ class Job:
 class Choice:
     """One text of a request, and its part of the reply."""
 
-    def __init__(self, server: "Server", job: Job, index: int) -> None:
-        prompt, seed = job.prompts[index // job.body.n], job.body.seed
-        seed = None if seed is None else (seed + index) % 2**64
-        settings, tokenizer = job.settings, server.model.tokenizer
-        self.stream = server.engine.stream(prompt, settings, seed, job.max_tokens, **job.options)
+    def __init__(self, server: "Server", job: Job, index: int, stream: td.Stream) -> None:
+        prompt, tokenizer = job.prompts[index // job.body.n], server.model.tokenizer
+        self.stream = stream
         self.index, self.chat, self.token_bytes = index, job.chat, server.token_bytes
         self.unsent: list[td.Chunk] = []
         self.decoder, self.characters = codecs.getincrementaldecoder("utf-8")("replace"), 0
@@ -333,8 +348,7 @@ async def progress(choices: list[Choice], held: ExitStack) -> AsyncIterator[tupl
     while going:
         choice, item = await news.get()
         if isinstance(item, Exception):
-            # The request is at fault only if its own bans or grammar left no way on.
-            if re.match("no token is left: (?!every logit)|the grammar failed", str(item)):
+            if isinstance(item, td.DeadEndError):
                 raise ApiError(400, str(item))
             logging.getLogger("uvicorn.error").error("The model failed", exc_info=item)
             raise ApiError(500, f"the model failed: {type(item).__name__}: {item}")
@@ -344,14 +358,6 @@ async def progress(choices: list[Choice], held: ExitStack) -> AsyncIterator[tupl
         await asyncio.sleep(0)  # Or a backlog would keep the event loop to itself.
 
 
-async def checked(work: Callable[..., Any], *arguments: Any) -> Any:
-    """Runs it on a thread. What the library refuses before any pass is a bad request."""
-    try:
-        return await asyncio.to_thread(work, *arguments)
-    except (TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise ApiError(400, str(error)) from None
-
-
 class Server:
     """Both completion routes. It is an ASGI app, so that one block spans a request's whole life."""
 
@@ -359,6 +365,8 @@ class Server:
         self.model, self.name, self.engine = model, name, engine
         self.vocabulary = td.Vocabulary.from_tokenizer(model.tokenizer)
         self.max_texts, self.texts = max_texts, 0
+        # Work on a thread counts as a text, so none ever waits for another's slow request.
+        self.threads = ThreadPoolExecutor(max_texts)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         data, message = bytearray(), {"more_body": True}
@@ -383,35 +391,57 @@ class Server:
     @contextmanager
     def room_for(self, texts: int) -> Iterator[None]:
         if self.texts + texts > self.max_texts:
-            message = f"the server is busy: it takes {self.max_texts} texts at once"
-            raise ApiError(429, message, type="rate_limit_error", code="rate_limit_exceeded")
+            raise busy(f"the server is busy: it takes {self.max_texts} texts at once")
         self.texts += texts
         try:
             yield
         finally:
             self.texts -= texts
 
+    async def checked(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """Runs it on a thread. What the library refuses before any pass is a bad request."""
+        result = asyncio.wrap_future(self.threads.submit(work, *arguments))
+        try:
+            return await asyncio.shield(result)
+        except (TypeError, ValueError, OverflowError, RecursionError) as error:
+            raise ApiError(400, str(error)) from None
+        except td.QueueFull as error:
+            raise busy(str(error)) from None
+        finally:
+            if not result.done():
+                # The client has left, but its thread cannot be stopped, and keeps its room.
+                self.texts += 1
+                result.add_done_callback(self.free_room)
+
+    def free_room(self, _: object) -> None:
+        self.texts -= 1
+
+    def start(self, job: Job) -> list[Choice]:
+        prompts = [prompt for prompt in job.prompts for _ in range(job.body.n)]
+        seed = None if job.body.seed is None else job.body.seed % 2**64
+        streams = self.engine.streams(prompts, job.settings, seed, job.max_tokens, **job.options)
+        return [Choice(self, job, *each) for each in enumerate(streams)]
+
     async def answer(self, data: bytearray, scope: Scope, send: Send) -> None:
         with ExitStack() as held:
             held.enter_context(self.room_for(1))
-            job = await checked(Job, data, scope["path"].endswith("/chat/completions"), self.model)
+            job = await self.checked(Job, data, scope, self.model)
             count, most = len(job.prompts) * job.body.n, min(MAX_CHOICES, self.max_texts)
             if count > most:
                 raise refusal("n", f"times the number of prompts may be {most}, got {count}")
             if count * job.option_bytes > MAX_OPTION_BYTES:
                 raise ApiError(400, f"all choices' options may be up to {MAX_OPTION_BYTES} bytes")
             held.enter_context(self.room_for(count - 1))
-            choices = []
-            for index in range(count):
-                choices.append(await checked(Choice, self, job, index))
-                held.enter_context(choices[-1].stream)
+            choices = await self.checked(self.start, job)
+            for choice in choices:
+                held.enter_context(choice.stream)
             if job.body.stream:
                 reply, kind = self.events(job, choices, held), "text/event-stream"
                 await StreamingResponse(reply, media_type=kind).stream_response(send)
                 return
             async for _ in progress(choices, held):
                 pass
-            whole = await asyncio.to_thread(self.whole_reply, job, choices)
+            whole = await self.checked(self.whole_reply, job, choices)
             await Response(whole, media_type="application/json")(scope, None, send)
 
     def head(self, job: Job) -> Json:
@@ -502,7 +532,7 @@ if __name__ == "__main__":
     add("--model", default=smol, help="a hub name, a folder or a .gguf file")
     add("--host", default="127.0.0.1", help="the address to listen on")
     add("--port", type=int, default=8000, help="the port to listen on")
-    add("--dtype", default="float32", help="for transformers: the weights' type, such as bfloat16")
+    add("--dtype", help="for transformers: the weights' type, if not float32")
     add("--device", help="for transformers: where the model runs, such as cuda")
     add("--draft-model", help="a smaller model with the same tokenizer, to draft tokens")
     add("--drafter", help="a file from Drafter.save or `tokendraw replay --save`, to draft from")
@@ -516,7 +546,7 @@ if __name__ == "__main__":
         parser.error("--draft-model and --drafter have no use with --speculate off")
     if min(flags.max_sequences, flags.max_texts) < 1:
         parser.error("--max-sequences and --max-texts must be 1 or more")
-    loading = {"dtype": flags.dtype} | ({"device": flags.device} if flags.device else {})
+    loading = {name: value for name in ("dtype", "device") if (value := getattr(flags, name))}
     options = {"max_texts": flags.max_texts, "max_sequences": flags.max_sequences}
     try:
         options["speculate"] = td.Drafter.load(flags.drafter) if flags.drafter else flags.speculate

@@ -124,7 +124,7 @@ def test_a_client_that_does_not_read_holds_up_no_other(gate):
         wait_until(lambda: texts_held(client) == 0)
 
 
-@pytest.mark.parametrize("slow", [(td.grammar, "regex"), (td.Engine, "stream")], ids=["a", "b"])
+@pytest.mark.parametrize("slow", [(td.grammar, "regex"), (td.Engine, "streams")], ids=["a", "b"])
 def test_others_are_served_while_a_request_is_read(gate, monkeypatch, slow):
     began, may_end, work = threading.Event(), threading.Event(), getattr(*slow)
 
@@ -244,3 +244,55 @@ def test_a_draft_model_leaves_the_text_as_it_is(gate, tiny):
     with serving(gate.model, draft_model=Gate(tiny).model) as client:
         text = ask(client, seed=1).choices[0].message.content
     assert text == td.generate(tiny, HELLO, None, 1, 6).text
+
+
+def test_clients_share_a_cached_prefix_only_within_a_key_and_a_salt(tiny):
+    with serving(tiny) as client:
+
+        def cached(key, **fields):
+            reply = complete(client.with_options(api_key=key), "a b c d e", max_tokens=1, **fields)
+            return reply.usage.prompt_tokens_details.cached_tokens
+
+        assert [cached("one"), cached("two"), cached("one")] == [0, 0, 4]
+        assert [cached(key, cache_salt="x") for key in ("one", "two", "one")] == [0, 0, 4]
+        assert [cached("onex"), cached("one", cache_salt="")] == [0, 0]
+
+
+def test_many_choices_do_not_hold_up_a_short_request(gate):
+    serve = serving(gate.model, max_sequences=2, speculate="off")
+    with serve as client, send(client, n=100, **ENDLESS):
+        wait_until(lambda: gate.passes)
+        assert complete(client, max_tokens=2).usage.completion_tokens == 2
+        assert len(gate.passes) < ENDLESS["max_tokens"]
+
+
+def test_slow_work_for_clients_that_left_is_counted_and_holds_up_no_one(tiny):
+    entered, release = threading.Semaphore(0), threading.Event()
+
+    class Slow:
+        decode = staticmethod(tiny.tokenizer.decode)
+
+        def __len__(self):
+            return 300
+
+        def encode(self, text, add_special_tokens=True):
+            if text == "slow":
+                entered.release()
+                assert release.wait(60)
+            return [5]
+
+    model = td.backends.from_function(lambda _: np.zeros(300), 300, tokenizer=Slow())
+    with serving(model) as client:
+        for _ in range(40):
+            with send(client, prompt="slow"):
+                assert entered.acquire(timeout=60)
+        assert complete(client, max_tokens=2).usage.completion_tokens == 2
+        wait_until(lambda: texts_held(client) == 40)
+        release.set()
+        wait_until(lambda: texts_held(client) == 0)
+
+
+def test_banned_strings_that_leave_no_way_on_are_the_clients_fault(tiny):
+    with serving(tiny) as client:
+        fields = {"guided_regex": "[a-p]{30}q", "banned_strings": ["q"], "max_tokens": 99}
+        assert "no way on" in refused(complete, client, **fields)
