@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::decoder::Decoder;
-use super::patterns::Patterns;
+use super::patterns::{Patterns, Search, check_lengths};
 use crate::Result;
 use crate::limits::MAX_BANNED_LENGTH;
 
@@ -27,11 +27,11 @@ fn fold_case(character: char) -> char {
 
 impl BannedStrings {
     pub fn new(mut texts: Vec<String>, ignores_case: bool) -> Result<Self> {
+        check_lengths("banned_strings", &texts, MAX_BANNED_LENGTH)?;
         if ignores_case {
             texts.iter_mut().for_each(|text| *text = text.chars().map(fold_case).collect());
         }
-        let patterns = Patterns::new("banned_strings", texts, MAX_BANNED_LENGTH)?;
-        Ok(Self { patterns, ignores_case })
+        Ok(Self { patterns: Patterns::new(texts), ignores_case })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -46,6 +46,7 @@ pub struct BanMatcher {
     decoder: Decoder,
     /// The end of the text, from where a banned string may begin, in the case that is matched.
     window: String,
+    search: Search,
     /// For each byte of the window, the token in which its character begins.
     origins: Vec<u32>,
     /// How much of the window the decoder cannot take back.
@@ -56,8 +57,8 @@ pub struct BanMatcher {
 
 impl BanMatcher {
     pub fn new(decoder: Decoder, strings: Arc<BannedStrings>) -> Self {
-        let (window, origins) = Default::default();
-        Self { strings, decoder, window, origins, settled: 0, cut_at: None }
+        let (window, search, origins) = Default::default();
+        Self { strings, decoder, window, search, origins, settled: 0, cut_at: None }
     }
 
     /// If the token completes any banned strings, returns where the first of them begins.
@@ -80,11 +81,11 @@ impl BanMatcher {
     fn search(&mut self, position: u32) -> Option<usize> {
         let searched = self.take_text(position);
         let patterns = &self.strings.patterns;
-        let found = patterns.find(&self.window, searched).into_iter().map(|(start, _)| start).min();
-        if let Some(start) = found {
+        let found = patterns.find(self.search, &self.window, searched);
+        if let Some(start) = found.filter_map(|mut alike| Some(alike.next()?.start)).min() {
             return Some(self.origins[start] as usize);
         }
-        let clear = patterns.clear_length(&self.window[..self.settled]);
+        let clear = patterns.settle(&mut self.search, &self.window[..self.settled]);
         self.window.drain(..clear);
         self.origins.drain(..clear);
         self.settled -= clear;

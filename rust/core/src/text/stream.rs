@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use foldhash::HashSet;
+
 use super::decoder::Decoder;
-use super::patterns::Patterns;
+use super::patterns::{Patterns, Search, check_lengths};
 use crate::Result;
 use crate::limits::MAX_STOP_LENGTH;
 
@@ -12,7 +14,8 @@ pub struct StopStrings(Patterns);
 
 impl StopStrings {
     pub fn new(stops: Vec<String>) -> Result<Self> {
-        Patterns::new("stop", stops, MAX_STOP_LENGTH).map(Self)
+        check_lengths("stop", &stops, MAX_STOP_LENGTH)?;
+        Ok(Self(Patterns::new(stops)))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -24,11 +27,12 @@ impl StopStrings {
 pub struct TextStream {
     decoder: Decoder,
     stops: Arc<StopStrings>,
+    search: Search,
 }
 
 impl TextStream {
     pub fn new(decoder: Decoder, stops: Arc<StopStrings>) -> Self {
-        Self { decoder, stops }
+        Self { decoder, stops, search: Search::default() }
     }
 
     /// Adds to `shown` what is now safe to show. Returns the stop string, if the text ends at one.
@@ -43,13 +47,19 @@ impl TextStream {
         self.decoder.push(token)?;
         let (pending, stops) = (&mut self.decoder.pending, &self.stops.0);
         let searched = pending.mark_searched();
-        for (start, stop) in stops.find(pending.text(), searched) {
-            if may_stop(&pending.text()[start..])? {
-                pending.show(start, shown);
-                return Ok(Some(stop));
-            }
+        let mut tried = HashSet::default();
+        // Strings that start alike get the same answer.
+        let stop = (stops.find(self.search, pending.text(), searched).flatten())
+            .filter(|found| tried.insert(found.start))
+            .find_map(|found| {
+                let is_stop = may_stop(&pending.text()[found.start..]);
+                is_stop.map(|is_stop| is_stop.then_some(found)).transpose()
+            });
+        if let Some(stop) = stop.transpose()? {
+            pending.show(stop.start, shown);
+            return Ok(Some(&pending.text()[..stop.len()]));
         }
-        pending.show(stops.clear_length(pending.settled()), shown);
+        pending.show(stops.settle(&mut self.search, pending.settled()), shown);
         Ok(None)
     }
 

@@ -43,6 +43,9 @@ impl Utf8 {
     }
 }
 
+/// Provisional text is held back and read again for each token, so a run settles after this many bytes.
+const MOST_UNSETTLED: usize = 256;
+
 /// SentencePiece's byte fallback, as the tokenizers library decodes it. A run of byte tokens is its
 /// text if all of it is valid, and else one U+FFFD for each byte. It is provisional until it ends.
 #[derive(Clone, Default)]
@@ -71,6 +74,10 @@ impl ByteRun {
             Ok(character) if !self.is_invalid => {
                 pending.extend(character);
                 self.cut.clear();
+                if self.unsettled >= MOST_UNSETTLED {
+                    pending.settle();
+                    self.unsettled = 0;
+                }
             }
             Err(error) if !self.is_invalid && error.error_len().is_none() => {}
             _ => self.spoil(pending),
