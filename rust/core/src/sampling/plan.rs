@@ -34,8 +34,12 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(settings: Settings) -> Result<Arc<Self>> {
+    pub fn new(mut settings: Settings) -> Result<Arc<Self>> {
         settings.validate()?;
+        settings.eos_tokens.sort_unstable();
+        settings.eos_tokens.dedup();
+        settings.banned_sequences.sort_unstable();
+        settings.banned_sequences.dedup();
         for stage in Stage::DEFAULT_ORDER {
             ensure!(
                 settings.order.contains(&stage) || Active::new(stage, &settings).is_none(),
@@ -75,6 +79,7 @@ impl Plan {
         }))
     }
 
+    /// Its `eos_tokens` and `banned_sequences` are sorted, with no repeats.
     pub fn settings(&self) -> &Settings {
         &self.settings
     }

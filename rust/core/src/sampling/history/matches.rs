@@ -14,6 +14,9 @@ pub struct Match {
 /// With more matches than this, it pays to look for a loop among them.
 const MANY: usize = 32;
 
+/// Growing the table chains every place again, which would stall one step of a long history.
+const MOST_BUCKETS: usize = 1 << 19;
+
 /// A stretch of the history in which each token equals the one a period before it.
 #[derive(Clone, Copy)]
 struct Loop {
@@ -80,8 +83,9 @@ impl Matches {
 
     /// Chains the places of `tokens` that are new.
     fn index(&mut self, tokens: &[u32]) {
-        if tokens.len() > self.heads.len() {
-            self.heads = vec![NONE; tokens.len().next_power_of_two()];
+        let buckets = tokens.len().min(MOST_BUCKETS);
+        if buckets > self.heads.len() {
+            self.heads = vec![NONE; buckets.next_power_of_two()];
             self.earlier.clear();
         }
         for place in self.earlier.len()..tokens.len() {

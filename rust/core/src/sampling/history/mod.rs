@@ -15,10 +15,10 @@ use indexmap::map::Slice;
 use super::settings::Settings;
 use crate::error::{Result, ensure};
 use crate::limits::{MAX_HISTORY, MAX_VOCABULARY, check_ids};
-use breakers::Breakers;
+use breakers::{Breakers, LatestBreaker};
 use counts::{Count, Counts};
 use loops::Loops;
-use matches::Matches;
+use matches::{Match, Matches};
 use reasoning::{Reasoning, ReasoningTags};
 
 #[derive(Clone)]
@@ -27,6 +27,7 @@ pub struct History {
     prompt_len: usize,
     counts: Option<Counts>,
     dry: Option<Matches>,
+    latest_breaker: LatestBreaker,
     ngrams: Option<Matches>,
     /// Where a match of no length counts, every token in the window has one. These stand for those.
     dry_window: Option<Counts>,
@@ -54,6 +55,7 @@ impl History {
             dry: settings.has_dry().then(|| {
                 Matches::new(settings.dry_allowed_length, window(settings.dry_window), dry_first)
             }),
+            latest_breaker: LatestBreaker::default(),
             ngrams: (settings.no_repeat_ngram > 1)
                 .then(|| Matches::new(settings.no_repeat_ngram - 1, usize::MAX, 0)),
             dry_window: (settings.has_dry() && settings.dry_allowed_length == 0)
@@ -64,7 +66,11 @@ impl History {
             breakers,
         };
         history.check("prompt", prompt, settings)?;
-        history.extend(prompt);
+        history.index(prompt);
+        if let Some(dry) = &history.dry {
+            let first = dry.start(prompt.len());
+            history.latest_breaker = LatestBreaker::after(&history.breakers, prompt, first);
+        }
         if let Some(budget) = settings.reasoning_budget {
             let tags =
                 tags.map_or_else(|| ReasoningTags::new(settings, None, None).map(Arc::new), Ok)?;
@@ -104,7 +110,9 @@ impl History {
         check_ids(name, added, settings.vocab_size.unwrap_or(MAX_VOCABULARY))
     }
 
-    pub fn extend(&mut self, added: &[u32]) {
+    /// Adds tokens to the counts and the matches, which treat a prompt like any other text.
+    #[inline]
+    fn index(&mut self, added: &[u32]) {
         let old_len = self.tokens.len();
         self.tokens.extend(added);
         for counts in
@@ -114,6 +122,14 @@ impl History {
         }
         for matches in [&mut self.dry, &mut self.ngrams].into_iter().flatten() {
             matches.extend(&self.tokens, added.len());
+        }
+    }
+
+    pub fn extend(&mut self, added: &[u32]) {
+        let old_len = self.tokens.len();
+        self.index(added);
+        if self.dry.is_some() {
+            self.latest_breaker.extend(&self.breakers, &self.tokens, old_len);
         }
         if let Some(reasoning) = &mut self.reasoning {
             for last in old_len..self.tokens.len() {
@@ -137,6 +153,9 @@ impl History {
             reasoning.truncate(len - self.prompt_len);
         }
         self.tokens.truncate(len);
+        if self.dry.is_some() {
+            self.latest_breaker.truncate(&self.breakers, &self.tokens);
+        }
     }
 
     /// The tokens that must come next, to close a reasoning block.
@@ -150,18 +169,27 @@ impl History {
             && self.loops.is_some_and(|loops| loops.end(&self.tokens[self.prompt_len..]))
     }
 
+    /// The token after each match, with the match's length. Neighbours that share one count once.
+    fn continuations(&self, matches: &Matches) -> impl Iterator<Item = (u32, u32)> + Clone {
+        let next = |found: &Match| self.tokens[found.place as usize];
+        matches.live().chunk_by(move |a, b| next(a) == next(b)).map(move |alike| {
+            (next(&alike[0]), alike.iter().map(|found| found.length).fold(0, u32::max))
+        })
+    }
+
     /// The tokens that may not come next. One may be named twice.
     pub fn banned<'a>(&'a self, settings: &'a Settings) -> impl Iterator<Item = u32> + Clone + 'a {
         let sequences = settings.banned_sequences.iter().filter_map(|sequence| {
             let (&last, rest) = sequence.split_last()?;
             self.tokens.ends_with(rest).then_some(last)
         });
-        let repeats = self.ngrams.iter().flat_map(Matches::live);
-        let repeats = repeats.filter(|found| found.length as usize + 1 >= settings.no_repeat_ngram);
+        let repeats = self.ngrams.iter().flat_map(|matches| self.continuations(matches));
+        let repeats =
+            repeats.filter(|&(_, length)| length as usize + 1 >= settings.no_repeat_ngram);
         let early_ends =
             settings.eos_tokens.iter().filter(|_| self.generated() < settings.min_tokens);
         sequences
-            .chain(repeats.map(|found| self.tokens[found.place as usize]))
+            .chain(repeats.map(|(token, _)| token))
             .chain(self.unigrams.iter().flat_map(|seen| seen.as_slice().keys().copied()))
             .chain(early_ends.copied())
     }
@@ -180,14 +208,13 @@ impl History {
         repeats.lengths.clear();
         let Some(matches) = &self.dry else { return };
         let allowed = settings.dry_allowed_length;
-        let long_enough = matches.live().iter().filter(|found| found.length as usize >= allowed);
-        let longest = long_enough.clone().map(|found| found.length as usize).max().unwrap_or(0);
-        let cap =
-            self.breakers.tokens_since(&self.tokens[matches.start(self.tokens.len())..], longest);
+        let len = self.tokens.len();
+        let cap = self.latest_breaker.tokens_since(matches.start(len), len).unwrap_or(len);
         if cap >= allowed {
-            for found in long_enough {
-                let length = repeats.lengths.entry(self.tokens[found.place as usize]).or_default();
-                *length = found.length.min(cap as u32).max(*length);
+            let all = self.continuations(matches);
+            for (token, length) in all.filter(|&(_, length)| length as usize >= allowed) {
+                let longest = repeats.lengths.entry(token).or_default();
+                *longest = length.min(cap as u32).max(*longest);
             }
             repeats.lengths.retain(|&token, _| !self.breakers.is_whole(token));
         }

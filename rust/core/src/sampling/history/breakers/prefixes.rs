@@ -11,6 +11,29 @@ pub struct Prefix {
     pub longer: Range<usize>,
 }
 
+/// Those of the entries `left` that have `symbol` at `place`. All of them must agree before there.
+pub fn narrow<Entry, Symbol: Ord>(
+    sorted: &[Entry],
+    spelling: impl Fn(&Entry) -> &[Symbol],
+    left: Range<usize>,
+    place: usize,
+    symbol: &Symbol,
+) -> Prefix {
+    // Most steps leave an end of the range where it is, which takes no search to see.
+    let split = |range: Range<usize>, is_before: &dyn Fn(&[Symbol]) -> bool| {
+        let is_before = |entry: &Entry| is_before(spelling(entry));
+        match &sorted[range.clone()] {
+            [first, ..] if !is_before(first) => range.start,
+            [.., last] if is_before(last) => range.end,
+            entries => range.start + entries.partition_point(is_before),
+        }
+    };
+    let start = split(left.clone(), &|symbols| symbols.get(place) < Some(symbol));
+    let end = split(start..left.end, &|symbols| symbols[place] == *symbol);
+    let ended = split(start..end, &|symbols| symbols.len() == place + 1);
+    Prefix { length: place + 1, equal: start..ended, longer: ended..end }
+}
+
 /// One `Prefix` for each start of `text`, the shortest first, until no entry of `sorted` fits.
 pub fn prefixes<'a, Entry, Symbol: Ord>(
     sorted: &'a [Entry],
@@ -19,14 +42,8 @@ pub fn prefixes<'a, Entry, Symbol: Ord>(
 ) -> impl Iterator<Item = Prefix> + 'a {
     let mut left = 0..sorted.len();
     text.iter().enumerate().map_while(move |(place, symbol)| {
-        let (entries, first) = (&sorted[left.clone()], left.start);
-        let start = entries.partition_point(|entry| spelling(entry).get(place) < Some(symbol));
-        let entries = &entries[start..];
-        let entries =
-            &entries[..entries.partition_point(|entry| spelling(entry)[place] == *symbol)];
-        let ended = entries.partition_point(|entry| spelling(entry).len() == place + 1);
-        let equal = first + start..first + start + ended;
-        left = equal.end..equal.start + entries.len();
-        (!entries.is_empty()).then(|| Prefix { length: place + 1, equal, longer: left.clone() })
+        let prefix = narrow(sorted, &spelling, left.clone(), place, symbol);
+        left = prefix.longer.clone();
+        (prefix.equal.start < left.end).then_some(prefix)
     })
 }

@@ -3,7 +3,6 @@
 use foldhash::HashMap;
 use indexmap::IndexSet;
 
-use super::prefixes::prefixes;
 use crate::error::{Result, ensure};
 use crate::sampling::settings::Breaker;
 use crate::storage::{Reader, Writer};
@@ -40,9 +39,9 @@ pub struct Breakers {
     starts: HashMap<u32, u32>,
     heads: IndexSet<Head, foldhash::fast::RandomState>,
     /// Each is sorted.
-    groups: Vec<Vec<Tail>>,
+    pub(super) groups: Vec<Vec<Tail>>,
     /// No sequence is longer.
-    longest: usize,
+    pub(super) longest: usize,
 }
 
 impl Breakers {
@@ -90,38 +89,13 @@ impl Breakers {
         self.longest = self.longest.max(1);
     }
 
-    fn head(&self, token: u32) -> Option<&Head> {
+    pub(super) fn head(&self, token: u32) -> Option<&Head> {
         self.starts.get(&token).map(|&place| &self.heads[place as usize])
     }
 
     /// Whether `token` is a breaker on its own.
     pub fn is_whole(&self, token: u32) -> bool {
         self.head(token).is_some_and(|head| head.is_whole)
-    }
-
-    /// How many tokens of `window` follow its latest complete breaker, counting up to `most`.
-    pub fn tokens_since(&self, window: &[u32], most: usize) -> usize {
-        if self.starts.is_empty() {
-            return most;
-        }
-        let first = window.len().saturating_sub(most.saturating_add(self.longest));
-        let since = (first..window.len()).rev().find_map(|start| {
-            let rest = &window[start + 1..];
-            Some(rest.len() - self.longest_tail(self.head(window[start])?, rest)?)
-        });
-        since.unwrap_or(most).min(most)
-    }
-
-    /// How many tokens of `rest` the longest sequence that starts with `head` takes.
-    fn longest_tail(&self, head: &Head, rest: &[u32]) -> Option<usize> {
-        let in_group = |&group: &u32| {
-            let tails = &self.groups[group as usize];
-            let counts = |tail: &Tail| !head.contained.contains(&tail.breaker);
-            let complete = prefixes(tails, |tail| &tail.tokens, rest)
-                .filter(|prefix| tails[prefix.equal.clone()].iter().any(counts));
-            complete.last().map(|prefix| prefix.length)
-        };
-        head.groups.iter().filter_map(in_group).max().or(head.is_whole.then_some(0))
     }
 
     /// The memory that it takes, less the allocator's own.
