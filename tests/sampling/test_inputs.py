@@ -1,6 +1,7 @@
 """Logits, masks and ids as hosts hold them, and what is refused."""
 
 import array
+import ctypes
 import sys
 
 import ml_dtypes
@@ -336,3 +337,65 @@ def test_a_logsumexp_is_never_below_the_best_logit():
     assert (logprob(61), logprob(59.9)) == (-1, 0)
     with pytest.raises(ValueError, match="logsumexp must be at least the best logit 60, got 8"):
         logprob(8)
+
+
+class OnMetal:
+    """As an `mx.array` on Apple silicon, whose export is on the Metal device by default."""
+
+    def __init__(self, values):
+        self.values = np.asarray(values)
+
+    def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+        capsule = self.values.__dlpack__()
+        signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        tensor = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+        # The device's type follows the pointer to the data.
+        ctypes.c_int32.from_address(tensor + 8).value = dl_device[0] if dl_device else 8
+        return capsule
+
+
+def test_an_array_on_metal_is_asked_for_its_view_on_the_cpu():
+    logits, mask = OnMetal(row(1, 3, 2)), OnMetal([True, False, True])
+    assert sampler(OnMetal([1]), temperature=0).sample(logits, mask) == 2
+    assert sampler(temperature=0).sample(logits, ids=OnMetal([7, 8, 9])) == 8
+    rows, masks = OnMetal(logits.values[None]), OnMetal(mask.values[None])
+    assert td.sample_batch([sampler(temperature=0)], rows, masks)[0] == 2
+    with pytest.raises(TypeError, match="on the CPU, got DLPack device type 8"):
+        sampler().sample(OldDlpack(logits))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32])
+def test_a_mask_of_zeros_and_ones_is_not_read_as_bits(dtype):
+    flags = (np.arange(len(VALUES)) % 3 == 0).astype(dtype)
+
+    class Flags:
+        start, forced = (lambda self, *_: self), list
+
+        def mask(self, ahead):
+            return flags
+
+    model = td.backends.from_function(lambda _: VALUES, len(VALUES))
+    for call in (
+        lambda: sampler().sample(VALUES, flags),
+        lambda: sampler().sample(VALUES, flags[:-9]),
+        lambda: sampler().sample(VALUES[:2], flags[:2]),
+        lambda: sampler(vocab_size=99).process(VALUES, flags[:99]),
+        lambda: sampler().sample(td.DeviceLogits(torch.tensor(VALUES)), torch.tensor(flags)),
+        lambda: sampler().sample(VALUES[:2], flags, ids=[0, 3]),
+        lambda: sampler().sample(VALUES[:4], flags[:4], ids=[0, 1, 2, 3]),
+        lambda: sampler(vocab_size=3).sample(VALUES[:1], flags[:3], ids=[0]),
+        lambda: sampler().verify([VALUES], [], masks=[flags]),
+        lambda: td.sample_batch([sampler()], [VALUES], [flags], on_error="skip"),
+        lambda: td.generate(model, [1], constraint=Flags()),
+    ):
+        with pytest.raises(ValueError, match="all 0 or 1"):
+            call()
+    for other in (np.int8, np.uint8, np.int16, np.int64):
+        with pytest.raises(TypeError, match="int32 bitmask or a bool array"):
+            sampler().sample(VALUES, flags.astype(other))
+
+
+def test_a_true_bitmask_may_hold_only_zeros_and_ones():
+    words = bitmask(np.isin(np.arange(2**12), [32, 64]))
+    assert set(sampler().distribution(VALUES, words).tokens) == {32, 64}
+    assert set(sampler().distribution(VALUES[:3], words, [1, 32, 64]).tokens) == {32, 64}

@@ -133,6 +133,37 @@ impl Mask<'_> {
         }
     }
 
+    /// Refuses words that are a 0 or 1 for each token, in a row of `width` logits of which `len` count.
+    /// Such a mask may stop short of the row's padding.
+    pub(crate) fn check_is_bits(&self, len: usize, width: usize) -> Result<()> {
+        self.refuse_flags(|words| words.len() > width.div_ceil(32) && 2 * words.len() >= len)
+    }
+
+    /// The same where the vocabulary's size is not known, and so no length is too long. A true bitmask
+    /// is all 0s and 1s only if each id that it allows is a multiple of 32, as a few may be by chance.
+    pub(crate) fn check_is_bits_among(&self, ids: &[u32]) -> Result<()> {
+        const PAST_CHANCE: usize = 8;
+        self.refuse_flags(|words| {
+            let len = ids.iter().max().map_or(0, |&highest| highest as usize + 1);
+            let ones = words.iter().filter(|&&word| word == 1).count();
+            let fits_exactly = [len, ids.len()].contains(&words.len());
+            words.len() > len.div_ceil(32) && fits_exactly && ones > 1
+                || words.len() >= len && ones >= PAST_CHANCE
+        })
+    }
+
+    fn refuse_flags(&self, is_one_each: impl Fn(&[u32]) -> bool) -> Result<()> {
+        if let Self::Bits(words) = self {
+            ensure!(
+                Shape: !(words.iter().all(|&word| word <= 1) && is_one_each(words)),
+                "an int32 mask must have a bit for each token, got {} entries that are all 0 or 1: \
+                 convert it to bool",
+                words.len()
+            );
+        }
+        Ok(())
+    }
+
     /// Writes exactly the bits for the blocks of a row of `len` tokens.
     pub(crate) fn pack(&self, len: usize, packed: &mut Vec<u32>) {
         let word_count = len.next_multiple_of(BLOCK) / 32;

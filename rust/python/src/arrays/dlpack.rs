@@ -4,7 +4,7 @@ use dlpark::ffi::{
     DLDataType, DLDataTypeCode as Code, DLDeviceType, DLManagedTensor, DLManagedTensorVersioned,
     DLPackVersion, DLTensor,
 };
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyException, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyCapsule};
 use tokendraw_core::Format;
@@ -25,11 +25,18 @@ pub struct Export {
     pub strides: Vec<isize>,
 }
 
+/// Asks for the CPU's view, since MLX on Apple silicon would else give a pointer to an `MTLBuffer`.
 pub fn capsule_of<'py>(exporter: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-    let newer = [("max_version", (1, 0))].into_py_dict(exporter.py())?;
-    exporter
-        .call_method("__dlpack__", (), Some(&newer))
-        .or_else(|_| exporter.call_method0("__dlpack__"))
+    const CPU: (i32, i32) = (1, 0);
+    let py = exporter.py();
+    let options = [("max_version", (1, 0)), ("dl_device", CPU)].into_py_dict(py)?;
+    match exporter.call_method("__dlpack__", (), Some(&options)) {
+        // The protocol has a consumer ask again without the options, which an exporter may lack.
+        Err(error) if error.is_instance_of::<PyException>(py) => {
+            exporter.call_method0("__dlpack__")
+        }
+        result => result,
+    }
 }
 
 fn tensor<'a>(name: &str, capsule: &'a Bound<PyCapsule>) -> PyResult<&'a DLTensor> {

@@ -65,6 +65,7 @@ pub fn pack_mask(
                 bools.len()
             );
         }
+        mask.check_is_bits(len, width)?;
         mask.pack(len, allowed);
     }
     Ok(len)
@@ -103,6 +104,12 @@ pub fn list_candidates(
         ids.len()
     );
     check_ids("ids", ids, MAX_VOCABULARY)?;
+    if let Some(mask) = input.mask {
+        match vocab_size {
+            Some(size) => mask.check_is_bits(size, size)?,
+            None => mask.check_is_bits_among(ids)?,
+        }
+    }
     id_order.clear();
     id_order.extend(ids.iter().zip(0..).map(|(&token, index)| u64::from(token) << 32 | index));
     id_order.sort_unstable();
