@@ -69,3 +69,25 @@ except OSError as error:
     print(error.errno)
 """
     assert run_python(code) == str(errno.EFBIG) and not list(tmp_path.iterdir())
+
+
+@on_unix
+@pytest.mark.parametrize("kind", [td.Drafter, td.CandidatePool, td.Engine])
+def test_a_new_file_is_private_and_an_old_one_keeps_its_mode(kind, tmp_path):
+    saved, path = kind(hashing_model() if kind is td.Engine else 9), tmp_path / "saved"
+    umask = os.umask(0)
+    try:
+        saved.save(path)
+    finally:
+        os.umask(umask)
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    path.chmod(0o640)
+    saved.save(path)
+    assert stat.S_IMODE(path.stat().st_mode) == 0o640
+
+
+def test_a_failed_save_has_an_errno_on_every_system(tmp_path):
+    path = tmp_path / "no" / "folder"
+    with pytest.raises(FileNotFoundError) as caught:
+        td.Drafter(9).save(path)
+    assert (caught.value.errno, caught.value.filename) == (errno.ENOENT, str(path))

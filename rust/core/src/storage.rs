@@ -183,7 +183,8 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// Replaces the file at `path` whole, or leaves it as it was. It writes through symbolic links.
+/// Replaces the file at `path` whole, or leaves it as it was. It writes through symbolic links,
+/// and a file that is replaced keeps its permissions.
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
     let write = || {
         let old = match path.metadata() {
@@ -196,10 +197,10 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
         let target = end_of_links(path);
         let folder =
             target.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-        let temporary = tempfile::Builder::new().make_in(folder, |name| File::create_new(name))?;
+        let temporary = tempfile::Builder::new().make_in(folder, create_private)?;
         // The plain file's errors keep their number, which the wrapper's would lose.
         let mut file = temporary.as_file();
-        if let Some(old) = old {
+        if let Some(old) = old.filter(|old| old.is_file()) {
             file.set_permissions(old.permissions())?;
         }
         file.write_all(bytes)?;
@@ -208,6 +209,14 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
         Ok(())
     };
     write().map_err(|source| Error::Io { path: path.into(), source })
+}
+
+/// A saved file holds users' text, so only its owner may open a new one.
+fn create_private(path: &Path) -> io::Result<File> {
+    let mut options = File::options();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    options.write(true).create_new(true).open(path)
 }
 
 /// Unlike `canonicalize`, it follows a link to a file that does not exist yet.

@@ -118,6 +118,10 @@ pub fn to_python(error: Error) -> PyErr {
             Some(code) if cfg!(unix) => {
                 PyOSError::new_err((code, source.kind().to_string(), path.into_os_string()))
             }
+            // Python takes the errno, and so the subclass, from the Windows code in fourth place.
+            Some(code) if cfg!(windows) => {
+                PyOSError::new_err((0, source.kind().to_string(), path.into_os_string(), code))
+            }
             None if source.kind() == std::io::ErrorKind::InvalidInput => {
                 PyOSError::new_err((EINVAL, source.to_string(), path.into_os_string()))
             }
