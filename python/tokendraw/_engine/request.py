@@ -13,6 +13,7 @@ from .._sampling.settings import Settings, end_tokens
 from .._sampling.sizes import at_most
 from .._text.prompts import Prompt, prompt_ids
 from .._text.tokenizer import Tokenizer
+from .._text.windows import longest_prompt
 from .constraint import Constraint
 from .registry import tables_of
 
@@ -53,7 +54,7 @@ def check_option_names(options: dict[str, Any], known: type) -> None:
 
 
 def checked_prompt(model: ModelInfo, prompt: Prompt, longest: int | None) -> list[int]:
-    ids = prompt_ids(model.tokenizer, tables_of(model), prompt)
+    ids = prompt_ids(model.tokenizer, tables_of(model), prompt, longest or _native.MAX_HISTORY)
     if not ids:
         raise ValueError("prompt must have at least one token, got none")
     if longest is not None and len(ids) > longest:
@@ -105,7 +106,8 @@ def make_sampler(
     has_texts = settings.dry_multiplier and any(
         isinstance(breaker, str) for breaker in settings.dry_breakers
     )
-    is_budgeted = settings.reasoning_budget is not None and hasattr(model.tokenizer, "__len__")
+    has_size = hasattr(model.tokenizer, "__len__") or hasattr(model.tokenizer, "get_vocab_size")
+    is_budgeted = settings.reasoning_budget is not None and has_size
     tokenizer = model.tokenizer if has_texts or is_budgeted else None
     vocabulary = None if tokenizer is None else tables_of(model).vocabulary(tokenizer)
     return Sampler(settings, seed, prompt, vocabulary)
@@ -193,7 +195,7 @@ class RequestMaker:
         model: Any = self._model
         constraints = self._constraints + _callbacks("constraints", constraint, "start", _A_GRAMMAR)
         options = self._options | ({} if cache_salt is None else {"cache_salt": cache_salt})
-        ids = checked_prompt(model, prompt, self._longest)
+        ids = checked_prompt(model, prompt, longest_prompt(self._longest))
         must_end = any(getattr(each, "_must_end", False) for each in constraints)
         settings = filled_settings(model, settings, must_end)
         ids, healing = _healed(model, ids, settings) if self._heals else (ids, None)

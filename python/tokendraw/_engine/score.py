@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from .. import _native
-from .._text.prompts import Prompt, is_chat, prompt_ids
+from .._text.prompts import Prompt, is_chat, listed_ids, prompt_ids
+from .._text.windows import check_texts, encode_text, longest_prompt
 from ..backends._protocol import Backend, check_backend_type
 from .registry import Driven, tables_of
 
@@ -15,7 +16,8 @@ BATCH_TOKENS = 384
 
 def _start_token(model: Backend) -> list[int]:
     """What stands in for an empty context."""
-    named = (getattr(model.tokenizer, name, None) for name in ("bos_token_id", "eos_token_id"))
+    tokenizer = tables_of(model).adapted(model.tokenizer)
+    named = (getattr(tokenizer, name, None) for name in ("bos_token_id", "eos_token_id"))
     return [token for token in (*named, *model.eos_tokens) if token is not None][:1]
 
 
@@ -24,17 +26,21 @@ def tokenise_pair(model: Backend, name: str, pair: Any) -> IdPair:
     if isinstance(pair, str) or not isinstance(pair, Sequence) or len(pair) != 2:
         raise TypeError(f"{name} must be (context, continuation), got {pair!r:.80}")
     context, continuation = pair
-    start = _start_token(model)
+    start, tokenizer = _start_token(model), tables_of(model).adapted(model.tokenizer)
+    # The last token is scored and never fed.
+    longest = longest_prompt(model.context_length) + 1
     if is_chat(context) or isinstance(context, Mapping):
-        context = prompt_ids(model.tokenizer, tables_of(model), context)
+        context = prompt_ids(tokenizer, tables_of(model), context, longest, name)
 
     def ids(part: Part, is_context: bool) -> list[int]:
         if not isinstance(part, str):
-            return _native.checked_ids(name, part)
-        if model.tokenizer is None:
+            return listed_ids(name, part, longest)
+        if tokenizer is None:
             raise ValueError(f"the model has no tokenizer, so {name} must be token ids")
-        has_start = bool(start) and part.startswith(model.tokenizer.decode(start) or "\0")
-        return list(model.tokenizer.encode(part, add_special_tokens=is_context and not has_start))
+        has_start = bool(start) and part.startswith(tokenizer.decode(start) or "\0")
+        check_texts(name, [part])
+        adds_start = is_context and not has_start
+        return encode_text(tokenizer, name, part, longest, add_special_tokens=adds_start)
 
     if isinstance(context, str) and isinstance(continuation, str) and context:
         # Spaces move to the continuation, which gets the whole's tokens past the context's count.

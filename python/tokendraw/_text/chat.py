@@ -2,24 +2,22 @@
 
 import re
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from .. import _native
 from .tables import TokenTables
+from .windows import WINDOW, check_texts, encode_text, in_windows
 
 Message = Mapping[str, Any]
 _MOST_NESTING = 64
 _MOST_MESSAGES = 2**16
-_MOST_CHARACTERS = 2**26
 
 
-def check_length(characters: int) -> None:
-    if characters > _MOST_CHARACTERS:
-        raise ValueError(f"a prompt may have {_MOST_CHARACTERS} characters, got {characters}")
-
-
-def encode_chat(tokenizer: Any, tables: TokenTables, messages: Sequence[Any]) -> list[int]:
+def encode_chat(
+    tokenizer: Any, tables: TokenTables, name: str, messages: Sequence[Any], longest: int
+) -> list[int]:
     """The ids that ask a chat model for its next turn."""
     if not hasattr(tokenizer, "apply_chat_template"):
         raise ValueError("the tokenizer has no chat template, so prompt cannot be messages")
@@ -28,22 +26,34 @@ def encode_chat(tokenizer: Any, tables: TokenTables, messages: Sequence[Any]) ->
     checked = [_checked(place, message) for place, message in enumerate(messages)]
     texts: list[str] = []
     _map_texts(checked, texts.append)
-    check_length(sum(map(len, texts)))
+    check_texts(name, texts)
     whole, specials = "\n".join(texts), tables.specials(tokenizer)
-    whole.encode()  # Names a lone surrogate, which a tokenizer would not.
-    is_spelt = any(spelling in whole for spelling in specials.values())
-    # A tokenizer that never parses special tokens has nothing to be guarded against.
-    if not is_spelt or specials.keys().isdisjoint(_encode(tokenizer, whole)):
-        ids = _render(tokenizer, checked, tokenize=True)
-        ids = _encode(tokenizer, ids) if isinstance(ids, str) else ids
-        return _native.checked_ids("prompt", ids["input_ids"] if isinstance(ids, Mapping) else ids)
+    encode = partial(encode_text, tokenizer, name, longest=longest, add_special_tokens=False)
 
-    disguise = _Disguise([spelling for spelling in specials.values() if spelling in whole])
+    def are_parsed(spellings: Iterable[str]) -> bool:
+        return not specials.keys().isdisjoint(encode(" ".join(spellings)))
+
+    # A template may leave text out, so what it writes is counted, if that can be encoded.
+    ids: Any = None
+    if len(whole) > WINDOW and are_parsed(specials.values()):
+        ids = encode(_render(tokenizer, checked, tokenize=False))
+    elif len(whole) > WINDOW:
+        encode("\n".join(message["content"] for message in checked))
+    spelt = [spelling for spelling in specials.values() if spelling in whole]
+    # A tokenizer that never parses special tokens has nothing to be guarded against.
+    if not (spelt and are_parsed(spelt)):
+        ids = ids or _render(tokenizer, checked, tokenize=True)
+        ids = encode(ids) if isinstance(ids, str) else ids
+        return _native.checked_ids(name, ids["input_ids"] if isinstance(ids, Mapping) else ids)
+
+    disguise = _Disguise(spelt)
     text = _render(tokenizer, _map_texts(checked, disguise.apply), tokenize=False)
-    ids = []
-    for gap, gap_ids, special in _gaps(text, _encode(tokenizer, text), specials):
+    # A disguise has more tokens than what it stands for.
+    ids, disguised = [], encode(text, longest=_native.MAX_HISTORY)
+    plain = partial(in_windows, tables.plain_encoder(tokenizer), name, longest=_native.MAX_HISTORY)
+    for gap, gap_ids, special in _gaps(text, disguised, specials):
         if (true_gap := disguise.remove(gap)) != gap:
-            gap_ids = _in_context(tables.plain_encoder(tokenizer), gap, gap_ids)(true_gap)
+            gap_ids = _in_context(plain, gap, gap_ids)(true_gap)
             if forged := [
                 specials[i] for i in gap_ids if i in specials and specials[i] in true_gap
             ]:
@@ -80,10 +90,6 @@ def _map_texts(value: Any, change: Callable[[str], Any], depth: int = 0) -> Any:
     if isinstance(value, list | tuple):
         return [_map_texts(item, change, depth + 1) for item in value]
     return value
-
-
-def _encode(tokenizer: Any, text: str) -> list[int]:
-    return list(tokenizer.encode(text, add_special_tokens=False))
 
 
 def _render(tokenizer: Any, messages: Any, tokenize: bool) -> Any:

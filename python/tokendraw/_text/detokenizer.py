@@ -30,8 +30,7 @@ def by_table(tokenizer: Any, vocabulary: Vocabulary) -> Detokenizer | None:
             byte_tokens = [token for piece, token in pieces if BYTE_PIECE.fullmatch(piece)]
     detokenizer = Detokenizer.by_table(vocabulary, byte_tokens)
 
-    encoded = tokenizer.encode(_AWKWARD_TEXT, add_special_tokens=False)
-    text = list(getattr(encoded, "ids", encoded))
+    text = list(tokenizer.encode(_AWKWARD_TEXT, add_special_tokens=False))
     trial = [*added, *random.Random(0).choices(range(len(vocabulary)), k=2000), *text]
     is_exact = tokenizer.decode(text) + detokenizer.text(text, trial) == tokenizer.decode(
         text + trial

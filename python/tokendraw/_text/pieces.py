@@ -30,7 +30,7 @@ def token_bytes(tokenizer: Any) -> list[bytes]:
         return list(tokenizer.token_bytes())
     if (fast := fast_tokenizer(tokenizer)) is None:
         return [tokenizer.decode([token]).encode() for token in range(len(tokenizer))]
-    ids, spell = fast.get_vocab(with_added_tokens=True), _spelling(decoder_steps(fast))
+    ids, spell = fast.get_vocab(with_added_tokens=True), spelling(decoder_steps(fast))
     pieces = [b""] * (max(ids.values()) + 1)
     for token in ids.values():
         # An added token reaches the decoder as it was normalised, and not as it was added.
@@ -58,7 +58,7 @@ def _byte_level(piece: str) -> bytes:
         return piece.encode()
 
 
-def _spelling(steps: list[str]) -> Callable[[str], bytes]:
+def spelling(steps: list[str]) -> Callable[[str], bytes]:
     def spell(piece: str) -> bytes:
         if "ByteFallback" in steps and BYTE_PIECE.fullmatch(piece):
             return bytes.fromhex(piece[3:5])

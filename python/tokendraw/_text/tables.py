@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._native import Detokenizer
-from . import detokenizer, pieces, plain
+from . import adapters, detokenizer, pieces, plain
 from .tokenizer import Tokenizer
 from .vocabulary import Vocabulary
 
@@ -14,6 +14,7 @@ class TokenTables:
     which these must not keep alive."""
 
     def __init__(self) -> None:
+        self._adapter: Any = None
         self._vocabulary: Vocabulary | None = None
         self._spellings: Vocabulary | None = None
         self._table: Detokenizer | None = None
@@ -23,20 +24,27 @@ class TokenTables:
         # The grammar library's own tokenizer, and the end tokens that it was made for.
         self.for_grammar: tuple[list[int], Any] | None = None
 
+    def adapted(self, tokenizer: Tokenizer | None) -> Any:
+        """The tokenizer, or a stand-in for it that can be called as a `Tokenizer`."""
+        if self._adapter is None and (adapter := adapters.adapted(tokenizer)) is not tokenizer:
+            self._adapter = adapter
+        return tokenizer if self._adapter is None else self._adapter
+
     def vocabulary(self, tokenizer: Tokenizer) -> Vocabulary:
         if self._vocabulary is None:
-            self._vocabulary = Vocabulary.from_tokenizer(tokenizer)
+            self._vocabulary = Vocabulary.from_tokenizer(self.adapted(tokenizer))
         return self._vocabulary
 
     def spellings(self, tokenizer: Tokenizer) -> Vocabulary:
         """What each token adds to a text."""
-        if pieces.knows_bytes(tokenizer):
+        if pieces.knows_bytes(self.adapted(tokenizer)):
             return self.vocabulary(tokenizer)
         if self._spellings is None:
             self._spellings = Vocabulary(pieces.bytes_in_context(tokenizer))
         return self._spellings
 
     def detokenizer(self, tokenizer: Tokenizer) -> Detokenizer:
+        tokenizer = self.adapted(tokenizer)
         if not self._has_tried_table and detokenizer.may_have_table(tokenizer):
             self._table = detokenizer.by_table(tokenizer, self.vocabulary(tokenizer))
         self._has_tried_table = True
@@ -44,10 +52,10 @@ class TokenTables:
 
     def specials(self, tokenizer: Tokenizer) -> dict[int, str]:
         if self._specials is None:
-            self._specials = plain.special_tokens(tokenizer)
+            self._specials = plain.special_tokens(self.adapted(tokenizer))
         return self._specials
 
     def plain_encoder(self, tokenizer: Tokenizer) -> Callable[[str], list[int]]:
         if self._encode_plain is None:
-            self._encode_plain = plain.plain_encoder(tokenizer)
+            self._encode_plain = plain.plain_encoder(self.adapted(tokenizer))
         return self._encode_plain

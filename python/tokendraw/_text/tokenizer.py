@@ -7,7 +7,8 @@ from typing import Protocol
 class Tokenizer(Protocol):
     """The part of a transformers tokenizer that we use.
 
-    Chat prompts also need its `apply_chat_template`, and text breakers its `__len__`.
+    Chat prompts also need its `apply_chat_template`, and text breakers its `__len__`. A bare
+    `tokenizers.Tokenizer` serves too.
     """
 
     def encode(self, text: str, *, add_special_tokens: bool = ...) -> Sequence[int]:

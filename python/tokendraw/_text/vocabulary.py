@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any, Self
 
 from .. import _native
+from .adapters import adapted
 from .pieces import token_bytes
 
 
@@ -22,14 +23,10 @@ class Vocabulary(_native.Vocabulary):
             raise TypeError(
                 f"tokenizer must have encode and decode, got {type(tokenizer).__name__}"
             )
-
-        def encode(text: str) -> Any:
-            encoded = tokenizer.encode(text, add_special_tokens=False)
-            return getattr(encoded, "ids", encoded)
-
-        pieces = token_bytes(tokenizer)
+        reader = adapted(tokenizer)
+        pieces, letter = token_bytes(reader), reader.encode("a", add_special_tokens=False)
         # SentencePiece puts a space before a text, but a breaker's tail follows with none.
-        adds_space = b"".join(pieces[token] for token in encode("a")) == b" a"
+        adds_space = b"".join(pieces[token] for token in letter) == b" a"
         # Unlike a closure, this can be pickled.
-        kept = partial(tokenizer.encode, add_special_tokens=False)
+        kept = partial(reader.encode, add_special_tokens=False)
         return cls(pieces, None if adds_space else kept)

@@ -7,6 +7,7 @@ from numbers import Integral, Real
 from typing import Any, cast
 
 from ... import _native
+from ..._text.adapters import adapted
 from ..._text.tokenizer import Tokenizer
 from .. import sizes
 from .refused import ADVICE, SYNONYMS, does_nothing
@@ -84,7 +85,7 @@ class Params:
             raise self.cannot(
                 f"the text {text!r:.60} in {option}", "pass tokenizer=, or give token ids"
             )
-        return list(tokenizer.encode(text, add_special_tokens=False))
+        return list(adapted(tokenizer).encode(text, add_special_tokens=False))
 
     def finish(self, fields: Fields) -> Fields:
         for name, value in self._left.items():
