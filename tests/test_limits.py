@@ -1,6 +1,7 @@
-"""Each stated limit is refused at once, in a process that may take 1 GB."""
+"""Each stated limit is the true one, and what is past it is refused at once, under caps."""
 
 import itertools
+import json
 import pickle
 import struct
 import sys
@@ -106,6 +107,46 @@ def test_limits(tmp_path):
         "print('refused')"
     )
     assert run_python(code, OPENBLAS_NUM_THREADS="1") == "refused"
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    """What each input of edges.py raises. A new process has no threads, and so can fork."""
+    code = """
+import json
+from edges import HARD, LIMITS, TOO_LONG, within
+
+def errors(cases, past, megabytes):
+    return {name: within(call, n + past, 20, megabytes)[0] for name, (n, call) in cases.items()}
+
+at, past = errors(LIMITS, 0, 500), errors(LIMITS, 1, 200)
+print(json.dumps([at, past, errors(HARD, 0, 500), errors(TOO_LONG, 0, 200)]))
+"""
+    printed = run_python(code, OPENBLAS_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+    return dict(zip(("at", "past", "hard", "too long"), json.loads(printed), strict=True))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
+@pytest.mark.parametrize("kind", ["at", "hard", "too long"])
+def test_the_largest_and_hardest_inputs_stay_within_the_caps(outcomes, kind):
+    assert outcomes[kind] and not {name: error for name, error in outcomes[kind].items() if error}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
+def test_one_past_a_limit_is_refused_with_that_limit(outcomes):
+    from edges import LIMITS
+
+    for name, (limit, _) in LIMITS.items():
+        error = outcomes["past"][name]
+        assert error.startswith("ValueError") and str(limit) in error, name
+
+
+def test_stored_breakers_open_past_the_limit_on_their_length():
+    state, settings = td.Settings().__getstate__(), td.Settings.__new__(td.Settings)
+    state["fields"] |= {"dry_multiplier": 1.0, "dry_breakers": ((1,) * 1024,)}
+    settings.__setstate__(state)
+    sampler = td.Sampler(settings.replace(temperature=0), 0, [0, 1, 2, 0, 1])
+    assert pickle.loads(pickle.dumps(sampler)).adjusted_ids().tolist() == [2]
 
 
 def test_stored_settings_open_past_any_newer_limit():

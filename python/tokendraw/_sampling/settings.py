@@ -129,6 +129,8 @@ class Settings:
         if not isinstance(self.logit_bias, _Bias):
             values["logit_bias"] = _Bias(presets.summed_bias(self.logit_bias).items())
         values["_plan"] = _native.Plan(self)
+        if not isinstance(self.dry_breakers, _Stored):
+            sizes.check_breakers(self.dry_breakers)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""

@@ -31,7 +31,8 @@ pub const MAX_SALT: usize = 1 << 16;
 pub const MAX_ROWS: usize = 1 << 20;
 /// The most phrases under one key of a pool, and the most tokens in a phrase.
 pub const MAX_POOL_SIDE: usize = 1 << 10;
-/// The most DRY breakers, and the most bytes or ids in one.
+/// The most DRY breakers, and the most bytes or ids in one. Stored settings may have that many, and
+/// the Python package takes fewer in a new breaker.
 pub const MAX_BREAKERS: usize = 1 << 10;
 /// The most bytes that text breakers may leave to tokenise, over every way in which a token starts one.
 pub const MAX_REMAINDERS: usize = 1 << 23;
