@@ -97,6 +97,16 @@ impl Sampler {
         self.history.forced()
     }
 
+    /// The most draft nodes that one step should verify, if each token reports `top` logprobs.
+    ///
+    /// Every row goes through the biases, the bans and the matches again, at up to 0.1 µs for each.
+    pub fn affordable_nodes(&self, top: usize) -> usize {
+        const ENTRIES_IN_A_STEP: usize = 1 << 20;
+        let Settings { logit_bias, banned_sequences, .. } = self.settings();
+        let entries = logit_bias.len() + banned_sequences.len() + self.history.match_count();
+        (ENTRIES_IN_A_STEP / entries.saturating_add(top).max(1)).saturating_sub(1)
+    }
+
     /// Lets the output, which must be empty, begin with this many bytes of its own choice.
     pub(crate) fn force_nothing_for(&mut self, bytes: usize) {
         self.history.reasoning.iter_mut().for_each(|reasoning| reasoning.wait_for(bytes));

@@ -194,6 +194,11 @@ impl History {
             .chain(early_ends.copied())
     }
 
+    /// How many earlier places DRY and the n-gram ban look at for the next token.
+    pub fn match_count(&self) -> usize {
+        self.dry.iter().chain(&self.ngrams).map(|matches| matches.live().len()).sum()
+    }
+
     /// The tokens in the penalty window.
     pub fn counted(&self) -> &Slice<u32, Count> {
         self.counts.as_ref().map_or(Slice::new(), Counts::as_slice)
