@@ -34,7 +34,7 @@ def encode_chat(
         return not specials.keys().isdisjoint(encode(" ".join(spellings)))
 
     # A template may leave text out, so what it writes is counted, if that can be encoded.
-    ids: Any = None
+    ids: list[int] = []
     if len(whole) > WINDOW and are_parsed(specials.values()):
         ids = encode(_render(tokenizer, checked, tokenize=False))
     elif len(whole) > WINDOW:
@@ -42,9 +42,9 @@ def encode_chat(
     spelt = [spelling for spelling in specials.values() if spelling in whole]
     # A tokenizer that never parses special tokens has nothing to be guarded against.
     if not (spelt and are_parsed(spelt)):
-        ids = ids or _render(tokenizer, checked, tokenize=True)
-        ids = encode(ids) if isinstance(ids, str) else ids
-        return _native.checked_ids(name, ids["input_ids"] if isinstance(ids, Mapping) else ids)
+        own = ids or _render(tokenizer, checked, tokenize=True)
+        own = encode(own) if isinstance(own, str) else own
+        return _native.checked_ids(name, own["input_ids"] if isinstance(own, Mapping) else own)
 
     disguise = _Disguise(spelt)
     text = _render(tokenizer, _map_texts(checked, disguise.apply), tokenize=False)
