@@ -1,6 +1,4 @@
-"""The frameworks that drive us. vLLM is not run: its calling convention is."""
-
-from types import SimpleNamespace
+"""Our sampler and drafter in the loops of transformers and llama-cpp-python."""
 
 import llama_cpp
 import numpy as np
@@ -10,7 +8,7 @@ import tokendraw as td
 import torch
 import transformers
 from helpers import GREEDY
-from tokendraw.hosts import llamacpp, vllm
+from tokendraw.hosts import llamacpp
 from tokendraw.hosts.transformers import LogitsProcessor, custom_generate
 
 DRY = td.Settings(
@@ -247,42 +245,6 @@ def test_the_llamacpp_draft_model(gguf, gguf_path):
     cold = len(passes)
     assert llama_tokens(llama, PROMPTS[0], 60, temp=0) == expected
     assert len(passes) - cold < cold * 0.7 and draft_model.drafter.token_count > 50
-
-
-def test_the_vllm_proposer_with_rows_that_are_moved_and_reused():
-    model_config = SimpleNamespace(get_vocab_size=lambda: 1000, max_model_len=60)
-    proposer = vllm.Proposer(
-        SimpleNamespace(
-            model_config=model_config, speculative_config=SimpleNamespace(num_speculative_tokens=3)
-        )
-    )
-    buffer, lengths = np.zeros((4, 60), np.int32), np.zeros(4, np.int32)
-
-    def step(*rows):
-        """A row is the first token of a cycle of ten, its length, and how many are new."""
-        for row, (first, length, _) in enumerate(rows):
-            buffer[row, :length], lengths[row] = first + np.arange(length) % 10, length
-        sampled = [
-            buffer[row, length - new : length].tolist() for row, (_, length, new) in enumerate(rows)
-        ]
-        return proposer.propose(sampled, lengths, buffer, slot_mappings=None)
-
-    assert step((100, 21, 1), (200, 25, 1), (300, 9, 0)) == [[101, 102, 103], [205, 206, 207], []]
-    assert step((200, 29, 4), (100, 22, 1), (300, 22, 1)) == [
-        [209, 200, 201],
-        [102, 103, 104],
-        [302, 303, 304],
-    ]
-    assert step((400, 30, 1), (300, 23, 1), (300, 23, 1)) == [
-        [400, 401, 402],
-        [303, 304, 305],
-        [303, 304, 305],
-    ]
-    assert step((100, 24, 2), (500, 58, 1), (600, 60, 1)) == [[104, 105, 106], [508], []]
-    for _ in range(20):
-        step()
-    # Each request's output is remembered once: none was lost, and none was taken for a new one.
-    assert proposer.drafter.token_count == (1 + 1 + 2) + (1 + 4) + (1 + 1) + 1 + 1 + 1 + 1
 
 
 def test_both_ways_in_honour_a_reasoning_budget_and_end_a_loop(tiny):

@@ -1,71 +1,131 @@
-"""For vLLM: a logits processor for DRY, and a proposer for the releases that take one."""
+"""DRY as a logits processor of vLLM. The core finds the edits, and the device makes them."""
 
-from collections import defaultdict
-from typing import Any
+import logging
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
-from .._native import Drafter
-from ._follow import DraftFollower, Ids
-from ._vllm_dry import DryProcessor
+import numpy as np
+from numpy.typing import NDArray
 
-__all__ = ["DryProcessor", "Proposer"]
+from .._extras import require
+from .._native import Sampler
+from .._sampling.settings import Settings
+from .._text.vocabulary import Vocabulary
 
-# A request that has been in no batch for this many steps has ended.
-_PATIENCE = 16
+__all__ = ["DryProcessor"]
+
+_INTERFACE = "vllm.v1.worker.gpu.sample.logits_processor.interface"
+_FIELDS = ("dry_multiplier", "dry_base", "dry_allowed_length", "dry_window", "dry_breakers")
+
+if TYPE_CHECKING:
+    _Base = object
+else:
+    try:
+        _Base = require(_INTERFACE, "vllm").LogitsProcessor
+    except ImportError:
+        # vLLM pins a torch of its own, so the tests and the reference read this class without it.
+        _Base = object
 
 
-def _key(tokens: Ids) -> tuple[int, bytes]:
-    return len(tokens), tokens[-8:].tobytes()
+def _settings(sampling_params: Any) -> Settings:
+    """Other processors read `extra_args` too, so only the keys that start with dry_ are ours."""
+    extra = sampling_params.extra_args or {}
+    fields = {key: value for key, value in extra.items() if str(key).startswith("dry_")}
+    if unknown := fields.keys() - _FIELDS:
+        raise ValueError(f"unknown option {min(unknown)!r}: DRY takes {', '.join(_FIELDS)}")
+    if fields and "dry_multiplier" not in fields:
+        raise ValueError(f"{min(fields)} needs dry_multiplier, which turns DRY on")
+    try:
+        return Settings(**fields)
+    except TypeError as error:
+        # vLLM answers a ValueError as a bad request.
+        raise ValueError(str(error)) from error
 
 
-class Proposer:
-    """Name this class as the "model" of a `speculative_config` whose "method" is "custom_class".
+class DryProcessor(_Base):
+    """Start vLLM with `--logits-processors tokendraw.hosts.vllm:DryProcessor`.
 
-    All requests of the engine share its `drafter`. To bring your own, or to change
-    `min_probability`, subclass it.
+    A request turns it on with the `dry_` fields of `Settings` in its `extra_args`.
     """
 
-    min_probability = 0.15
+    def __init__(self, vllm_config: Any, req_states: Any) -> None:
+        self._torch, self._states = require("torch", "vllm"), req_states
+        tokenizers = require("vllm.tokenizers", "vllm")
+        tokenizer = tokenizers.cached_tokenizer_from_config(vllm_config.model_config)
+        if tokenizer is None:
+            raise ValueError("DRY's breakers need the tokenizer, and skip_tokenizer_init is set")
+        self._vocabulary = Vocabulary.from_tokenizer(tokenizer)
+        # By slot. A request gets its sampler at its first row, when vLLM has written its prompt.
+        self._settings: dict[int, Settings] = {}
+        self._samplers: dict[int, Sampler] = {}
 
-    def __init__(self, vllm_config: Any) -> None:
-        self.drafter = Drafter(vllm_config.model_config.get_vocab_size())
-        self._max_tokens = vllm_config.speculative_config.num_speculative_tokens
-        self._max_length = vllm_config.model_config.max_model_len
-        # vLLM moves and reuses rows and gives no request ids, so a request is known by its text.
-        self._followers: dict[DraftFollower, int] = {}
-        self._step = 0
+    @classmethod
+    def validate_params(cls, sampling_params: Any) -> None:
+        """Raises a ValueError for a bad option, so that vLLM refuses the request."""
+        _settings(sampling_params)
 
-    def propose(
-        self,
-        sampled_token_ids: list[list[int]],
-        num_tokens_no_spec: Ids,
-        token_ids_cpu: Ids,
-        slot_mappings: Any = None,
-    ) -> list[list[int]]:
-        """A chain for each row. A row's text already ends with its sampled tokens."""
-        self._step += 1
-        waiting = defaultdict(list)
-        for follower in self._followers:
-            waiting[_key(follower.seen)].append(follower)
-        drafts: list[list[int]] = []
-        for row, sampled in enumerate(sampled_token_ids):
-            tokens = token_ids_cpu[row, : num_tokens_no_spec[row]]
-            if not sampled:
-                # Its prompt is still being read.
-                drafts.append([])
-                continue
-            before = len(tokens) - len(sampled)
-            alike = waiting[_key(tokens[:before])]
-            found = next(
-                (place for place, other in enumerate(alike) if other.leads_to(tokens)), None
-            )
-            follower = (
-                DraftFollower(self.drafter, tokens, before) if found is None else alike.pop(found)
-            )
-            self._followers[follower] = self._step
-            room = max(min(self._max_tokens, self._max_length - len(tokens) - 1), 0)
-            drafts.append(follower.propose(tokens, room, self.min_probability))
-        for follower, last_step in list(self._followers.items()):
-            if self._step - last_step >= _PATIENCE:
-                follower.request.finish()
-                del self._followers[follower]
-        return drafts
+    def add_request(self, req_idx: int, sampling_params: Any) -> bool:
+        """Gives a slot to a new request, and returns whether that uses DRY."""
+        self._settings.pop(req_idx, None)
+        self._samplers.pop(req_idx, None)
+        settings = _settings(sampling_params)
+        if settings.dry_multiplier:
+            try:
+                Sampler(settings, 0, (), self._vocabulary)
+                self._settings[req_idx] = settings
+            except ValueError as error:
+                # Only the vocabulary shows this, and an error here would end every request.
+                logging.getLogger(__name__).error("a request runs without DRY: %s", error)
+        return req_idx in self._settings
+
+    def apply(self, logits: Any, ctx: Any) -> Any:
+        """Lowers, in place, the logits that would extend a repeat, in the draft's rows too."""
+        if self._settings.keys().isdisjoint(ctx.idx_mapping_np.tolist()):
+            return logits
+        torch = self._torch
+        edits = list(self._edits(ctx, logits.shape[1]))
+        if not any(len(losses) for _, losses in edits):
+            return logits
+        places, losses = (
+            torch.from_numpy(np.concatenate(parts, axis=-1)).to(logits.device)
+            for parts in zip(*edits, strict=True)
+        )
+        # In float64 and saturating, as the sampler does it. A masked token stays masked.
+        old, most = logits[places[0], places[1]], torch.finfo(logits.dtype).max
+        new = (old.double() - losses).clamp(-most, most).to(logits.dtype)
+        logits[places[0], places[1]] = torch.where(old.isfinite(), new, old)
+        return logits
+
+    def _edits(self, ctx: Any, width: int) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+        """For each request: the rows and ids that change, and what each loses."""
+        parts = (ctx.expanded_idx_mapping, ctx.expanded_local_pos, ctx.pos, ctx.input_ids)
+        slots, offsets, positions, fed = self._torch.stack([p.long() for p in parts]).cpu().numpy()
+        starts = np.flatnonzero(offsets == 0).tolist()
+        spans = {
+            int(slots[start]): (start, end)
+            for start, end in zip(starts, [*starts[1:], len(slots)], strict=True)
+            if slots[start] in self._settings
+        }
+        self._catch_up({slot: int(positions[start]) + 1 for slot, (start, _) in spans.items()})
+        for slot, (start, end) in spans.items():
+            # An id below 0 pads a draft, and no row from there on is used.
+            draft = fed[start + 1 : end]
+            rows, ids, losses = self._samplers[slot]._dry_losses(draft[np.cumprod(draft >= 0) > 0])
+            yield np.stack([start + rows, ids])[:, ids < width], losses[ids < width]
+
+    def _catch_up(self, lengths: dict[int, int]) -> None:
+        """Brings each slot's sampler to that length, with one copy of all the tokens they lack."""
+        missing, samplers = {}, self._samplers
+        for slot, length in lengths.items():
+            if slot in samplers and samplers[slot].position > length:
+                del samplers[slot]
+            known = samplers[slot].position if slot in samplers else 0
+            missing[slot] = self._states.all_token_ids.gpu[slot, known:length]
+        if not missing:
+            return
+        copied = self._torch.cat(list(missing.values())).cpu()
+        for slot, tokens in zip(missing, copied.split([*map(len, missing.values())]), strict=True):
+            if slot in samplers:
+                samplers[slot].accept(tokens.numpy())
+            else:
+                samplers[slot] = Sampler(self._settings[slot], 0, tokens.numpy(), self._vocabulary)
