@@ -116,9 +116,8 @@ def test_the_processor_gives_our_own_text_in_each_loop(mirostat):
 
 
 def test_the_processor_follows_a_draft_model():
-    """That loop shows a processor the text from the prompt's last token on."""
     model, settings = build("llama"), td.Settings(frequency_penalty=1)
-    sampler, text = td.Sampler(settings, 7, PROMPT[-1:]), list(PROMPT)
+    sampler, text = td.Sampler(settings, 7, PROMPT), list(PROMPT)
     for _ in range(30):
         text.append(sampler.sample(model(mx.array([text]))[0, -1]))
     for draft_model in (model, build("llama", seed=1)):

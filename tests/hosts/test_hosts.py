@@ -143,13 +143,15 @@ def test_the_processor_follows_beams(tiny):
     )
 
 
-def test_a_processor_starts_afresh_on_a_prompt_that_extends_the_last():
+def test_in_a_loop_of_ones_own_another_text_needs_a_reset():
     settings, logits = td.Settings(frequency_penalty=1), torch.zeros(1, 9)
-    for added in ([5, 6], [3, 3, 5, 6], [3] * 9):
+    for added in ([5, 6], [3, 3], [3, 3, 5, 6], [3, 3, 3, 3, 5, 6], [3] * 9):
         used = LogitsProcessor(settings)
-        for count in range(6):
-            row = used(torch.tensor([[1, 2] + [3] * count]), logits)
-        assert row[0, 3] == -5
+        for count in [*range(6)] * 2:
+            assert used(torch.tensor([[1, 2] + [3] * count]), logits)[0, 3] == -count
+        with pytest.raises(ValueError, match=r"reset\(\)"):
+            used(torch.tensor([[1, 2, *added]]), logits)
+        used.reset()
         assert not used(torch.tensor([[1, 2, *added]]), logits).any()
 
 
