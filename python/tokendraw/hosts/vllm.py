@@ -1,6 +1,5 @@
 """DRY as a logits processor of vLLM. The core finds the edits, and the device makes them."""
 
-import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +15,9 @@ __all__ = ["DryProcessor"]
 
 _INTERFACE = "vllm.v1.worker.gpu.sample.logits_processor.interface"
 _FIELDS = ("dry_multiplier", "dry_base", "dry_allowed_length", "dry_window", "dry_breakers")
+# The core also limits what breakers leave to tokenise, which depends on the vocabulary, and vLLM
+# admits a request without one. No vocabulary brings this many bytes to that limit.
+_MOST_BREAKER_BYTES = 2**10
 
 if TYPE_CHECKING:
     _Base = object
@@ -36,10 +38,16 @@ def _settings(sampling_params: Any) -> Settings:
     if fields and "dry_multiplier" not in fields:
         raise ValueError(f"{min(fields)} needs dry_multiplier, which turns DRY on")
     try:
-        return Settings(**fields)
+        settings = Settings(**fields)
     except TypeError as error:
         # vLLM answers a ValueError as a bad request.
         raise ValueError(str(error)) from error
+    size = sum(len(each.encode()) for each in settings.dry_breakers if isinstance(each, str))
+    if size > _MOST_BREAKER_BYTES:
+        raise ValueError(
+            f"the strings of dry_breakers may hold {_MOST_BREAKER_BYTES} bytes in all, got {size}"
+        )
+    return settings
 
 
 class DryProcessor(_Base):
@@ -70,12 +78,7 @@ class DryProcessor(_Base):
         self._samplers.pop(req_idx, None)
         settings = _settings(sampling_params)
         if settings.dry_multiplier:
-            try:
-                Sampler(settings, 0, (), self._vocabulary)
-                self._settings[req_idx] = settings
-            except ValueError as error:
-                # Only the vocabulary shows this, and an error here would end every request.
-                logging.getLogger(__name__).error("a request runs without DRY: %s", error)
+            self._settings[req_idx] = settings
         return req_idx in self._settings
 
     def apply(self, logits: Any, ctx: Any) -> Any:
