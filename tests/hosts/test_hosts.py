@@ -1,5 +1,7 @@
 """Our sampler and drafter in the loops of transformers and llama-cpp-python."""
 
+import pickle
+
 import llama_cpp
 import numpy as np
 import pytest
@@ -166,6 +168,31 @@ def test_a_reset_makes_a_new_prompt_of_what_looks_like_the_same_text():
         assert rows[-1].any() and not processor(as_input([1, 3, 3]), as_input([0.0] * 9)).any()
 
 
+def later_prompts(prompt, output):
+    """Prompts that look like a step of the request that gave `output`, or like a beam of it."""
+    return [prompt + output, prompt + output[:2], prompt + output[::-1], [9, *prompt]]
+
+
+def test_each_call_of_generate_is_a_new_request(tiny):
+    settings = td.Settings(frequency_penalty=2, logit_bias={2: -100, 7: 7, 30: 7})
+    used = LogitsProcessor(settings, 3, draw=True)
+
+    def output(prompt):
+        ids = torch.tensor([prompt])
+        return tiny.model.generate(ids, max_new_tokens=8, logits_processor=[used])[0, -8:].tolist()
+
+    for prompt in later_prompts(PROMPTS[0], output(PROMPTS[0])):
+        output(PROMPTS[0])
+        assert output(prompt) == td.generate(tiny, prompt, settings, 3, 8).tokens
+
+
+def test_generate_keeps_nothing_of_a_request_once_it_returns(tiny):
+    used = LogitsProcessor(td.Settings(frequency_penalty=1))
+    before = pickle.dumps(used)
+    tiny.model.generate(torch.tensor(PROMPTS[:1]), max_new_tokens=3, logits_processor=[used])
+    assert pickle.dumps(used) == before
+
+
 @pytest.mark.parametrize("steering", [{"mirostat": 2, "mirostat_eta": 1}, {"adaptive_target": 0.2}])
 def test_an_assistant_changes_no_text_of_a_processor_with_state(steering):
     model, assistant = tiny_models.build("llama"), tiny_models.build("llama")
@@ -208,6 +235,66 @@ def test_the_llamacpp_processor(gguf, gguf_path):
             llama_tokens(llama, prompt, 20, logits_processor=processors)
             == td.generate(gguf, prompt, DRY, 5, 20).tokens
         )
+
+
+def test_each_call_of_a_llama_is_a_new_request(gguf, gguf_path):
+    llama = llama_cpp.Llama(str(gguf_path), verbose=False, type_k=0, type_v=0)
+    settings = td.Settings(frequency_penalty=2, logit_bias={2: -100, 7: 7, 30: 7})
+    used = {"logits_processor": [llamacpp.LogitsProcessor(settings, 3)]}
+    for prompt in later_prompts(PROMPTS[0], llama_tokens(llama, PROMPTS[0], 8, **used)):
+        llama_tokens(llama, PROMPTS[0], 8, **used)
+        assert (
+            llama_tokens(llama, prompt, 8, **used)
+            == td.generate(gguf, prompt, settings, 3, 8).tokens
+        )
+
+
+def test_the_llamacpp_processor_in_a_loop_of_eval_and_sample(gguf, gguf_path):
+    llama = llama_cpp.Llama(str(gguf_path), verbose=False, type_k=0, type_v=0)
+    used = [llamacpp.LogitsProcessor(DRY, 5, llamacpp.vocabulary(llama))]
+    for prompt in (PROMPTS[0], [*PROMPTS[0], 7, 7], PROMPTS[1]):
+        llama.reset()
+        llama.eval(prompt)
+        for token in td.generate(gguf, prompt, DRY, 5, 8).tokens:
+            assert llama.sample(logits_processor=used) == token
+            llama.eval([token])
+
+
+def test_the_llamacpp_processor_sees_no_unverified_draft(gguf, gguf_path):
+    settings = td.Settings(frequency_penalty=0.1, logit_bias={2: -100, 7: 12, 30: 12})
+    expected = td.generate(gguf, PROMPTS[0], settings, 5, 30).tokens
+
+    def draft(ids):
+        """Two right tokens, and a wrong one."""
+        return np.array([*expected[len(ids) - len(PROMPTS[0]) :][:2], 9], np.intc)
+
+    llama = llama_cpp.Llama(
+        str(gguf_path), verbose=False, type_k=0, type_v=0, draft_model=draft, logits_all=True
+    )
+    ours = [llamacpp.LogitsProcessor(settings, 5)]
+    assert llama_tokens(llama, PROMPTS[0], 30, logits_processor=ours) == expected
+
+
+def test_an_error_in_the_llamacpp_processor_ends_the_text(gguf_path, monkeypatch):
+    llama, printed = llama_cpp.Llama(str(gguf_path), verbose=False), []
+    monkeypatch.setattr("sys.unraisablehook", lambda error: printed.append(str(error.exc_value)))
+    ours = [llamacpp.LogitsProcessor(td.Settings(logit_bias={llama.n_vocab(): 1}))]
+    assert llama("Hi", max_tokens=9, logits_processor=ours)["choices"][0]["text"] == ""
+    assert len(printed) == 1 and "logit_bias" in printed[0]
+
+
+def test_llamas_grammar_applies_before_our_settings(gguf, gguf_path):
+    llama = llama_cpp.Llama(str(gguf_path), verbose=False, type_k=0, type_v=0)
+    settings = td.Settings(top_k=4, frequency_penalty=0.5)
+    result = llama(
+        PROMPTS[0],
+        max_tokens=20,
+        grammar=llama_cpp.LlamaGrammar.from_string("root ::= [0-9]{12}", verbose=False),
+        logits_processor=[llamacpp.LogitsProcessor(settings, 1)],
+    )
+    digits = td.grammar.regex("[0-9]{12}")
+    expected = td.generate(gguf, PROMPTS[0], settings, 1, constraint=digits)
+    assert result["choices"][0]["text"] == expected.text
 
 
 @pytest.mark.parametrize("draw", [True, False])

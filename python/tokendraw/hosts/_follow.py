@@ -1,4 +1,12 @@
-"""Hosts hand us whole histories, with no word of where a request starts. These work it out."""
+"""Hosts hand us whole histories, with no word of where a request starts.
+
+The tokens cannot tell: a prompt that is the last request's whole text looks like its next step.
+But each request is one call of the host's loop, and that call is on the stack while we run.
+"""
+
+import inspect
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,14 +16,29 @@ from .._sampling.settings import Settings, end_tokens
 from .._text.vocabulary import Vocabulary
 
 Ids = NDArray[np.integer]
+Variables = dict[str, Any]
+
+
+def running_call(*functions: str) -> Variables | None:
+    """The variables of this thread's outermost call of one of the functions, named in full."""
+    frame, found = inspect.currentframe(), None
+    while frame := frame and frame.f_back:
+        if f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}" in functions:
+            found = frame
+    return None if found is None else found.f_locals
 
 
 class SamplerFollower:
-    """Keeps a sampler at the end of one row's text."""
+    """Keeps a sampler at the end of one request's text. The first text is the prompt."""
 
+    # Older pickles lack the next three attributes.
     # The sampler as it was after a draw that the host then passed over, to look further along a
-    # draft. The host comes back to it. Older pickles lack this attribute.
+    # draft. The host comes back to it.
     _passed_over: Sampler | None = None
+    # Within a call of a host's loop, a text may also switch beams or go back along a draft.
+    _is_in_call = False
+    # The start of the prompt, where the host leaves it out of each text.
+    unshown: Ids | None = None
 
     def __init__(
         self,
@@ -37,24 +60,45 @@ class SamplerFollower:
         self._seen: Ids = np.zeros(0, np.int64)
         self._drawn: int | None = None
 
-    def reset(self) -> None:
-        self._sampler = None
+    @property
+    def settings(self) -> Settings:
+        return self._arguments[0]
+
+    def fresh(self) -> "SamplerFollower":
+        return SamplerFollower(*self._arguments)
+
+    def within(self, call: Variables | None) -> "SamplerFollower":
+        """The follower of the request that `call` serves. It is kept among the call's variables,
+        so it ends with the call, and requests that overlap have one each."""
+        if call is None:
+            return self
+        followers: WeakKeyDictionary[SamplerFollower, SamplerFollower] = call.setdefault(
+            "tokendraw followers", WeakKeyDictionary()
+        )
+        if self not in followers:
+            followers[self] = self.fresh()
+            followers[self]._is_in_call = True
+        return followers[self]
+
+    def is_next(self, tokens: Ids) -> bool:
+        """Whether `tokens` are the last text and one more token."""
+        return len(tokens) > 0 and np.array_equal(tokens[:-1], self._seen)
 
     def follow(self, tokens: Ids) -> Sampler:
         common = min(len(tokens), len(self._seen))
         differences = np.flatnonzero(tokens[:common] != self._seen[:common])
         shared = int(differences[0]) if len(differences) else common
-        # Within a request a text grows by one token a call, perhaps as another beam's. Or it goes
-        # back along a draft, and takes at most one new token there. All else is a new prompt.
-        goes_on = (
-            self._prompt_length <= shared
-            and self._prompt_length < len(tokens)
-            and (len(tokens) == len(self._seen) + 1 or len(tokens) <= shared + 1)
-        )
-        if self._sampler is None or not goes_on:
+        # In a loop that we do not know, the prompt alone is a start, whether new or gone back to.
+        starts_again = not self._is_in_call and shared == len(tokens) == self._prompt_length
+        if self._sampler is None or starts_again:
             settings, seed, vocabulary, stream = self._arguments
             self._sampler = Sampler(settings, seed, tokens, vocabulary).fork(stream)
             self._prompt_length, self._passed_over = len(tokens), None
+        elif not (shared >= self._prompt_length if self._is_in_call else self.is_next(tokens)):
+            raise ValueError(
+                "these tokens do not continue the text that this logits processor follows: "
+                "call its reset() before a new prompt, and give each sequence its own processor"
+            )
         elif not (shared == len(self._seen) == len(tokens) - 1 and tokens[-1] == self._drawn):
             self._sampler = self._moved(self._sampler, tokens, shared)
         self._seen, self._drawn = tokens.copy(), None

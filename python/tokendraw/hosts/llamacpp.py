@@ -12,11 +12,12 @@ from .._extras import require
 from .._native import Drafter
 from .._sampling.settings import Settings
 from .._text.vocabulary import Vocabulary
-from ._follow import DraftFollower, SamplerFollower
+from ._follow import DraftFollower, Ids, SamplerFollower, running_call
 
 __all__ = ["DraftModel", "LogitsProcessor", "vocabulary"]
 
 _api = require("llama_cpp", "llamacpp")
+_internals = require("llama_cpp._internals", "llamacpp")
 if TYPE_CHECKING:
     _LlamaDraftModel = object
 else:
@@ -69,11 +70,23 @@ def _in_tiers(best: NDArray[np.float32], *others: NDArray[np.float32]) -> NDArra
     return row
 
 
+def _under_grammar(llama: Any, scores: NDArray[np.float32]) -> NDArray[np.float32]:
+    """`scores`, less the tokens that the grammar in `Llama`'s chain of samplers rejects."""
+    chain, row = llama._sampler.sampler, _internals.LlamaTokenDataArray(n_vocab=len(scores))
+    row.copy_logits(scores)
+    # The first is the one that calls us, and it has no name to ask for.
+    for place in range(1, _api.llama_sampler_chain_n(chain)):
+        stage = _api.llama_sampler_chain_get(chain, place)
+        if _api.llama_sampler_name(stage) == b"grammar":
+            _api.llama_sampler_apply(stage, ctypes.byref(row.candidates))
+    return np.array(row.candidates_data.logit)
+
+
 class LogitsProcessor:
     """Runs our whole chain and draws, so that `Llama`'s own sampler has one token to choose from.
 
     With `draw=False` it leaves the draw to `Llama`, whose own settings then apply after ours.
-    Tokens that we remove keep a logit far below the rest, in case its grammar allows no other.
+    Its grammar applies before our settings. An error here is printed, and ends the text.
     """
 
     def __init__(
@@ -87,18 +100,39 @@ class LogitsProcessor:
         self._follower, self._draw = SamplerFollower(settings, seed, vocabulary), draw
 
     def reset(self) -> None:
-        """Takes the next text for a new prompt, even if it looks like the last one going on."""
-        self._follower.reset()
+        """Takes the next text for a new prompt. Only a loop of your own needs this."""
+        self._follower = self._follower.fresh()
 
     def __call__(
         self, input_ids: NDArray[np.intc], scores: NDArray[np.float32]
     ) -> NDArray[np.float32]:
-        # llama.cpp aborts if its grammar, which runs after us, is left with no token.
-        sampler, scores = self._follower.follow(input_ids), np.ascontiguousarray(scores)
+        step = running_call("llama_cpp.llama.Llama.sample")
+        call = running_call("llama_cpp.llama.Llama.generate")
+        if step and step["idx"] is not None:
+            # With a draft model, `input_ids` run on past the token whose scores these are.
+            input_ids = input_ids[: step["idx"] + 1]
+        if call is None and not self._follower.is_next(input_ids):
+            # `Llama` has no beams, and never goes back along a draft, so this is another text.
+            self.reset()
+        try:
+            row = _under_grammar(step["self"], scores) if step and step["grammar"] else scores
+            return self._process(self._follower.within(call), input_ids, row)
+        except BaseException:
+            if step:
+                # ctypes prints the error, and `Llama` samples from `scores` as we leave them.
+                scores[:] = np.nan_to_num(scores).clip(-_TIER, _TIER)
+                scores[step["self"].token_eos()] = 2 * _TIER
+            raise
+
+    def _process(
+        self, follower: SamplerFollower, text: Ids, scores: NDArray[np.float32]
+    ) -> NDArray[np.float32]:
+        # Tokens that we remove are only lowered, in case a later processor allows no other.
+        sampler, scores = follower.follow(text), np.ascontiguousarray(scores)
         survivors, adjusted = sampler.process(scores), sampler.adjusted_ids()
         rest = scores.copy()
         rest[adjusted[adjusted < len(rest)]] -= _TIER
-        return _in_tiers(self._follower.row(sampler, scores, self._draw), survivors, rest)
+        return _in_tiers(follower.row(sampler, scores, self._draw), survivors, rest)
 
 
 class DraftModel(_LlamaDraftModel):

@@ -15,7 +15,7 @@ from .._speculation.modes import Speculate
 from .._text.vocabulary import Vocabulary
 from ..backends import from_transformers
 from ..backends._protocol import Backend
-from ._follow import SamplerFollower
+from ._follow import SamplerFollower, running_call
 from ._generate_arguments import checked_settings
 
 __all__ = ["LogitsProcessor", "custom_generate"]
@@ -146,9 +146,8 @@ class LogitsProcessor:
         )
 
     def reset(self) -> None:
-        """Takes the next text for a new prompt, even if it looks like the last one going on."""
-        for follower in self._followers:
-            follower.reset()
+        """Takes the next text for a new prompt. Only a loop of your own needs this."""
+        self._followers = [SamplerFollower(*self._arguments)]
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         texts, logits = input_ids.cpu().numpy(), scores.cpu()
@@ -166,8 +165,9 @@ class LogitsProcessor:
                 )
             # Beams and several sequences for a prompt repeat its row.
             keep[:, :width] = self._is_text.repeat(len(texts) // prompts, axis=0)
+        call = running_call("transformers.generation.utils.GenerationMixin.generate")
         rows = [
-            self._followers[row].process(texts[row, keep[row]], logits[row], self._draw)
-            for row in range(len(texts))
+            follower.within(call).process(texts[row, keep[row]], logits[row], self._draw)
+            for row, follower in enumerate(self._followers[: len(texts)])
         ]
         return _torch.from_numpy(np.stack(rows)).to(scores)
