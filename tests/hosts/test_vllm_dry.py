@@ -69,7 +69,10 @@ def test_padding_in_a_draft_and_ids_past_the_row_do_no_harm(start, smol):
         ({"dry_multiplier": 1, "dry_base": -1}, "dry_base"),
         ({"dry_multiplier": 1, "dry_breakers": "\n"}, "dry_breakers"),
         ({"dry_multiplier": 1, "dry_penalty_last_n": 5}, "dry_penalty_last_n.*dry_window"),
-        ({"dry_multiplier": 1, "dry_breakers": ["é" * 512, "a"]}, "1024 bytes in all, got 1025"),
+        (
+            {"dry_multiplier": 1, "dry_breakers": ["é" * 32] * 16 + ["a"]},
+            "1024 bytes in all, got 1025",
+        ),
         ({"dry_base": 2}, "needs dry_multiplier"),
     ],
 )
@@ -79,9 +82,9 @@ def test_a_bad_option_is_refused_at_admission(options, complaint):
 
 
 def test_admitted_breakers_fit_a_vocabulary_that_splits_them_at_every_byte():
-    options = {"dry_multiplier": 1, "dry_breakers": ["a" * 1024]}
+    options = {"dry_multiplier": 1, "dry_breakers": ["a" * 63 + end for end in "defghijklmnopqrs"]}
     DryProcessor.validate_params(Fields(extra_args=options))
-    vocabulary = td.Vocabulary([b"b", b"c", *(b"a" * length for length in range(1, 1024))])
+    vocabulary = td.Vocabulary([b"b", b"c", *(b"a" * length for length in range(1, 64))])
     sampler = td.Sampler(td.Settings(**options), 0, [0, 1, 0, 1], vocabulary)
     assert sampler.adjusted_ids().tolist() == [0]
 

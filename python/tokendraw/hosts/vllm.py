@@ -15,8 +15,8 @@ __all__ = ["DryProcessor"]
 
 _INTERFACE = "vllm.v1.worker.gpu.sample.logits_processor.interface"
 _FIELDS = ("dry_multiplier", "dry_base", "dry_allowed_length", "dry_window", "dry_breakers")
-# The core also limits what breakers leave to tokenise, which depends on the vocabulary, and vLLM
-# admits a request without one. No vocabulary brings this many bytes to that limit.
+# The worker tokenises the breakers' endings while every request waits, and cannot refuse one. No
+# vocabulary makes that long work of this many bytes, or brings them to the core's own limit.
 _MOST_BREAKER_BYTES = 2**10
 
 if TYPE_CHECKING:
