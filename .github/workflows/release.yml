@@ -32,9 +32,14 @@ jobs:
           manylinux: auto
       - name: Test the wheel
         run: |
-          python -m pip install dist/*.whl pytest hypothesis scipy
+          python -m pip install dist/*.whl pytest hypothesis scipy tqdm
           python -m pytest tests/sampling/test_{noise,sample_batch}.py tests/engine/test_generate.py \
-            tests/speculation/test_{drafting,verify}.py
+            tests/speculation/test_{drafting,verify}.py tests/test_platforms.py
+      - name: Test MLX on Apple silicon
+        if: matrix.os == 'macos-15'
+        run: |
+          python -m pip install --constraint requirements.lock "$(echo dist/*.whl)[mlx,transformers,grammar]" gguf
+          python -m pytest tests/backends/test_mlx.py tests/hosts/test_mlx_prompts.py
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ matrix.os }}

@@ -1,5 +1,6 @@
 """The `tokendraw` command."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -47,7 +48,19 @@ def make_parsers() -> tuple[Parser, dict[str, CommandParser]]:
     return parser, dict(commands.choices)
 
 
+def _set_encodings() -> None:
+    """Pipes and files are UTF-8, whatever the locale or the code page. A terminal keeps its own."""
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            if stream.encoding != "utf-8" and not stream.isatty():
+                errors = "strict" if stream is sys.stdin else stream.errors
+                stream.reconfigure(encoding="utf-8", errors=errors)
+            if stream is sys.stdout:
+                stream.reconfigure(errors="replace")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    _set_encodings()
     parser, commands = make_parsers()
     arguments = parser.parse_args(argv)
 
@@ -57,8 +70,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not sys.stderr.isatty():
         # transformers' own bars follow this too.
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="replace")
     try:
         simd_level()
         _COMMANDS[arguments.command].run(arguments)

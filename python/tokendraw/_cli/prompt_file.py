@@ -2,12 +2,14 @@
 
 import argparse
 import json
+import os
 import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -178,8 +180,12 @@ def _write(records: Iterable[dict[str, Any]], total: int, path: Path | None) -> 
     failures = []
     # Records on a terminal would tear the bar, and show the progress themselves.
     hidden = path is None and sys.stdout.isatty()
+    # The records hold prompts and answers, so a new file is its owner's alone.
+    private = partial(os.open, mode=0o600)
     with (
-        open(path, "w", encoding="utf-8") if path else nullcontext(sys.stdout) as output,
+        open(path, "w", encoding="utf-8", opener=private)
+        if path
+        else nullcontext(sys.stdout) as output,
         options.progress_bar(total, "prompt", hidden=hidden) as bar,
     ):
         for record in records:
