@@ -6,10 +6,14 @@ import signal
 import sys
 
 import numpy as np
+import pandas
+import pyarrow
 import pytest
 import ray
 import tokendraw as td
 from helpers import hashing_model
+from ray.data.block import BlockAccessor
+from test_platforms import Bytes
 from tokendraw._cli import cluster, main
 from tokendraw.hosts.ray import Generate, Score, local_cluster
 
@@ -164,6 +168,102 @@ def test_a_bad_row_gets_its_error_and_the_others_their_results():
         found = Score(model, share_passes=share_passes)(rows)
         assert found["logprob"][::3] == td.score(model(), [([1], [2]), ([1], [3])])
         assert np.isnan(found["logprob"][1:3]).all() and "too long" in found["score_error"][1]
+
+
+def as_batch(rows, block=pyarrow.Table.from_pylist):
+    return BlockAccessor.for_block(block(rows)).to_batch_format("numpy")
+
+
+def message(content, **fields):
+    return {"role": "user", "content": content, **fields}
+
+
+# A good value, and others of the same type that hold a null.
+TEXTS = "Hi", [None]
+IDS = [5, 6], [None, [None], [5, None]]
+CHATS = [message("Hi")], [None, [None], [message(None)], [message("Hi", role=None)]]
+PARTS = [message([{"type": "text", "text": "Hi"}])], [[message([None])], [message(None)]]
+ENCODED = {"input_ids": [5, 6]}, [None, {"input_ids": None}, {"input_ids": [None]}]
+
+
+@pytest.mark.parametrize("block", [pyarrow.Table.from_pylist, pandas.DataFrame])
+@pytest.mark.parametrize(
+    ("stage", "column", "good", "bad"),
+    [
+        *(("generate", "prompt", *kind) for kind in (TEXTS, IDS, CHATS, PARTS, ENCODED)),
+        ("generate", "n", 2**53 - 1, [None]),
+        *(("score", "context", *kind) for kind in (TEXTS, IDS, CHATS, PARTS, ENCODED)),
+        *(("score", "continuation", *kind) for kind in (TEXTS, IDS)),
+        ("options", "ends", [" a", " b"], [None, [None], [" a", None]]),
+        ("options", "ends", [[5], [6, 7]], [None, [None], [[5], [None]]]),
+    ],
+)
+def test_a_null_fails_its_own_row_only(gguf, block, stage, column, good, bad):
+    work, result, error = {
+        "generate": (
+            Generate(lambda: gguf, None, 0, 3, seed_column="n"),
+            "generated_tokens",
+            "error",
+        ),
+        "score": (Score(lambda: gguf), "logprob", "score_error"),
+        "options": (Score(lambda: gguf, options_column="ends"), "logprobs", "score_error"),
+    }[stage]
+    row = {"prompt": "Hi", "n": 1, "context": "Hi", "continuation": " a", column: good}
+    (alone,) = work({name: [value] for name, value in row.items()})[result]
+    for value in bad:
+        found = work(as_batch([row, row | {column: value}, row], block))
+        assert list(map(bool, found[error])) == [False, True, False], value
+        assert found[result][::2] == [alone] * 2
+        assert all(work(as_batch([row | {column: value}], block))[error])
+
+
+def test_nulls_pass_through_a_pipeline(on_ray):
+    rows = [{"id": 0, "prompt": [1, 2], "n": 4}, {"id": 1, "prompt": [1, None], "n": None}]
+    rows = ray.data.from_items(rows, override_num_blocks=1)
+    one = {"compute": ray.data.ActorPoolStrategy(size=1)}
+
+    def model():
+        return td.backends.from_function(lambda tokens: np.cos(np.arange(9.0) + tokens[-1]), 9)
+
+    columns = {"seed_column": "n", "max_tokens": 3}
+    rows = rows.map_batches(Generate, fn_constructor_kwargs={"model": model, **columns}, **one)
+    columns = {"context_column": "prompt", "continuation_column": "generated_tokens"}
+    rows = rows.map_batches(Score, fn_constructor_kwargs={"model": model, **columns}, **one)
+    good, bad = sorted(rows.take_all(), key=lambda row: row["id"])
+    tokens = td.generate(model(), [1, 2], None, int(good["generated_seed"]), 3).tokens
+    assert [good["logprob"]] == td.score(model(), [([1, 2], tokens)])
+    assert bad["error"] and bad["score_error"]
+
+
+def test_a_seed_that_a_null_has_rounded_is_refused():
+    rows = as_batch([{"prompt": [1], "n": number} for number in (2**53 + 1, None, 5)])
+    errors = Generate(hashing_model, max_tokens=1, seed_column="n")(rows)["error"]
+    assert "2**53" in errors[0] and "None" in errors[1] and not errors[2]
+
+
+def test_another_rows_field_does_not_reach_the_template():
+    class Tokenizer(Bytes):
+        def apply_chat_template(self, messages, **_):
+            return json.dumps(messages)
+
+    generate = Generate(lambda: hashing_model(256, tokenizer=Tokenizer()), max_tokens=3)
+    chats = [[message("Hi")], [message("Hi", name="Jo", weight=1.0)]]
+    found = generate(as_batch([{"prompt": chat} for chat in chats]))["generated_tokens"]
+    assert found == [
+        generate({"prompt": [json.dumps(chat)]})["generated_tokens"][0] for chat in chats
+    ]
+
+
+def test_a_prompt_that_cannot_be_healed_fails_its_own_row_only():
+    class Tokenizer(Bytes):
+        def token_bytes(self):
+            return [*super().token_bytes()[:-1], b"ab"]
+
+    generate = Generate(
+        lambda: hashing_model(256, tokenizer=Tokenizer()), None, 0, 1, heal_prompt=True
+    )
+    errors = generate({"prompt": ["a", "ba"]})["error"]
+    assert "heal_prompt" in errors[0] and not errors[1]
 
 
 def test_bad_arguments_and_columns_are_errors(monkeypatch):

@@ -38,13 +38,27 @@ def _open(model: Model) -> Backend:
     return backend
 
 
+def _plain(value: Any) -> Any:
+    """A value as its row had it. Ray makes arrays of lists. One null makes floats of all of a
+    column's integers, and a key of one row's mapping becomes a null in those of the others."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list):
+        return [item if type(item) is int else _plain(item) for item in value]
+    if isinstance(value, dict):
+        present = ((key, item) for key, item in value.items() if item is not None)
+        return {key: item if type(item) is float else _plain(item) for key, item in present}
+    # A larger integer has lost its last digits.
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    return None if isinstance(value, float) and np.isnan(value) else value
+
+
 def _cells(batch: Columns, name: str) -> list[Any]:
-    """A column's values, with lists where Ray has made arrays of them."""
     if name not in batch:
         raise ValueError(f"the rows have no column {name!r}: they have {list(batch)}")
     if isinstance(batch[name], str):
         raise TypeError(f"the column {name!r} must hold a value for each row: use map_batches")
-    return [cell.tolist() if hasattr(cell, "tolist") else cell for cell in batch[name]]
+    return [_plain(cell) for cell in batch[name]]
 
 
 def _check_free(batch: Columns, *names: str) -> None:
@@ -89,7 +103,7 @@ class Generate:
         draft = None if draft_model is None else _open(draft_model)
         self._engine = Engine(self._model, max_sequences, speculate, draft)
         # A bad argument fails the actor's start, and not each row.
-        self._engine.stream([0], settings, 0, max_tokens, **options).close()
+        self._engine.stream([0, 0], settings, 0, max_tokens, **options).close()
 
     def __call__(self, batch: Columns) -> dict[str, Any]:
         _check_free(batch, *_GENERATED)
@@ -102,10 +116,16 @@ class Generate:
             try:
                 number = None if numbers is None else numbers[row]
                 if numbers is not None and type(number) is not int:
-                    raise TypeError(f"{seed_column} must be an integer, got {number!r:.60}")
+                    raise TypeError(
+                        f"{seed_column} must be an integer, and below 2**53 if the column has "
+                        f"nulls, got {number!r:.60}"
+                    )
                 ids = checked_prompt(self._model, cell, longest)
                 if max(ids) >= self._model.vocab_size:
                     raise ValueError(f"prompt holds the id {max(ids)}, which the model lacks")
+                if self._options.get("heal_prompt"):
+                    # A prompt that cannot be healed would stop the whole batch.
+                    self._engine.stream(ids, self._settings, 0, 0, **self._options).close()
                 prompts[row] = ids
                 seeds.append(self._seed_of(ids, number))
             except (TypeError, ValueError) as error:
