@@ -1,4 +1,6 @@
+import importlib.util
 import os
+import re
 
 import pytest
 import tokendraw as td
@@ -8,6 +10,37 @@ from hypothesis import settings
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick", action="store_true", help="skip each test that needs a package that is missing"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("quick"):
+        config.pluginmanager.register(SkipWhatIsMissing())
+
+
+class SkipWhatIsMissing:
+    """Turns a failure for want of a package into a skip, so that no test needs a mark. It goes by
+    Python's message, which a child process and the command pass on too."""
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self):
+        return self.judged((yield))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self):
+        return self.judged((yield))
+
+    def judged(self, report):
+        names = re.findall(r"No module named '(\w+)'", report.longreprtext) if report.failed else []
+        if names and names[0] != "tokendraw" and importlib.util.find_spec(names[0]) is None:
+            report.outcome = "skipped"
+            report.longrepr = report.fspath, None, f"needs {names[0]}"
+        return report
 
 
 @pytest.fixture(scope="session")
