@@ -292,6 +292,10 @@ HARD = {
         ),
     ),
     "almost a loop": (V, long_loop),
+    "every token a stop token": (
+        V,
+        lambda n: run(settings={"stop_tokens": range(n), "min_tokens": 9}, constraint=Anything()),
+    ),
     "every logprob": (V, lambda n: run(logprobs=n, survivors=True)),
     "every token biased": (V, lambda n: run(settings={"logit_bias": dict.fromkeys(range(n), 1)})),
 }

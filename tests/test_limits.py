@@ -155,3 +155,13 @@ def test_stored_settings_open_past_any_newer_limit():
     settings.__setstate__(state)
     stored = pickle.dumps(settings.replace(temperature=0))
     assert td.Sampler(pickle.loads(stored)).sample([0, 1, 2]) == 1 and b"_Stored" not in stored
+
+
+def test_a_request_whose_rows_are_costly_gets_a_short_draft():
+    def nodes(settings=None, **options):
+        batch = td.Batch(2**17)
+        batch.add([1] * 99, settings, **options)
+        return batch.propose(64).rows - 1
+
+    biased = td.Settings(logit_bias=dict.fromkeys(range(2**17), 1))
+    assert nodes(logprobs=20) == nodes() > 7 == nodes(logprobs=2**20) == nodes(biased)

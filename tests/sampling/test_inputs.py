@@ -387,6 +387,7 @@ def test_a_mask_of_zeros_and_ones_is_not_read_as_bits(dtype):
         lambda: sampler().verify([VALUES], [], masks=[flags]),
         lambda: td.sample_batch([sampler()], [VALUES], [flags], on_error="skip"),
         lambda: td.generate(model, [1], constraint=Flags()),
+        lambda: td.generate(model, [1], constraint=[Flags(), Flags()]),
     ):
         with pytest.raises(ValueError, match="all 0 or 1"):
             call()

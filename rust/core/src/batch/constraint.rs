@@ -77,7 +77,11 @@ impl Constraint for AllOf {
     fn mask(&mut self, ahead: &[u32]) -> Result<Option<MaskBuffer>> {
         let mut shared: Option<MaskBuffer> = None;
         for constraint in &mut self.constraints {
-            shared = match (shared, constraint.mask(ahead)?) {
+            let mask = constraint.mask(ahead)?;
+            if let Some(mask) = &mask {
+                mask.mask().check_is_bits(self.vocab_size, self.vocab_size)?;
+            }
+            shared = match (shared, mask) {
                 (Some(first), Some(second)) => {
                     let pairs = first.packed(self.vocab_size)?.into_iter();
                     let pairs = pairs.zip(second.packed(self.vocab_size)?);

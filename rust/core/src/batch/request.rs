@@ -153,6 +153,12 @@ impl Request {
         self.limit - self.tokens().len()
     }
 
+    /// The most draft nodes that it has room for, and that keep its step short.
+    pub(super) fn most_nodes(&self, vocab_size: usize) -> usize {
+        let top = self.logprobs.map_or(0, |request| request.top.min(vocab_size));
+        self.sampler.affordable_nodes(top).min(self.remaining().saturating_sub(1))
+    }
+
     /// Up to `most` tokens that its reasoning budget or its grammar is sure of.
     pub(super) fn forced(&mut self, most: usize, vocab_size: usize) -> Result<Vec<u32>> {
         if let closing @ [_, ..] = self.sampler.forced() {

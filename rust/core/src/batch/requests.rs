@@ -133,7 +133,7 @@ impl Batch {
             });
             let widest = request.drafting.width.unwrap_or(ask.widest).min(ask.room);
             if self.speculator.is_on() && widest > 0 && ask.twin_of.is_none() {
-                let room = widest.min(request.remaining().saturating_sub(1));
+                let room = widest.min(request.most_nodes(self.vocab_size));
                 let forced = request.forced(room, self.vocab_size)?;
                 let Request { sampler, drafting, .. } = request;
                 texts.push((

@@ -129,7 +129,7 @@ impl RequestRows<'_> {
         };
         let mut allowed =
             (0..self.vocab_size as u32).filter(|&token| mask.mask().allows(token)).peekable();
-        allowed.peek().is_some() && allowed.all(|token| ends.contains(&token))
+        allowed.peek().is_some() && allowed.all(|token| ends.binary_search(&token).is_ok())
     }
 }
 
