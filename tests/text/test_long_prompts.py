@@ -7,6 +7,8 @@ import tokendraw as td
 from helpers import ROOT
 from text.families import sentencepiece, wordpiece
 from text.test_prompts import fed, template
+from tokendraw._text import windows
+from tokenizers import AddedToken
 
 
 def digits_in_threes():
@@ -28,13 +30,21 @@ def tokenizer(request, smol):
     }[request.param]()
 
 
-def test_windows_give_the_tokens_of_the_whole(tokenizer):
+def test_windows_give_the_tokens_of_the_whole(tokenizer, monkeypatch):
+    monkeypatch.setattr(windows, "_LONGEST_WHOLE", windows.WINDOW)
     dice, prose = random.Random(0), (ROOT / "docs" / "sampler.md").read_text("utf-8")
     units = [" ", "\n", "1", "-", "ok", " \n", "</s>", "<|im_end|>", "\N{GRINNING FACE}", "\u4e2d"]
     mixed = "".join(dice.choice(units) * dice.choice([1, 2, 7, 300]) for _ in range(900))
     runs = [f"its{unit * (70_000 // len(unit))} ok" for unit in units[:5]]
     for text in (prose * (140_000 // len(prose)), mixed, *runs):
         assert len(text) > 2**16 and fed(tokenizer, text) == tokenizer.encode(text)
+
+
+def test_a_token_that_reaches_across_a_window_is_read_as_in_the_whole():
+    tokenizer = sentencepiece(legacy=False)
+    tokenizer.add_tokens([AddedToken("<mask>", lstrip=True)])
+    text = "ok " * 20_000 + " " * 20_000 + "<mask>"
+    assert fed(tokenizer, text) == tokenizer.encode(text)
 
 
 def test_a_prompt_that_fits_is_never_refused():

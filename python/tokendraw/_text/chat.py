@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import _native
 from .tables import TokenTables
-from .windows import WINDOW, check_texts, encode_text, in_windows
+from .windows import WINDOW, check_texts, encode_plain, encode_text
 
 Message = Mapping[str, Any]
 _MOST_NESTING = 64
@@ -50,7 +50,7 @@ def encode_chat(
     text = _render(tokenizer, _map_texts(checked, disguise.apply), tokenize=False)
     # A disguise has more tokens than what it stands for.
     ids, disguised = [], encode(text, longest=_native.MAX_HISTORY)
-    plain = partial(in_windows, tables.plain_encoder(tokenizer), name, longest=_native.MAX_HISTORY)
+    plain = partial(encode_plain, tables.plain_encoder(tokenizer), name)
     for gap, gap_ids, special in _gaps(text, disguised, specials):
         if (true_gap := disguise.remove(gap)) != gap:
             gap_ids = _in_context(plain, gap, gap_ids)(true_gap)

@@ -1,7 +1,8 @@
 """Tokenising a long text in windows that overlap.
 
 A tokenizer takes some 250 bytes for each character that it is given. In windows that stays small,
-and a text that is too long is refused as soon as its tokens show it.
+and a text that is too long is refused as soon as its tokens show it. One that fits is then
+tokenised whole, unless it is so long that this would take gigabytes.
 """
 
 from array import array
@@ -13,6 +14,7 @@ from typing import Any
 from .._native import MAX_HISTORY, checked_ids
 
 WINDOW = 2**16
+_LONGEST_WHOLE = 2**20
 _OVERLAP = 2**11
 # In a run such as a row of spaces, only some starts give the text's own tokens: one in each token.
 _STARTS_TRIED = 2**8
@@ -47,13 +49,21 @@ def check_count(name: str, count: int, longest: int) -> None:
 def encode_text(tokenizer: Any, name: str, text: str, longest: int, **options: bool) -> list[int]:
     """What `tokenizer.encode` gives, unless that proves to be more than `longest` on the way."""
     encode = partial(tokenizer.encode, **options)
-    if len(text) > WINDOW:
-        plain = partial(tokenizer.encode, add_special_tokens=False)
+    plain = partial(tokenizer.encode, add_special_tokens=False)
+    if max(WINDOW, longest) < len(text) <= _LONGEST_WHOLE:
+        in_windows(plain, name, text, longest)
+    elif len(text) > _LONGEST_WHOLE:
         letter, framed = list(plain("a")), list(encode("a"))
         for start in range(len(framed)):
             if framed[start : (end := start + len(letter))] == letter:
                 return [*framed[:start], *in_windows(plain, name, text, longest), *framed[end:]]
     return checked_ids(name, encode(text))
+
+
+def encode_plain(encode: Callable[[str], Any], name: str, text: str) -> list[int]:
+    """For a text that is known to fit, and an `encode` that adds no special tokens."""
+    is_long = len(text) > _LONGEST_WHOLE
+    return in_windows(encode, name, text, MAX_HISTORY) if is_long else list(encode(text))
 
 
 def in_windows(encode: Callable[[str], Any], name: str, text: str, longest: int) -> list[int]:
