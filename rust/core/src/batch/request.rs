@@ -310,14 +310,14 @@ impl Request {
         let mut verdict = self.read(drawn, &mut emitted)?;
         let output = &mut emitted.output;
         if let (Verdict::Ends(_) | Verdict::EndsAtToken, None) = (&verdict, &output.stop_string)
-            && let Some(position) = self.transcript.ban_at_end()
+            && let Some(position) = self.transcript.ban_at_end()?
         {
             verdict = Verdict::GoesBack(position);
         }
         match verdict {
             Verdict::GoesOn => {}
-            Verdict::Ends(reason) => self.transcript.finish(reason, output),
-            Verdict::EndsAtToken => self.transcript.finish(FinishReason::Stop, output),
+            Verdict::Ends(reason) => self.transcript.finish(reason, output)?,
+            Verdict::EndsAtToken => self.transcript.finish(FinishReason::Stop, output)?,
             Verdict::GoesBack(position) => {
                 emitted.back_to = Some(self.transcript.backtrack(position)?);
             }

@@ -98,9 +98,9 @@ impl Transcript {
     }
 
     /// Where a banned string begins that only the end of the text completes.
-    pub fn ban_at_end(&mut self) -> Option<usize> {
+    pub fn ban_at_end(&mut self) -> Result<Option<usize>> {
         let last = self.len() - 1;
-        self.matcher.as_mut()?.finish(last)
+        self.matcher.as_mut().map_or(Ok(None), |matcher| matcher.finish(last))
     }
 
     /// Takes back the token at `position` and all after it, and bans it there. Returns the new length.
@@ -137,12 +137,11 @@ impl Transcript {
     }
 
     /// Gives out all the rest. A text that has a stop string ends where that begins.
-    pub fn finish(&mut self, reason: FinishReason, output: &mut Output) {
+    pub fn finish(&mut self, reason: FinishReason, output: &mut Output) -> Result<()> {
         output.finish_reason = Some(reason);
         self.release_up_to(self.len(), output);
-        if let Some(stream) = self.stream.as_mut().filter(|_| output.stop_string.is_none()) {
-            stream.finish(&mut output.text);
-        }
+        let stream = self.stream.as_mut().filter(|_| output.stop_string.is_none());
+        stream.map_or(Ok(()), |stream| stream.finish(&mut output.text))
     }
 
     fn release_up_to(&mut self, end: usize, output: &mut Output) {

@@ -68,9 +68,9 @@ impl BanMatcher {
     }
 
     /// The same for the text that a decoder gives only at the end, after the token at `position`.
-    pub fn finish(&mut self, position: usize) -> Option<usize> {
-        self.decoder.finish();
-        self.search(position as u32)
+    pub fn finish(&mut self, position: usize) -> Result<Option<usize>> {
+        self.decoder.finish()?;
+        Ok(self.search(position as u32))
     }
 
     /// The first token in which a banned string may yet begin.

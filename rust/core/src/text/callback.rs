@@ -15,7 +15,7 @@ pub trait Decode: Send + Sync {
     fn decode(&self, tokens: &[u32]) -> Result<String>;
 
     /// Whether `tokens` end with a U+FFFD that is meant, and is no part of another character.
-    fn ends_with_replacement(&self, tokens: &[u32]) -> bool;
+    fn ends_with_replacement(&self, tokens: &[u32]) -> Result<bool>;
 
     /// How many characters at the end a later token may change, as where spaces are tidied.
     fn revisable(&self) -> usize;
@@ -91,14 +91,15 @@ impl Window {
         self.stuck > 0
     }
 
-    pub fn finish(&mut self, pending: &mut Pending) {
+    pub fn finish(&mut self, pending: &mut Pending) -> Result<()> {
         let cut = match trailing_replacements(&self.text) {
             0 => 0,
-            _ if self.tokenizer.ends_with_replacement(&self.tokens) => 0,
+            _ if self.tokenizer.ends_with_replacement(&self.tokens)? => 0,
             count if count.min(self.stuck) <= MOST_CUT => count,
             _ => 1,
         };
         self.hand_over(cut, 0, pending);
+        Ok(())
     }
 
     /// Gives `pending` the new text but for the last `open` characters. The `revisable` before those

@@ -98,9 +98,10 @@ impl Decoder {
         }
     }
 
-    pub(super) fn finish(&mut self) {
-        if let Method::Callback(window) = &mut self.method {
-            window.finish(&mut self.pending);
+    pub(super) fn finish(&mut self) -> Result<()> {
+        match &mut self.method {
+            Method::Callback(window) => window.finish(&mut self.pending),
+            _ => Ok(()),
         }
     }
 }

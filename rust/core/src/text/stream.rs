@@ -64,9 +64,10 @@ impl TextStream {
     }
 
     /// Adds the rest, at the end of the text. A last character that was cut off is dropped.
-    pub fn finish(&mut self, shown: &mut String) {
-        self.decoder.finish();
+    pub fn finish(&mut self, shown: &mut String) -> Result<()> {
+        self.decoder.finish()?;
         let pending = &mut self.decoder.pending;
         pending.show(pending.text().len(), shown);
+        Ok(())
     }
 }

@@ -76,8 +76,8 @@ impl Decode for Pieces {
         Ok(String::from_utf8_lossy(&self.joined(tokens)).into())
     }
 
-    fn ends_with_replacement(&self, _: &[u32]) -> bool {
-        false
+    fn ends_with_replacement(&self, _: &[u32]) -> Result<bool> {
+        Ok(false)
     }
 
     fn revisable(&self) -> usize {
@@ -118,7 +118,7 @@ pub fn check_text_stream(dice: &mut Dice) {
             return assert!(!is_defined || shown == text[..first.unwrap().1]);
         }
     }
-    stream.finish(&mut shown);
+    stream.finish(&mut shown).unwrap();
     // Through a callback, a bad last byte cannot be told from a cut one.
     let trimmed =
         |text: &str| text.trim_end_matches(|last| kind == 2 && last == '\u{fffd}').to_owned();

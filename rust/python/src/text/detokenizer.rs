@@ -5,9 +5,9 @@ use std::sync::Arc;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
-use tokendraw_core::Result;
 use tokendraw_core::limits::MAX_PATTERN_BYTES;
 use tokendraw_core::text::{self as core, Decode, Decoder, TextStream};
+use tokendraw_core::{Error, Result};
 
 use super::vocabulary::Vocabulary;
 use crate::calls::{call_method, call_with};
@@ -27,7 +27,7 @@ impl Decode for OwnDecode {
         })
     }
 
-    fn ends_with_replacement(&self, tokens: &[u32]) -> bool {
+    fn ends_with_replacement(&self, tokens: &[u32]) -> Result<bool> {
         // A tokenizer that cannot encode one has no way to mean one.
         let spelling = call_back(|py| {
             let options =
@@ -41,10 +41,12 @@ impl Decode for OwnDecode {
                 )?,
             )
         });
-        // SentencePiece puts a space before the three bytes.
-        spelling.is_ok_and(|ids| {
-            !ids.is_empty() && tokens.ends_with(&ids[ids.len().saturating_sub(3)..])
-        })
+        match spelling {
+            // SentencePiece puts a space before the three bytes.
+            Ok(ids) => Ok(!ids.is_empty() && tokens.ends_with(&ids[ids.len().saturating_sub(3)..])),
+            Err(interrupt @ Error::Interrupt(_)) => Err(interrupt),
+            Err(_) => Ok(false),
+        }
     }
 
     fn revisable(&self) -> usize {
@@ -100,7 +102,7 @@ impl Detokenizer {
             for token in tokens {
                 stream.push(token, &mut text, |_| Ok(true))?;
             }
-            stream.finish(&mut text);
+            stream.finish(&mut text)?;
             Ok(text)
         })
     }
