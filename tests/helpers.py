@@ -94,3 +94,9 @@ def run_python(code, *, data=None, **environment):
 def chat(model, text):
     messages = [{"role": "user", "content": text}]
     return model.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+
+
+def output_seeds(seed, count):
+    """Those that the outputs of one call derive from its seed."""
+    model = td.backends.from_function(lambda _: [0.0], 1)
+    return [result.seed for result in td.Engine(model).generate([[0]] * count, None, seed, 0)]

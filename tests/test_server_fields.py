@@ -9,6 +9,7 @@ import jsonschema
 import openai
 import pytest
 import tokendraw as td
+from helpers import output_seeds
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from test_server import HELLO, serving
@@ -38,12 +39,6 @@ def submitted(monkeypatch):
     return calls
 
 
-def seeds(seed, count):
-    """Those that the outputs of one call derive from its seed."""
-    model = td.backends.from_function(lambda _: [0.0], 1)
-    return [result.seed for result in td.Engine(model).generate([[0]] * count, None, seed, 0)]
-
-
 def complete(client, prompt="Hi", stream=False, **fields):
     return client.completions.create(model="any", prompt=prompt, stream=stream, extra_body=fields)
 
@@ -71,7 +66,9 @@ def spelling(tiny, text):
 @pytest.mark.parametrize("prompts", [["1", "2"], [[1], [2, 3]]])
 def test_each_choice_of_each_prompt_has_its_own_seed(client, tiny, prompts):
     seed = 2**64 - 2
-    alone = [td.generate(tiny, prompts[i // 2], None, seeds(seed, 4)[i], 5) for i in range(4)]
+    alone = [
+        td.generate(tiny, prompts[i // 2], None, output_seeds(seed, 4)[i], 5) for i in range(4)
+    ]
     fields = {"n": 2, "seed": seed, "max_tokens": 5}
     reply = complete(client, prompts, **fields)
     assert [(each.index, each.text) for each in reply.choices] == [
@@ -106,7 +103,8 @@ def test_the_clients_own_helper_joins_a_streamed_chat(client, tiny):
         list(stream)
         choices = stream.current_completion_snapshot.choices
     assert [(c.message.role, c.message.content, len(c.logprobs.content)) for c in choices] == [
-        ("assistant", td.generate(tiny, HELLO, None, seed, 5).text, 5) for seed in seeds(1, 2)
+        ("assistant", td.generate(tiny, HELLO, None, seed, 5).text, 5)
+        for seed in output_seeds(1, 2)
     ]
 
 

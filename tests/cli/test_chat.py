@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import tokendraw as td
-from helpers import scripted_model
+from helpers import output_seeds, scripted_model
 
 
 def counts(err):
@@ -59,7 +59,8 @@ def test_the_turns_are_the_librarys_and_are_not_fed_again(command, smol):
     messages, expected = [{"role": "system", "content": "Be brief."}], ""
     for turn, text in enumerate(["Name a colour.", "Another?"]):
         messages.append({"role": "user", "content": text})
-        answer = td.generate(smol, messages, td.Settings(temperature=0.7), 3 + turn, 6).text
+        seed = output_seeds(3, 2)[turn]
+        answer = td.generate(smol, messages, td.Settings(temperature=0.7), seed, 6).text
         messages.append({"role": "assistant", "content": answer})
         expected += answer + "\n"
     assert (status, out) == (0, expected)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import tokendraw as td
 from cli.test_files import jsonl
-from helpers import scripted_model
+from helpers import output_seeds, scripted_model
 from tokendraw._cli.readers.prompts import read_prompts
 
 
@@ -90,14 +90,14 @@ def test_each_prompt_gets_its_own_seeds_text_in_order(run, use, tiny):
     status, out, err = run("generate", *flags, stdin="\n".join(texts))
     assert status == 0 and err.startswith("20 prompts, 60 tokens") and err.count("\n") == 1
     for index, (record, text) in enumerate(zip(records(out), texts, strict=True)):
-        alone = td.generate(tiny, user(text), seed=7 + index, max_tokens=3)
+        alone = td.generate(tiny, user(text), seed=output_seeds(7, 20)[index], max_tokens=3)
         assert record == {
             "index": index,
             "line": index + 1,
             "prompt": text,
             "text": alone.text,
             "finish_reason": "length",
-            "seed": 7 + index,
+            "seed": output_seeds(7, 20)[index],
             "prompt_tokens": alone.stats.prompt_tokens,
             "completion_tokens": 3,
         }

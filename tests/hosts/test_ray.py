@@ -146,11 +146,12 @@ def test_a_rows_seed_comes_from_the_row():
     assert len(set(first["generated_seed"])) == 2
     other = Generate(hashing_model, seed=4, max_tokens=8)({"prompt": [[1]]})
     assert other["generated_seed"][0] != first["generated_seed"][0]
-    numbered = Generate(hashing_model, seed=3, max_tokens=8, seed_column="n")
-    assert numbered({"prompt": [[1], [1]], "n": np.array([9, 0])})["generated_seed"].tolist() == [
-        12,
-        3,
-    ]
+
+    def numbered(seed):
+        generate = Generate(hashing_model, seed=seed, max_tokens=8, seed_column="n")
+        return generate({"prompt": [[1]] * 3, "n": np.array([9, 0, 1])})["generated_seed"].tolist()
+
+    assert numbered(0) == [9, 0, 1] and len({*numbered(0), *numbered(1), *numbered(2)}) == 9
 
 
 def test_a_bad_row_gets_its_error_and_the_others_their_results():
