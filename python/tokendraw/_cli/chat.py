@@ -10,6 +10,7 @@ from .. import Backend, Engine, Sampler, Settings, Stream
 from .._engine.registry import Driven
 from .._engine.request import checked_prompt
 from .._engine.runner import Options
+from .._native import output_seed
 from . import decoding, display, models, options, prompt, settings
 from .readers.prompts import Messages
 
@@ -62,7 +63,7 @@ class _Chat:
 
     def answer(self, text: str) -> bool:
         """Returns whether Ctrl-C ended the answer. After an error the chat is as it was."""
-        seed = decoding.nth_seed(self._seed, len(self._turns) // 2)
+        seed = output_seed(self._seed, len(self._turns) // 2)
         pieces, is_interrupted = [], False
         with self._engine.stream(
             self._ids(text), self._settings, seed, self._max_tokens, **self._keywords

@@ -133,7 +133,3 @@ def try_out(engine: Engine, settings: Settings, keywords: Options) -> None:
         list(chunks)
     if chunks.stats.reason:
         display.remark(f"no speculation: {chunks.stats.reason}")
-
-
-def nth_seed(first: int, place: int) -> int:
-    return (first + place) % 2**64

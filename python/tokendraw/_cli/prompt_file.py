@@ -16,6 +16,7 @@ from typing import Any
 
 from .. import Backend, Engine, Settings, Stream, Tokenizer
 from .._engine.runner import Options
+from .._native import output_seed
 from .._sampling.presets.refused import does_nothing
 from . import decoding, display, models, options, presets, prompt, settings
 from .parser import UsageError
@@ -138,7 +139,7 @@ class _Run:
             return self.engine.stream(
                 prompt.for_model(job.entry.prompt, own, self.model),
                 self.settings.replace(**job.settings) if job.settings else self.settings,
-                job.flags.get("seed", None if seed is None else decoding.nth_seed(seed, index)),
+                job.flags.get("seed", None if seed is None else output_seed(seed, index)),
                 decoding.max_tokens(own),
                 **(decoding.request_options(own) if job.flags else self.keywords),
             )

@@ -71,7 +71,7 @@ class Generate:
     `generated_seed`, `finish_reason` and `error`.
 
     `model` is a name or a path for `tokendraw.load`, or a function that opens a backend. A row's
-    seed is `seed` plus the number in its `seed_column`, or else a hash of `seed` and its prompt.
+    seed comes from `seed` and the number in its `seed_column`, or else from `seed` and its prompt.
     The other arguments are those of `Engine` and its `generate`.
     """
 
@@ -146,7 +146,8 @@ class Generate:
 
     def _seed_of(self, ids: list[int], number: int | None) -> int:
         if number is not None:
-            return (self._seed + number) % 2**64
+            # Neighbouring seeds must share no rows, and the default leaves the numbers as they are.
+            return ((self._seed and _native.output_seed(self._seed, 1)) + number) % 2**64
         data = self._seed.to_bytes(8, "little") + np.array(ids, "<u4").tobytes()
         # 63 bits pass through any table's integers unchanged.
         return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little") >> 1
