@@ -30,10 +30,10 @@ def check_backend(
 
     It runs seeded rounds of `forward` (on trees, if it supports them), `keep` and `truncate`, then
     a wide tree and a text of `length` tokens: raise that past the model's attention window. A
-    `BatchBackend` also gets passes of several sequences, which are cut and copied in between.
-    `reference(tokens)` gives the right row after a text; by default that is the backend's own, fed
-    the whole text afresh. `tolerance` bounds a logit's error, as a share of the row's range. Raise
-    it for 16-bit and quantised models.
+    `BatchBackend` also gets passes of several sequences, which are cut and copied in between, also
+    after others have taken the cache's free room. `reference(tokens)` gives the right row after a
+    text; by default that is the backend's own, fed the whole text afresh. `tolerance` bounds a
+    logit's error, as a share of the row's range. Raise it for 16-bit and quantised models.
     """
     check_backend_type("backend", backend)
     if backend.supports not in ("tree", "chain", "append"):
@@ -48,7 +48,9 @@ def check_backend(
             trial.short_texts(rounds)
             trial.long_text(length)
             if is_batched(backend):
-                _BatchTrial(trial, backend).run(rounds, length // 2)
+                batch = _BatchTrial(trial, backend)
+                batch.run(rounds, length // 2)
+                batch.idle_prefix(length)
             trial.clear()
         except Exception as failure:
             raise AssertionError(f"the backend failed on valid calls: {failure}") from failure
@@ -241,6 +243,27 @@ class _BatchTrial:
             if turn % 2:
                 self._pass(dict.fromkeys(sequences, 1), abandon=False)
 
+    def idle_prefix(self, length: int) -> None:
+        """Goes back to the start of a long text that lay idle while another sequence grew.
+
+        A runtime may have given that one the long text's keys that had left an attention window.
+        """
+        cache = self._backend.cache_tokens or _native.MAX_HISTORY
+        length = min(length, self._trial.context - 1, cache * 2 // 3 - 2)
+        if len(self._texts) < 2 or length < 16:
+            return
+        self._trial.clear()
+        self._texts, self._limit = {0: [], 1: []}, length + 1
+        # The short text leaves a gap before the long one, which its successor outgrows.
+        self._pass({0: 8}, abandon=False)
+        self._pass({1: length}, abandon=False)
+        self._truncate(0, 0)
+        self._pass({0: length // 2}, abandon=False)
+        got = self._trial.reached("copy_prefix", (1, 0, length // 4), length // 4)
+        self._texts[0] = self._texts[1][:got]
+        self._truncate(1, length // 2)
+        self._pass({0: 4, 1: 4}, abandon=False)
+
     def _pass(self, counts: dict[int, int], abandon: bool) -> None:
         trial, dice, feeds = self._trial, self._dice, []
         for sequence, count in counts.items():
@@ -248,7 +271,7 @@ class _BatchTrial:
                 self._truncate(sequence, 0)
             count = min(count, self._limit - len(self._texts[sequence]))
             reach = dice.choice([1, 3]) if self._backend.can_branch and count < 8 else 1
-            feeds.append(trial.feed(sequence, count, reach, dice.randint(count == 1, 2)))
+            feeds.append(trial.feed(sequence, count, reach, dice.randint(count <= 4, 2)))
         rows = trial.call("forward_batch", feeds)
         trial.record(rows, [(self._texts[feed.sequence], feed) for feed in feeds])
         if abandon:

@@ -2,7 +2,6 @@
 
 import ctypes
 import errno
-import logging
 import os
 import subprocess
 import sys
@@ -12,6 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from .._extras import require
+from ._llama_log import installed_log
 
 # llama.cpp aborts on some damaged files, so another process opens each file first.
 _TRIAL = """
@@ -65,8 +65,7 @@ class GgufFile:
         self.api = api = require("llama_cpp", "llamacpp")
         if check:
             _check_file(path, vocab_only)
-        logger = logging.getLogger("llama-cpp-python")
-        logger.setLevel(logger.level or logging.ERROR)
+        self.log, _ = installed_log(api)
         api.llama_backend_init()
         params = api.llama_model_default_params()
         params.vocab_only, params.n_gpu_layers = vocab_only, gpu_layers
@@ -76,9 +75,10 @@ class GgufFile:
             first = self._overrides[0]
             first.tag = api.LLAMA_KV_OVERRIDE_TYPE_INT
             first.key, first.value.val_i64 = override[0].encode(), override[1]
+        self.log.take_errors()
         self.model = api.llama_model_load_from_file(os.fsencode(path), params)
         if not self.model:
-            raise ValueError(f"llama.cpp cannot load {path}")
+            raise ValueError(f"llama.cpp cannot load {path}: {self.log.take_errors()}")
         # At exit another thread may still be using it.
         weakref.finalize(self, api.llama_model_free, self.model).atexit = False
 
@@ -167,11 +167,34 @@ class GgufTokenizer:
             self.decode([] if token is None else [token])
             for token in (self.bos_token_id, self.eos_token_id)
         )
-        formats = require("llama_cpp.llama_chat_format", "llamacpp")
-        text = formats.Jinja2ChatFormatter(self.chat_template, eos, bos, add_generation_prompt)(
-            messages=messages
-        ).prompt
+        if "{" in self.chat_template:
+            formatter = require("llama_cpp.llama_chat_format", "llamacpp").Jinja2ChatFormatter
+            render = formatter(self.chat_template, eos, bos, add_generation_prompt)
+            text = render(messages=messages).prompt
+        else:
+            text = self._apply_built_in(self.chat_template, messages, add_generation_prompt)
+        # As in llama-server, a file that asks for a start token gets exactly one.
+        if self._api.llama_vocab_get_add_bos(self.vocab):
+            text = bos + text.removeprefix(bos)
         return self.encode(text, add_special_tokens=False) if tokenize else text
+
+    def _apply_built_in(self, name: str, messages: Sequence[Any], opens_turn: bool) -> str:
+        """A file may hold just the name of a template that is written in llama.cpp's C++."""
+        for message in messages:
+            is_plain = message["role"] in ("system", "user", "assistant")
+            if not is_plain or message.get("tool_calls") or "\0" in message["content"]:
+                raise ValueError(
+                    f"llama.cpp's built-in template {name!r} takes only system, user and assistant "
+                    "messages, with no tool calls and no NUL character"
+                )
+        pairs = ((message["role"].encode(), message["content"].encode()) for message in messages)
+        chat = (self._api.llama_chat_message * len(messages))(*pairs)
+        arguments = name.encode(), chat, len(chat), opens_turn
+        if (size := self._api.llama_chat_apply_template(*arguments, None, 0)) < 0:
+            raise ValueError(f"the file's chat template is {name!r}, which llama.cpp does not know")
+        buffer = ctypes.create_string_buffer(size)
+        self._api.llama_chat_apply_template(*arguments, buffer, size)
+        return buffer.raw.decode()
 
 
 def load_tokenizer(path: str) -> GgufTokenizer:

@@ -51,7 +51,7 @@ class LlamaCppHybridBackend(_GgufBackend, CheckpointedBackend):
         super().__init__(file, context_length, cache_tokens)
         # llama.cpp allocates the state of every sequence up front, and one can take 100 MB.
         self.max_sequences = 1
-        self._context = LlamaContext(file, cache_tokens + BATCH, 1, threads, SNAPSHOTS)
+        self._context = LlamaContext(file, cache_tokens + BATCH, 1, threads, snapshots=SNAPSHOTS)
 
     def _new_state(self) -> State:
         return LlamaState(self._context, self._suppressed)
@@ -62,9 +62,15 @@ class LlamaCppBackend(_GgufBackend):
         self, file: GgufFile, context_length: int, cache_tokens: int, threads: int
     ) -> None:
         super().__init__(file, context_length, cache_tokens)
-        self.supports = "tree"
         # The extra cells are for the branches of a tree on a full context.
-        self._context = LlamaContext(file, cache_tokens + BATCH, _SPARE.stop, threads)
+        cells = cache_tokens + BATCH
+        if file.metadata("general.architecture") == "minimax-m3":
+            # In any other context llama.cpp runs this model's sparse attention as dense attention.
+            self.supports, self.max_sequences = "chain", 1
+            self._context = LlamaContext(file, cells, 1, threads, needs_flash_attention=True)
+        else:
+            self.supports = "tree"
+            self._context = LlamaContext(file, cells, _SPARE.stop, threads, pinned=MAX_SEQUENCES)
         # For each text, the sequences that hold each of its cached nodes, and those it borrowed.
         self._owners: dict[int, dict[int, list[int]]] = {}
         self._borrowed: dict[int, list[int]] = {}
@@ -147,8 +153,9 @@ class LlamaCppBackend(_GgufBackend):
 
     def _keep(self, sequence: int, path: Sequence[int]) -> None:
         past = len(self._texts[sequence].tokens)
-        if len(path) and path[-1] not in self._owners.get(sequence, ()):
-            # There were more leaves than sequences, and this path made way for others.
+        owners = self._owners.get(sequence, {}).get(path[-1]) if len(path) else [sequence]
+        if not owners or (owners[0] != sequence and self._context.has_lost_cells(owners[0])):
+            # The pass took several calls, and some of this path made way for a later one.
             self._context.decode(self._place([_Branches(sequence, [path[-1]])], {}))
         if len(path) and (owner := self._owners[sequence][path[-1]][0]) != sequence:
             self._context.remove(sequence, past)
