@@ -1,14 +1,18 @@
 import json
+import os
 import shutil
 import sys
+from unittest import mock
 
 import onnxruntime_genai as genai
 import pytest
 import tiny_models
 import tokendraw as td
 import torch
+import transformers
 from helpers import GREEDY
 from tokendraw._cli import main
+from tokendraw.backends import _onnx
 from transformers import AutoModelForCausalLM
 
 CONFIG = "genai_config.json"
@@ -156,3 +160,99 @@ def test_a_missing_folder_or_extra_and_bad_options_are_errors(onnx_path, tmp_pat
     monkeypatch.setitem(sys.modules, "onnxruntime_genai", None)
     with pytest.raises(ImportError, match=r"tokendraw\[onnx\]"):
         td.load(onnx_path)
+
+
+def test_a_dtype_is_an_error(onnx_path, capsys):
+    with pytest.raises(TypeError, match="ONNX Runtime, which has no option 'dtype'"):
+        td.load(onnx_path, "float32")
+    assert main(["generate", "Hi", "-m", str(onnx_path), "--dtype", "float32"]) != 0
+    assert "--dtype is for transformers" in capsys.readouterr().err
+
+
+def edited(folder, copy, edit):
+    config = json.loads((folder / CONFIG).read_text())
+    edit(config)
+    (shutil.copytree(folder, copy) / CONFIG).write_text(json.dumps(config))
+    return copy
+
+
+def test_the_search_section_changes_nothing(onnx_path, tmp_path):
+    search = {"chunk_size": 8, "num_beams": 3, "min_length": 50, "repetition_penalty": 2.0}
+    folder = edited(onnx_path, tmp_path / "copy", lambda config: config["search"].update(search))
+    td.testing.check_backend(td.load(folder), reference(onnx_path), tolerance=1e-4, length=60)
+
+
+def test_longrope_stays_within_its_short_factors(convert):
+    rope = {"type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
+    sizes = {"hidden_size": 64, "vocab_size": 96, "max_position_embeddings": 512}
+    config = transformers.Phi3Config(
+        **tiny_models.SIZES | sizes,
+        original_max_position_embeddings=48,
+        rope_parameters=rope | {"rope_type": "longrope", "rope_theta": 1e4},
+        initializer_range=0.3,
+        pad_token_id=2,
+        eos_token_id=2,
+    )
+    torch.manual_seed(0)
+    folder = convert(AutoModelForCausalLM.from_config(config))
+    backend = td.load(folder)
+    assert backend.context_length == 48
+    td.testing.check_backend(backend, reference(folder), tolerance=1e-4)
+    backend.truncate(0)
+    last = backend.forward(text := list(range(48)), range(-1, 47), [47])[0]
+    assert last == pytest.approx(reference(folder)(text).numpy(), abs=1e-3)
+    with pytest.raises(ValueError, match=r"at most 48, got 49: .* LongRoPE"):
+        td.load(folder, context_length=49)
+
+
+@pytest.mark.parametrize(
+    "option", ["multiRotaryCacheConcatOffset", "multi_rotary_cache_concat_offset"]
+)
+def test_longrope_in_a_providers_options_is_refused_too(onnx_path, tmp_path, option):
+    def edit(config):
+        config["model"]["decoder"]["session_options"]["provider_options"] = [{"x": {option: "32"}}]
+
+    with pytest.raises(ValueError, match=r"at most 32, got 33: .* LongRoPE"):
+        td.load(edited(onnx_path, tmp_path / "copy", edit), context_length=33)
+
+
+def test_a_provider_that_takes_only_one_call_is_refused_at_load(onnx_path, monkeypatch):
+    class AsOnDirectML(genai.Generator):
+        def append_tokens(self, tokens):
+            if len(self.get_sequence(0)):
+                raise RuntimeError("Continuous decoding is not supported on DirectML")
+            super().append_tokens(tokens)
+
+    monkeypatch.setattr(genai, "Generator", AsOnDirectML)
+    with pytest.raises(ValueError, match=r"cannot load the ONNX model.*on DirectML"):
+        td.load(onnx_path)
+
+
+def test_the_shortest_context_loads(onnx_path):
+    assert len(td.load(onnx_path, context_length=1).forward([5], [-1], [0])) == 1
+
+
+@pytest.mark.parametrize("load", [td.load, td.backends.from_onnx])
+def test_graphs_in_another_layout_are_explained(onnx_path, tmp_path, load):
+    (tmp_path / "onnx").mkdir()
+    (tmp_path / "onnx" / "model_q4.onnx").touch()
+    with pytest.raises(ValueError, match=r"has ONNX graphs, and no genai_config\.json"):
+        load(tmp_path)
+    shutil.copytree(onnx_path, tmp_path / "cpu_and_mobile" / "int4")
+    with pytest.raises(ValueError, match=r"name an ONNX folder in it, such as .*int4"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("chosen", [None, "0", "1"])
+def test_telemetry_is_off_unless_the_user_has_chosen(onnx_path, monkeypatch, chosen):
+    """The runtime is a stand-in, so nothing is sent either way."""
+    runtime, seen = mock.Mock(**{"Config.side_effect": RuntimeError("no further")}), []
+    monkeypatch.setattr(
+        _onnx, "require", lambda *_: seen.append(os.getenv("ORT_DISABLE_TELEMETRY")) or runtime
+    )
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    if chosen:
+        monkeypatch.setenv("ORT_DISABLE_TELEMETRY", chosen)
+    with pytest.raises(ValueError, match="no further"):
+        td.load(onnx_path)
+    assert seen == [chosen or "1"] and runtime.disable_telemetry_events.called == (chosen is None)

@@ -12,8 +12,8 @@ from ..backends._onnx import is_onnx_folder
 from . import options
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_DTYPE = "float32"
-_DTYPES = ("float32", "bfloat16", "float16", "float64", "auto", "float", "half", "double")
+DEFAULT_DTYPE = None
+_DTYPES = ("float32", "bfloat16", "float16", "auto")
 
 
 def token_count(given: str) -> int:
@@ -36,7 +36,7 @@ def add_arguments(
         choices=_DTYPES,
         default=DEFAULT_DTYPE,
         metavar="TYPE",
-        help="the weights' type in transformers: float32, bfloat16, float16 or auto",
+        help="the weights' type in transformers: float32 (the default), bfloat16, float16 or auto",
     )
     group.add_argument("--device", help="where transformers runs, such as cuda (default: cpu)")
     group.add_argument(
@@ -89,17 +89,16 @@ def _open(arguments: argparse.Namespace, names: list[str]) -> list[Backend]:
     in_transformers = [_uses_transformers(name) for name in names]
     if arguments.context_length and all(in_transformers):
         raise ValueError("--context-length is for a .gguf file or an ONNX folder")
+    for flag in ("device", "dtype"):
+        if getattr(arguments, flag) and not any(in_transformers):
+            raise ValueError(f"--{flag} is for transformers, not a .gguf file or an ONNX folder")
     if arguments.device:
-        if not any(in_transformers):
-            raise ValueError("--device is for transformers, not a .gguf file or an ONNX folder")
         _check_device(arguments.device)
-    if arguments.dtype != DEFAULT_DTYPE and not any(in_transformers):
-        options.note("--dtype has no effect on a .gguf file or an ONNX folder")
     opened = []
     for name, is_transformers in zip(names, in_transformers, strict=True):
-        option = "device" if is_transformers else "context_length"
-        value = getattr(arguments, option)
-        opened.append(load(name, arguments.dtype, **({option: value} if value else {})))
+        flags = ("device", "dtype") if is_transformers else ("context_length",)
+        given = {flag: value for flag in flags if (value := getattr(arguments, flag))}
+        opened.append(load(name, **given))
     return opened
 
 

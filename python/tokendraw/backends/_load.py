@@ -20,13 +20,13 @@ def _is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf") or os.path.isfile(name)
 
 
-def load(model: str | os.PathLike[str], dtype: Any = "float32", **options: Any) -> Backend:
+def load(model: str | os.PathLike[str], dtype: Any = None, **options: Any) -> Backend:
     """Opens a hub name or a folder with transformers, a .gguf file with llama.cpp, or a folder
     that has a genai_config.json with ONNX Runtime.
 
-    `dtype` and the options `device`, `device_logits` and `pack_weights` are for transformers. The
-    last, on by default, lays float32 weights out for quick passes on an x86 CPU. The others keep
-    their own types, and take the options of `backends.from_gguf` and `backends.from_onnx`.
+    `dtype`, float32 by default, and the options `device`, `device_logits` and `pack_weights` are
+    for transformers alone. The last, on by default, lays float32 weights out for quick passes on an
+    x86 CPU. The others take the options of `backends.from_gguf` and `backends.from_onnx`.
     """
     name = os.path.expanduser(model)
     opener: Callable[..., Backend]
@@ -35,7 +35,9 @@ def load(model: str | os.PathLike[str], dtype: Any = "float32", **options: Any) 
     elif _is_gguf(name):
         runtime, opener = "llama.cpp", partial(from_gguf, name)
     else:
-        runtime, opener = "transformers", partial(_transformers.load, name, dtype)
+        _onnx.refuse_bare_graphs(name)
+        runtime, opener = "transformers", partial(_transformers.load, name)
+    options |= {} if dtype is None else {"dtype": dtype}
     known = inspect.signature(opener).parameters
     if unknown := options.keys() - known.keys():
         raise TypeError(

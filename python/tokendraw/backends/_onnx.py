@@ -2,8 +2,11 @@
 
 import errno
 import json
+import mmap
 import os
+import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from .. import _native
@@ -15,12 +18,14 @@ from ._sequences import CheckedBackend, Text, check_sizes
 CONFIG = "genai_config.json"
 # The graph computes a row for every token that it is fed, so this bounds their memory.
 _CHUNK = 128
+# The tokens that are fed to try a model out.
+_PROBED = 3
 
 
 class OnnxBackend(CheckedBackend):
     def __init__(self, folder: str, context_length: int | None, threads: int | None) -> None:
         super().__init__()
-        self._api = api = require("onnxruntime_genai", "onnx")
+        self._api = api = _runtime()
         self.max_sequences, self._generator = 1, None
         try:
             with open(os.path.join(folder, CONFIG), "rb") as file:
@@ -28,14 +33,20 @@ class OnnxBackend(CheckedBackend):
             self.vocab_size, ends = int(described["vocab_size"]), described.get("eos_token_id", [])
             self.eos_tokens = [ends] if isinstance(ends, int) else list(ends)
             longest, decoder = int(described["context_length"]), described["decoder"]
-            self.context_length = context_length or min(longest, 4096)
+            switch = _rope_switch(folder, decoder) or longest
+            self.context_length = context_length or min(longest, switch, 4096)
             if "encoder" in described:
                 raise ValueError("it must hold a causal language model, and has an encoder")
             if self.context_length > longest:
                 raise ValueError(f"context_length must be at most {longest}, got {context_length}")
+            if self.context_length > switch:
+                raise ValueError(
+                    f"context_length must be at most {switch}, got {context_length}: past that, "
+                    "LongRoPE changes its factors, and the cached keys would keep the old ones"
+                )
             # A generator at its `max_length` is done, and a cache must hold a whole window.
             window = decoder.get("sliding_window", {}).get("window_size", 0)
-            self._max_length = max(self.context_length + 1, window)
+            self._max_length = max(self.context_length + 1, _PROBED + 1, window)
             config = api.Config(folder)
             config.overlay(json.dumps(_overlay(decoder, self._max_length, threads)))
             self._model = api.Model(config)
@@ -55,6 +66,8 @@ class OnnxBackend(CheckedBackend):
         if width < self.vocab_size:
             raise ValueError(f"its vocab_size is {self.vocab_size}, and a row has {width} logits")
         self._has_all_rows = rows == 2
+        # Some execution providers, such as DirectML, refuse a second call.
+        generator.append_tokens([0])
         # A state that is not a KV cache would stay where it is.
         names = " ".join(decoder.get("inputs", ()))
         self._rewinds = "conv" not in names and "recurrent" not in names
@@ -110,6 +123,33 @@ class OnnxBackend(CheckedBackend):
             self._generator = generator
 
 
+def _runtime() -> Any:
+    """onnxruntime-genai, whose telemetry is off unless the user has set its variable."""
+    is_chosen = "ORT_DISABLE_TELEMETRY" in os.environ
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    api = require("onnxruntime_genai", "onnx")
+    if not is_chosen:
+        # An earlier import may have read the variable already.
+        api.disable_telemetry_events()
+    return api
+
+
+def _rope_switch(folder: str, decoder: dict[str, Any]) -> int | None:
+    """The longest text that has LongRoPE's short factors, in a model that has others too."""
+    # For a provider with no If operator, the model builder writes that length among its options.
+    options = json.dumps(decoder.get("session_options")).encode()
+    found = re.search(rb'(?i)rotary_?cache_?concat_?offset": "(\d+)', options)
+    path = Path(folder, decoder.get("filename", ""))
+    if not found and path.is_file():
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as graph:
+            # Else it names a constant, the last input of the node that picks the factors.
+            if (end := graph.find(b"_caches_subgraph/Greater")) >= 0:
+                found = re.search(rb"(?s)/(\d+)\x12./model/\w+$", graph[max(end - 64, 0) : end])
+                if not found:
+                    raise ValueError("it has LongRoPE, and does not say where the factors change")
+    return int(found[1]) if found else None
+
+
 def _load_tokenizer(folder: str) -> Any:
     require("transformers", "onnx")
     # Without this file transformers would make up an empty tokenizer.
@@ -129,7 +169,11 @@ def _overlay(decoder: dict[str, Any], max_length: int, threads: int | None) -> d
         changes["sliding_window"] = decoder["sliding_window"] | {"cache_slack": max_length}
     if threads:
         changes["session_options"] = {"intra_op_num_threads": threads}
-    return {"model": {"context_length": max_length, "decoder": changes}}
+    # The runtime would split a call into chunks of its own, and keep only the last one's rows.
+    return {
+        "model": {"context_length": max_length, "decoder": changes},
+        "search": {"chunk_size": 0},
+    }
 
 
 def from_onnx(
@@ -138,12 +182,29 @@ def from_onnx(
     """An ONNX Runtime backend for a folder that onnxruntime-genai's model builder wrote.
 
     The context is the model's own, up to 4,096 unless `context_length` says more: the KV cache is
-    allocated whole. The folder's config names the execution provider.
+    allocated whole. The folder's config names the execution provider. The runtime's telemetry is
+    turned off, unless `ORT_DISABLE_TELEMETRY` is set.
     """
     check_sizes(context_length=(context_length, _native.MAX_HISTORY), threads=(threads, 512))
     if not is_onnx_folder(name := os.fspath(folder)):
+        refuse_bare_graphs(name)
         raise FileNotFoundError(errno.ENOENT, f"no model folder with a {CONFIG}", name)
     return OnnxBackend(name, context_length, threads)
+
+
+def refuse_bare_graphs(name: str) -> None:
+    """Explains a folder whose only weights are ONNX graphs, as those of onnx-community are."""
+    folder = Path(name)
+    if any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin")):
+        return
+    graphs = [graph for depth in range(4) for graph in sorted(folder.glob("*/" * depth + "*.onnx"))]
+    if usable := [str(graph.parent) for graph in graphs if is_onnx_folder(str(graph.parent))]:
+        raise ValueError(f"{name} has no {CONFIG}: name an ONNX folder in it, such as {usable[0]}")
+    if graphs:
+        raise ValueError(
+            f"{name} has ONNX graphs, and no {CONFIG} to run them by: "
+            "export the model with onnxruntime-genai's model builder"
+        )
 
 
 def is_onnx_folder(name: str) -> bool:
