@@ -35,7 +35,7 @@ def check(model, backend, **options):
     """Raises an AssertionError unless all four uses of the backend agree with uncached forwards."""
     reference = torch.no_grad()(tiny_models.uncached(model))
     td.testing.check_backend(backend, reference, **{"rounds": 6, "length": 80} | options)
-    settings = td.Settings(temperature=0, eos_tokens=[])
+    settings, version = td.Settings(temperature=0, eos_tokens=[]), backend.weights_version
     draft_model = td.backends.from_transformers(model)
     for mode in ("off", "pool", "model"):
         tokens = td.generate(backend, PROMPT, settings, 0, 10, mode, draft_model).tokens
@@ -53,6 +53,7 @@ def check(model, backend, **options):
         for context, rest in pairs
     ]
     np.testing.assert_allclose(td.score(backend, pairs), expected, rtol=2e-3, err_msg="scores")
+    assert backend.weights_version == version, "its own passes look like a change of weights"
 
 
 def check_packed_weights(kind):

@@ -1,5 +1,7 @@
 """A few of each family from the sweep in architectures.py."""
 
+import sys
+
 import pytest
 import tiny_models
 import tokendraw as td
@@ -22,6 +24,16 @@ def test_an_architecture_is_right(kind, how):
 @pytest.mark.parametrize("kind", ["cpmant", "openai-gpt", "prophetnet", "xlm"])
 def test_an_architecture_is_refused_by_name(kind):
     assert outcome(kind)[0] == "refused"
+
+
+@pytest.mark.parametrize(
+    "kind", ["big_bird", "doge", "git", "megatron-bert", "rembert", "roformer"]
+)
+def test_an_architecture_is_refused_on_a_release_in_which_it_is_wrong(kind, monkeypatch):
+    model = tiny_models.shrunk(kind)
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.16.1")
+    with pytest.raises(ValueError, match=rf"{type(model).__name__} .* transformers 5\.16\.1"):
+        td.backends.from_transformers(model)
 
 
 def test_a_bidirectional_model_is_refused():

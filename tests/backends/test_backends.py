@@ -207,6 +207,7 @@ def test_another_runtimes_option_is_named_with_the_right_ones(gguf_path):
     for model, option, message in (
         ("a/hub-name", "threads", "transformers, which has no option 'threads'.* device, pack_"),
         (gguf_path, "device", "llama.cpp, which has no option 'device'.* gpu_layers"),
+        (gguf_path, "dtype", "llama.cpp, which has no option 'dtype'"),
     ):
         with pytest.raises(TypeError, match=message):
             td.load(model, **{option: 1})
@@ -244,3 +245,12 @@ def test_a_ggufs_suppressed_tokens_are_never_drawn(gguf, tiny, tmp_path):
     banned = GREEDY.replace(logit_bias=dict.fromkeys(usual, -np.inf))
     expected = td.generate(gguf, [5, 6, 7], banned, 0, 12).tokens
     assert td.generate(td.load(path, check=False), [5, 6, 7], GREEDY, 0, 12).tokens == expected
+
+
+def test_a_generation_configs_suppressed_tokens_are_never_drawn():
+    model, prompt = tiny_models.build("llama"), [5, 6, 7]
+    usual = td.generate(td.backends.from_transformers(model), prompt, GREEDY, 0, 4).tokens
+    model.generation_config.suppress_tokens = [*usual, 10**6]
+    expected = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=12)
+    tokens = td.generate(td.backends.from_transformers(model), prompt, GREEDY, 0, 12).tokens
+    assert prompt + tokens == expected[0].tolist() and not set(tokens) & set(usual)

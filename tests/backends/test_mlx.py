@@ -5,6 +5,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
+import mlx.nn
+import mlx.optimizers
 import mlx_lm
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ import tiny_models
 import tokendraw as td
 from helpers import GREEDY, chat
 from mlx_lm.generate import BatchGenerator, generate_step, speculative_generate_step
+from mlx_lm.tuner.utils import linear_to_lora_layers
 from tokendraw.hosts.mlx import LogitsProcessor
 
 SIZES = tiny_models.SIZES | {"vocab_size": 64, "rms_norm_eps": 1e-5, "max_position_embeddings": 512}
@@ -140,3 +143,20 @@ def test_another_model_or_a_missing_extra_is_an_error(monkeypatch):
     for make in (td.backends.from_mlx, LogitsProcessor):
         with pytest.raises(ImportError, match=r"tokendraw\[mlx\]"):
             make(GREEDY)
+
+
+def test_the_version_changes_when_weights_are_replaced():
+    model = build("llama")
+    backend, head = td.backends.from_mlx(model), model.model.norm
+    gradients = mlx.nn.value_and_grad(model, lambda: model(mx.array([PROMPT])).sum())
+    for change in (
+        lambda: mlx.optimizers.SGD(0.01).update(model, gradients()[1]),
+        lambda: model.update(build("llama", seed=1).parameters()),
+        lambda: setattr(head, "weight", head.weight * 2),
+        lambda: linear_to_lora_layers(model, 1, {"rank": 2, "scale": 1.0, "dropout": 0.0}),
+    ):
+        before = backend.weights_version
+        td.generate(backend, PROMPT, GREEDY, 0, 2)
+        assert backend.weights_version == before
+        change()
+        assert backend.weights_version != before

@@ -29,11 +29,16 @@ class Queries(NamedTuple):
     probed: int
 
 
+def to_device(torch: Any, array: Any, device: Any) -> Any:
+    """Only CUDA is sure to have read the array when a copy that does not block returns."""
+    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
+
+
 def summarize(torch: Any, logits: Any, queries: Queries) -> list[Any]:
-    """Tensors of float32 and int32. Nothing here waits for the device."""
+    """Tensors of float32 and int32. On CUDA, nothing here waits for the device."""
 
     def upload(array: Any) -> Any:
-        return torch.from_numpy(array).to(logits.device, non_blocking=True)
+        return to_device(torch, array, logits.device)
 
     # This is a copy, so tokens can be struck out of it until only the rest is left.
     rest = _as_float32(torch, logits[:, : queries.width].index_select(0, upload(queries.rows)))

@@ -1,6 +1,7 @@
 """What a transformers model can do, read from its config and its signature."""
 
 import inspect
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,14 @@ _REFUSED = {
     "xlm": "it predicts a mask token that follows the text",
     "xlnet": "it predicts a dummy token that follows the text",
 }
+_REFUSED_ADAPTERS = {
+    "LILY": "it averages its router over all the tokens of a pass",
+    "SHADOW": "it needs a second KV cache",
+    "XLORA": "it cannot use a KV cache",
+}
+# In earlier releases of transformers these let a token see later ones, and GIT fails.
+_MENDED_IN = (5, 27)
+_MENDED = {"big_bird", "doge", "git", "megatron-bert", "rembert", "roformer"}
 # These need a cache of their own making, which we cannot roll back.
 _OWN_CACHE = {"dory", "xlstm"}
 
@@ -36,19 +45,41 @@ def _position_pad(model: Any) -> int | None:
     return None
 
 
+def check_adapters(model: Any) -> None:
+    """Refuses the PEFT methods whose logits would depend on how a text is split into passes."""
+    for name, config in getattr(model, "peft_config", {}).items():
+        if config.is_prompt_learning:
+            reason = "it puts its virtual tokens before those of every pass"
+        elif getattr(config, "alora_invocation_tokens", None):
+            reason = "it looks for its invocation tokens in each pass alone"
+        elif not (reason := _REFUSED_ADAPTERS.get(config.peft_type, "")):
+            continue
+        raise ValueError(
+            f"the adapter {name!r} ({type(config).__name__}) is not supported: {reason}"
+        )
+
+
 class Architecture:
     def __init__(self, model: Any) -> None:
         self.config = config = model.config.get_text_config()
         if reason := _REFUSED.get(config.model_type):
             raise ValueError(f"{type(model).__name__} is not supported: {reason}")
+        release = sys.modules["transformers"].__version__
+        if config.model_type in _MENDED and tuple(map(int, release.split(".")[:2])) < _MENDED_IN:
+            raise ValueError(
+                f"{type(model).__name__} is not supported in transformers {release}: "
+                f"it is known to be right only from {'.'.join(map(str, _MENDED_IN))}"
+            )
+        check_adapters(model)
         if getattr(config, "is_decoder", None) is False and any(
             vars(module).get("is_decoder") is False for module in model.modules()
         ):
             raise ValueError(f"{type(model).__name__} is causal only with is_decoder=True")
         self.arguments = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters
-        self.cache_name = next(
-            (name for name in _CACHE_NAMES if name in self.arguments), "past_key_values"
-        )
+        # PEFT's wrapper passes the cache on without naming it.
+        inner = model.get_base_model() if hasattr(model, "get_base_model") else None
+        names = self.arguments if inner is None else inspect.signature(inner.forward).parameters
+        self.cache_name = next((name for name in _CACHE_NAMES if name in names), "past_key_values")
         # Moshi's config has a window that its masks ignore.
         window = None if config.model_type == "moshi" else getattr(config, "sliding_window", None)
         kinds = getattr(config, "layer_types", None) or [_SLIDING if window else _FULL]

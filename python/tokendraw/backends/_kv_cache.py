@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
+from .._sampling.summaries import to_device
 from ._protocol import is_chain
 
 
@@ -115,5 +116,5 @@ class Run(NamedTuple):
         if window is not None:
             places = np.concatenate([np.arange(past), past + np.array(self.depths)])
             sees &= places > places[past:, None] - window
-        hidden = torch.from_numpy(~sees).to(device, non_blocking=True)
+        hidden = to_device(torch, ~sees, device)
         return hidden.to(dtype) * torch.finfo(dtype).min

@@ -21,6 +21,11 @@ class _MlxBackend(CheckedBackend):
         ends = getattr(tokenizer, "eos_token_ids", None) or getattr(tokenizer, "eos_token_id", None)
         self.eos_tokens = [ends] if isinstance(ends, int) else sorted(set(ends or ()) - {None})
 
+    @property
+    def weights_version(self) -> int:
+        """Changes when one of the model's arrays or modules is replaced."""
+        return int(self._runner.watch.version())
+
 
 class MlxBackend(_MlxBackend):
     """Every layer has a KV cache, which can be cut anywhere."""

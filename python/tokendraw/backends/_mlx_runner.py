@@ -1,12 +1,14 @@
 """The calls of an mlx-lm model, and its caches. Importing this needs mlx and mlx-lm."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
+
+from ._weights import WeightWatch
 
 _CHUNK = 512
 # A call computes the rows of all its tokens or of none, so a longer run of text goes in alone.
@@ -25,11 +27,26 @@ class _WindowCache(KVCache):  # type: ignore[misc]
         return super().make_mask(count, **options)
 
 
+def _nested(node: Any) -> Iterator[Iterable[Any]]:
+    """A module is a dict of its arrays and its children."""
+    if isinstance(node, dict | list | tuple):
+        yield (members := dict.values(node) if isinstance(node, dict) else node)
+        for member in members:
+            yield from _nested(member)
+
+
+class _MlxWatch(WeightWatch):
+    """`update`, `load_weights` and the optimisers all put new arrays in the place of the old."""
+
+    def _containers(self) -> list[Iterable[Any]]:
+        return list(_nested(self._model))
+
+
 class Runner:
     def __init__(self, model: Any) -> None:
         if not isinstance(model, mlx.nn.Module) or not hasattr(model, "layers"):
             raise TypeError(f"model must be a model of mlx-lm, got {type(model).__name__}")
-        self._model = model
+        self._model, self.watch = model, _MlxWatch(model)
         # A lazy array belongs to the thread that made it, and any thread may run a pass.
         mx.eval(model.state)
         self.vocab_size = len(self.run(self.new_cache(), [0], [0])[0])

@@ -24,8 +24,6 @@ _MOVING = {"to", "contiguous"}
 _FEW_NODES = 64
 # Up to this many keys, reading them once for each query head is quicker still on a CPU.
 _FEW_KEYS = 1024
-# Older releases lack the option, or may serve it by a slower kernel.
-_HAS_GQA = torch.__version__ >= "2.9"
 
 
 class CannotPack(Exception):
@@ -88,7 +86,7 @@ class PackedCache(DynamicCache):  # type: ignore[misc]
         heads, self._new = self._new[0].shape[1], None
         group = query.shape[1] // heads
         is_short = len(self._runs) == 1 and self._runs[0].cache.length <= _FEW_KEYS
-        if is_short and query.is_cpu and (group == 1 or _HAS_GQA):
+        if is_short and query.is_cpu:
             return self._attend_alone(query, window, scale)
         # For each key head, a row for each node and each query head that shares it.
         rows = query.reshape(heads, group, self._nodes, -1).transpose(1, 2)
@@ -166,11 +164,9 @@ class _Mask(torch.Tensor):  # type: ignore[misc]
         name = getattr(func, "__name__", "")
         name = func.__self__.__name__ if name == "__get__" else name
         if args and isinstance(args[0], cls):
-            with torch._C.DisableTorchFunctionSubclass():
-                if name in _DESCRIBING:
+            if name in _DESCRIBING:
+                with torch._C.DisableTorchFunctionSubclass():
                     return func(*args, **kwargs)
-                # Older releases slice the mask to the keys' length, which is all of it.
-                whole = name == "__getitem__" and func(*args).shape == args[0].shape
-            if whole or name in _MOVING:
+            if name in _MOVING:
                 return args[0]
         raise CannotPack(f"the model uses its mask in {name}")

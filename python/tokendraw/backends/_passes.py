@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from transformers.cache_utils import DynamicCache
 
-from ._architecture import Architecture
+from ._architecture import Architecture, check_adapters
 from ._kv_cache import Run
 from ._packed import CannotPack, PackedCache
 from ._protocol import is_chain
@@ -20,12 +21,20 @@ def _exchange(slots: Sequence[tuple[Any, str]], values: Sequence[Any]) -> list[A
     return before
 
 
+def input_device(model: Any) -> Any:
+    """The model's own `device` is meta if its first weight is offloaded."""
+    return next(
+        (each.device for each in model.parameters() if not each.is_meta), torch.device("cpu")
+    )
+
+
 class Passes:
     """Each method returns the logits of the wanted nodes, on the model's device."""
 
     def __init__(self, model: Any, architecture: Architecture) -> None:
         self.model, self._architecture = model, architecture
         self.packs = architecture.packs
+        self.suppressed: list[int] = []
         self._verified = False
 
     def attend(self, runs: Sequence[Run]) -> Any:
@@ -45,7 +54,7 @@ class Passes:
     def _alone(self, run: Run) -> Any:
         inputs = {}
         if not is_chain(run.parents):
-            dtype, device = self.model.dtype, self.model.device
+            dtype, device = self.model.dtype, input_device(self.model)
             inputs = self._masks(lambda window: run.mask(window, 0, dtype, device)[None, None])
         logits, _ = self._call(run.cache, run.tokens, run.positions, run.wanted, inputs)
         if not any(layer.get_seq_length() > run.cache.length for layer in run.cache.layers):
@@ -61,10 +70,8 @@ class Passes:
             tokens += run.tokens
             positions += run.positions
         cache = PackedCache(runs, verify=not self._verified)
-        dtype, device = self.model.dtype, self.model.device
+        dtype, device = self.model.dtype, input_device(self.model)
         inputs = self._masks(lambda window: cache.mask(window, dtype, device))
-        if "cache_position" in self._architecture.arguments:
-            inputs["cache_position"] = self._tensor(positions)
         logits, _ = self._call(cache, tokens, positions, wanted, inputs)
         cache.finish()
         self._verified = True
@@ -80,18 +87,13 @@ class Passes:
         longest = max(length, self._architecture.rope_switch or 0)
         for module in self._architecture.dynamic_ropes:
             seen = (value for key, value in vars(module).items() if key.endswith("seq_len_cached"))
-            if (scaled_for := max(seen)) > longest:
-                # Older releases write this length under one name and read it under another.
-                module.max_seq_len_cached = scaled_for
+            if max(seen) > longest:
                 self._call(None, [0], [0], [0], {})
-                module.max_seq_len_cached = module.original_max_seq_len
 
     def recur(self, state: Any, text: Text, wanted: Sequence[int]) -> tuple[Any, Any]:
         """Runs a model on its own kind of cache, which is None at first, and returns that too."""
         model, past = self._architecture, len(text.tokens)
         switch, rows = model.rope_switch, {}
-        # In older releases LFM2 misplaces a token until its convolution's window has filled.
-        unfilled = getattr(model.config, "conv_L_cache", 0) - 1
         # Recurrent layers go on from their state only one token at a time.
         start, needed = 0, set(wanted)
         if not past:
@@ -105,9 +107,8 @@ class Passes:
                 return logits, state
             rows = dict(zip(first, logits.split(1), strict=False))
         for node in range(start, len(text.nodes)):
-            needs_long_rope = past + node == switch and not model.dynamic_rope
-            if needs_long_rope or past + node < unfilled:
-                # The whole text goes in again.
+            if past + node == switch and not model.dynamic_rope:
+                # The whole text goes in again, with RoPE's long frequencies.
                 tokens = [*text.tokens, *text.nodes[: node + 1]]
                 logits, state = self.chain(None, tokens, 0, [past + node])
             else:
@@ -126,29 +127,15 @@ class Passes:
         self._forget_longer(past + len(tokens))
         model = self._architecture
         slots, positions = model.module_states, range(past, past + len(tokens))
-        inputs: dict[str, Any] = {}
-        # Only older releases take this. Their models do not count their own tokens.
-        if "cache_position" in model.arguments:
-            if model.cache_name != "cache_params":
-                inputs["cache_position"] = self._tensor(positions)
-                if state is None and not slots:
-                    # Nor does a hybrid model make its own cache.
-                    ids = self._tensor(tokens)[None]
-                    prepared = self.model.prepare_inputs_for_generation(ids, **inputs)
-                    state = prepared.get(model.cache_name)
-            elif state is not None:
-                # Mamba counts from past its convolution.
-                shift = getattr(model.config, "conv_kernel", 0)
-                inputs["cache_position"] = self._tensor(positions) + shift
         if not slots:
-            logits, state = self._call(state, tokens, positions, wanted, inputs)
+            logits, state = self._call(state, tokens, positions, wanted, {})
             if state is None:
                 raise ValueError(f"{type(self.model).__name__} returned no cache to go on from")
             return logits, state
         cache, values = state or (DynamicCache(config=self.model.config), [None] * len(slots))
         before = _exchange(slots, values)
         try:
-            logits, _ = self._call(cache, tokens, positions, wanted, inputs)
+            logits, _ = self._call(cache, tokens, positions, wanted, {})
         finally:
             values = _exchange(slots, before)
         return logits, (cache, values)
@@ -166,15 +153,25 @@ class Passes:
         inputs: dict[str, Any],
     ) -> tuple[Any, Any]:
         arguments, name = self._architecture.arguments, self._architecture.cache_name
-        places, selects = self._tensor(wanted), "logits_to_keep" in arguments
+        check_adapters(self.model)
+        # accelerate would move a tensor to the first device, and the last one takes this index.
+        places, selects = np.array(wanted, np.int64), "logits_to_keep" in arguments
+        like = {"dtype": torch.long, "device": input_device(self.model)}
         if selects:
             inputs["logits_to_keep"] = places
         if "position_ids" in arguments:
-            inputs["position_ids"] = self._tensor(positions)[None]
+            inputs["position_ids"] = torch.tensor([list(positions)], **like)
         inputs[name] = cache
-        output = self.model(input_ids=self._tensor(tokens)[None], use_cache=True, **inputs)
-        logits = output.logits[0]
-        return logits if selects else logits[places.to(logits.device)], getattr(output, name, None)
-
-    def _tensor(self, values: Sequence[int]) -> Any:
-        return torch.tensor(list(values), dtype=torch.long, device=self.model.device)
+        # A model that is being trained between passes would apply dropout, or drop its cache.
+        modules = self.model.modules() if self.model.training else ()
+        modes = [(module, "training") for module in modules]
+        before = _exchange(modes, [False] * len(modes))
+        try:
+            ids = torch.tensor([list(tokens)], **like)
+            output = self.model(input_ids=ids, use_cache=True, **inputs)
+        finally:
+            _exchange(modes, before)
+        logits = output.logits[0] if selects else output.logits[0, places]
+        if self.suppressed:
+            logits[:, self.suppressed] = -torch.inf
+        return logits, getattr(output, name, None)

@@ -1,7 +1,7 @@
 """A backend on a transformers causal language model, with a KV cache for each sequence."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from ._architecture import Architecture
 from ._checkpoints import CheckpointedBackend, State
 from ._protocol import Backend, BatchBackend, Feed, Rows, Support
 from ._sequences import CheckedBackend, Text
+from ._weights import WeightWatch
 
 
 class TransformersBackend(CheckedBackend):
@@ -37,10 +38,28 @@ class TransformersBackend(CheckedBackend):
         ends = getattr(model.generation_config, "eos_token_id", None)
         ends = getattr(tokenizer, "eos_token_id", None) if ends is None else ends
         self.eos_tokens = [ends] if isinstance(ends, int) else list(ends or ())
+        suppressed = getattr(model.generation_config, "suppress_tokens", None)
+        self._suppress(() if suppressed is None else suppressed)
         # A sequence has a cache of ours, or the model's own if that cannot roll back.
         self._caches: dict[int, Any] = {}
         self._states: dict[int, Any] = {}
         self._is_packed = False
+        self._watch: WeightWatch | None = None
+
+    def _suppress(self, tokens: Iterable[int]) -> None:
+        """Gives these tokens, and no others, a logit of -inf."""
+        self._passes.suppressed = [int(token) for token in tokens if 0 <= token < self.vocab_size]
+
+    def _watch_weights(self) -> None:
+        """Needed as soon as somebody else holds the model."""
+        from ._torch_weights import TorchWatch
+
+        self._watch = self._watch or TorchWatch(self._passes.model)
+
+    @property
+    def weights_version(self) -> int:
+        """Changes when the model's weights or its PEFT adapters do."""
+        return self._watch.version() if self._watch else 0
 
     def _pack_weights(self) -> None:
         """Only for a model that nobody else holds."""
@@ -57,11 +76,8 @@ class TransformersBackend(CheckedBackend):
 
             unpack(self._passes.model)
             self._is_packed = False
+        self._watch_weights()
         return self._passes.model
-
-    @model.setter
-    def model(self, model: Any) -> None:
-        self._passes.model, self._is_packed = model, False
 
     def _run(self, feeds: Sequence[Feed]) -> Rows:
         torch = self._torch
@@ -169,6 +185,7 @@ def from_transformers(
     _check_flags(device_logits=device_logits)
     backend = _backend(hf_model, tokenizer)
     backend._device_logits = device_logits
+    backend._watch_weights()
     return backend
 
 
@@ -178,7 +195,7 @@ def load_tokenizer(name: str) -> Any:
 
 def load(
     name: str,
-    dtype: Any,
+    dtype: Any = "float32",
     device: str | None = None,
     pack_weights: bool = True,
     device_logits: bool = False,

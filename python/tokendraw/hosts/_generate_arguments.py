@@ -62,16 +62,16 @@ def _changes_nothing(model: Any, input_ids: Any, name: str, inputs: Mapping[str,
         return True
     if name in _CACHES:
         return _is_empty(value)
-    if name == "cache_position":
-        return bool(value.tolist() == list(range(input_ids.shape[1])))
     if name == "position_ids":
         mask = inputs.get("attention_mask")
         is_text = (_torch.ones_like(input_ids) if mask is None else mask).bool().to(value.device)
         is_usual = value.shape[-1] == is_text.shape[-1]
         return is_usual and bool(((value == is_text.cumsum(-1) - 1) | ~is_text).all())
     if name.endswith("token_type_ids") and not value.any():
+        from ..backends._passes import input_device
+
         # To some models 0 is the default, and others add an embedding for it.
-        ids, types = input_ids[:1, -1:].to(model.device), value[:1, -1:].to(model.device)
+        ids, types = (each[:1, -1:].to(input_device(model)) for each in (input_ids, value))
         return _is_same(model(input_ids=ids).logits, model(input_ids=ids, **{name: types}).logits)
     return False
 
