@@ -5,15 +5,18 @@ import sys
 import pytest
 import tiny_models
 import tokendraw as td
+import transformers
 from architectures import outcome
 
 RIGHT = {
-    "tree, packed": ["qwen3_moe", "gemma3_text", "gpt_neox", "gptj", "opt", "roberta", "moshi"],
+    "tree, packed": ["qwen3_moe", "gemma3_text", "gpt_neox", "opt", "roberta", "moshi"],
     "tree": ["gpt_oss"],
     "chain": ["mpt", "llama4_text", "gpt_neo"],
-    "append": ["rwkv", "recurrent_gemma", "xlstm", "dory"],
+    "append": ["rwkv", "recurrent_gemma", "xlstm"],
 }
 RIGHT["chain" if tiny_models.RECORDS_STATES else "append"] += ["bamba", "lfm2", "qwen3_next"]
+RIGHT["tree, packed" if transformers.GPTJModel._supports_sdpa else "tree"].append("gptj")
+RIGHT["append"] += ["dory"] if "dory" in transformers.CONFIG_MAPPING else []
 
 
 @pytest.mark.parametrize(("kind", "how"), [(kind, how) for how in RIGHT for kind in RIGHT[how]])
