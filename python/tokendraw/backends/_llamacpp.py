@@ -10,7 +10,7 @@ from ._checkpoints import CheckpointedBackend, State
 from ._gguf import GgufFile, GgufTokenizer
 from ._llama_context import BATCH, LlamaContext, Token
 from ._llama_hybrid import SNAPSHOTS, LlamaState
-from ._protocol import BatchBackend, Feed, Rows
+from ._protocol import BatchBackend, Feed, Rows, Support
 from ._sequences import MAX_SEQUENCES, CheckedBackend, check_sizes
 
 # A tree's first leaf uses its text's sequence. Other leaves borrow one of these.
@@ -58,6 +58,8 @@ class LlamaCppHybridBackend(_GgufBackend, CheckpointedBackend):
 
 
 class LlamaCppBackend(_GgufBackend):
+    supports: Support
+
     def __init__(
         self, file: GgufFile, context_length: int, cache_tokens: int, threads: int
     ) -> None:
