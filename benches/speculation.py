@@ -5,7 +5,8 @@ python benches/speculation.py --data FOLDER --model 360M-q8_0.gguf     or a fold
 python benches/speculation.py --data FOLDER --model NAME --draft-model NAME --prompts 4
 
 "off" and "auto" each keep one engine, which starts with nothing learnt. "first" is "auto" on a new
-engine for every prompt. A draft model adds the methods that use it, and transformers' own two.
+engine for every prompt, and "measured" is "auto" with drafts sized by the clock. A draft model adds
+the methods that use it, and transformers' own two.
 """
 
 import argparse
@@ -48,11 +49,11 @@ class Race:
         draft = arguments.draft_model and warmed(arguments.draft_model)
         is_transformers = isinstance(self.model, TransformersBackend)
 
-        def engine(speculate, draft_model=None, is_kept=True):
+        def engine(speculate, draft_model=None, is_kept=True, costs=None):
             # On llama.cpp a text would pay for the cells of the others, and ONNX holds only one.
             model = self.model if is_transformers else warmed(arguments.model)
             arguments_ = (model, 1, speculate, draft_model, False)
-            kept = td.Engine(*arguments_)
+            kept = td.Engine(*arguments_, costs=costs)
             return lambda: kept if is_kept else td.Engine(*arguments_)
 
         self.engines = {"off": engine("off"), "auto": engine("auto")}
@@ -60,6 +61,7 @@ class Race:
             self.engines["auto, draft model"] = engine("auto", draft)
             self.engines["ouroboros"] = engine("ouroboros", draft)
         else:
+            self.engines["measured"] = engine("auto", costs="measure")
             self.engines["first"] = engine("auto", is_kept=False)
         if is_transformers:
             self.hf_model, self.peers = warmed(arguments.model).model, {"generate": {}}

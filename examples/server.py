@@ -537,6 +537,7 @@ if __name__ == "__main__":
     add("--draft-model", help="a smaller model with the same tokenizer, to draft tokens")
     add("--drafter", help="a file from Drafter.save or `tokendraw replay --save`, to draft from")
     add("--speculate", choices=("auto", "off"), default="auto", help="speculative decoding")
+    add("--costs", type=json.loads, help="size drafts by this table, from `tokendraw bench`")
     add("--max-sequences", type=int, default=16, help="the most texts in one forward pass")
     add("--max-texts", type=int, default=256, help="the most texts that may run or wait")
     flags = parser.parse_args()
@@ -549,6 +550,8 @@ if __name__ == "__main__":
     loading = {name: value for name in ("dtype", "device") if (value := getattr(flags, name))}
     options = {"max_texts": flags.max_texts, "max_sequences": flags.max_sequences}
     try:
+        if flags.costs is not None:
+            options["costs"] = {int(nodes): cost for nodes, cost in dict(flags.costs).items()}
         options["speculate"] = td.Drafter.load(flags.drafter) if flags.drafter else flags.speculate
         options["draft_model"] = (
             td.load(flags.draft_model, **loading) if flags.draft_model else None

@@ -84,6 +84,20 @@ def test_drafter_version_2():
     assert drafter.start([11, 12]).propose(3).tokens == [13, 14, 15]
 
 
+def test_drafter_version_3():
+    drafter = td.Drafter.load(FIXTURES / "drafter-v3.bin")
+    assert (drafter.vocab_size, drafter.max_bytes, drafter.token_count) == (100, 2**20, 20)
+    drafts = [drafter.start([11, 12], cache_salt=salt).propose(2).tokens for salt in (None, "a")]
+    assert drafts == [[13, 14], [51, 52]]
+
+
+def test_pool_version_2():
+    pool = td.CandidatePool.load(FIXTURES / "pool-v2.bin")
+    assert (pool.vocab_size, pool.phrase_length, pool.candidates(11)) == (100, 2, [[12, 13]])
+    draft = td.Drafter(100).start([11], pool=pool, cache_salt="a").propose(2)
+    assert draft.tokens == [51, 52]
+
+
 def test_engine_version_1():
     model = td.backends.from_function(lambda text: 9.0 * np.eye(100)[text[-1] + 1], 100)
     engine = td.Engine(model, speculate="ouroboros", draft_model=model)

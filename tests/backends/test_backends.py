@@ -254,3 +254,20 @@ def test_a_generation_configs_suppressed_tokens_are_never_drawn():
     expected = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=12)
     tokens = td.generate(td.backends.from_transformers(model), prompt, GREEDY, 0, 12).tokens
     assert prompt + tokens == expected[0].tolist() and not set(tokens) & set(usual)
+
+
+def test_a_hosts_own_choice_of_suppressed_tokens_holds(tiny):
+    from lm_eval.models.huggingface import HFLM
+    from tokendraw.hosts.lm_eval import TokendrawLM
+    from tokendraw.hosts.transformers import custom_generate
+
+    model, ids = tiny_models.build("llama"), torch.tensor([[5, 6, 7]])
+    expected = model.generate(ids, max_new_tokens=4)
+    model.generation_config.suppress_tokens = usual = expected[0, 3:].tolist()
+    options = {"suppress_tokens": [], "custom_generate": custom_generate}
+    assert model.generate(ids, max_new_tokens=4, **options).equal(expected)
+    ours, theirs = (
+        kind(model, tokenizer=tiny.tokenizer)._loglikelihood_tokens([(None, [5, 6, 7], usual)])
+        for kind in (TokendrawLM, HFLM)
+    )
+    assert ours[0][0] == pytest.approx(theirs[0][0], abs=1e-4)

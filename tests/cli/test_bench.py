@@ -1,5 +1,6 @@
 """What `tokendraw bench` runs and reports. No test here depends on a time."""
 
+import json
 import re
 
 import pytest
@@ -38,6 +39,22 @@ def test_each_gain_stands_beside_plain_decoding(run, use, tiny, monkeypatch):
     for table in out.split("\n\n")[-3:]:
         each = [float(re.search(rf"(?m)^{name} .* ([\d.]+)x", table)[1]) for name in PROMPTS]
         assert f"Worst case: {min(each):.2f}x" in table
+
+
+def test_the_cost_table_that_it_prints_sizes_drafts(run, use, tiny):
+    use(tiny)
+    out = run("bench", "-m", DEFAULT_MODEL, "-n", 1, "--rounds", 1, *QUICK)[1]
+    table = re.search(r"--costs '(.*)'", out)[1]
+    assert list(json.loads(table))[:4] == ["0", "1", "2", "3"]
+
+    def tokens_a_step(costs):
+        flags = "generate", "a", "--choice", "one two three four five six", "--costs", costs
+        return float(re.search(r"([\d.]+) (tokens )?a step", run(*flags)[2])[1])
+
+    assert tokens_a_step('{"0": 1, "1": 3}') == 1 < tokens_a_step('{"0": 1, "63": 1}')
+    assert tokens_a_step(table) >= 1
+    status, _, err = run("generate", "a", "--costs", "[1, 2]")
+    assert status != 0 and "seconds by draft nodes" in err
 
 
 def test_the_rows_are_the_models(tiny):

@@ -70,6 +70,43 @@ def test_the_rules_for_sampled_drafts_never_go_by_the_clock(rule):
     assert run(0) == run(1) == run(2)
 
 
+@pytest.mark.parametrize("runtime", ["Q8_0", "bfloat16"])
+def test_a_real_models_logprobs_repeat_under_any_clock(runtime, gguf_path, tmp_path):
+    import llama_cpp
+    import tiny_models
+    import torch
+
+    if runtime == "Q8_0":
+        options, path = llama_cpp.llama_model_quantize_default_params(), tmp_path / "q8.gguf"
+        options.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0
+        assert llama_cpp.llama_model_quantize(bytes(gguf_path), bytes(path), options) == 0
+        model = td.load(path, check=False)
+    else:
+        model = td.backends.from_transformers(tiny_models.build("llama").to(torch.bfloat16))
+    prompt = [5, 6, 7, 8] * 5
+    greedy = ENDLESS.replace(temperature=0, logit_bias=dict.fromkeys(prompt, 50))
+
+    def run(seed):
+        options = {"clock": erratic_clock(seed), "logprobs": 2}
+        results = td.Engine(model).generate([prompt, prompt[2:]], greedy, 0, 60, **options)
+        results.append(td.generate(model, prompt, greedy, 0, 60, **options))
+        assert any(result.stats.drafted.total() for result in results)
+        return [*map(outcome, results)]
+
+    assert run(0) == run(1) == run(2)
+
+
+def test_a_lone_call_makes_its_room_before_its_first_pass():
+    model = Strict(cache_tokens=400)
+    engine = td.Engine(model)
+    engine.generate([[token] * 100 for token in (1, 2, 3)], ENDLESS, 0, 1)
+    stream = td.stream(model, [4], ENDLESS, 0, 150)
+    next(stream)
+    idle = [text for text in model.texts if text[:1] in ([1], [2], [3])]
+    list(stream)
+    assert idle == [[3] * 100] and idle[0] in model.texts
+
+
 def test_a_table_sizes_the_drafts():
     def widths(costs):
         model = Strict()
@@ -139,3 +176,21 @@ def test_a_replaced_forward_is_not_skipped_in_silence():
     model.forward = lambda *feed: None
     with pytest.raises(TypeError, match="forward was replaced"):
         td.generate(model, [1])
+
+
+def test_an_optimiser_step_empties_the_cache():
+    import tiny_models
+    import torch
+
+    trained = tiny_models.build("llama")
+    engine, prompt = td.Engine(td.backends.from_transformers(trained)), list(range(3, 30))
+
+    def first(engine):
+        [result] = engine.generate([prompt], ENDLESS, 0, 1, logprobs=0)
+        return result.stats.cached_tokens, result.logprobs[0].logprob
+
+    before = first(engine)
+    ids, optimiser = torch.tensor([prompt]), torch.optim.SGD(trained.parameters(), 0.5)
+    trained(ids, labels=ids).loss.backward()
+    optimiser.step()
+    assert first(engine) == first(td.Engine(td.backends.from_transformers(trained))) != before

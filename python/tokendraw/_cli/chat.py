@@ -37,7 +37,7 @@ class _Chat:
         keywords: Options,
     ) -> None:
         self._model, self._settings, self._keywords = model, sampling, keywords
-        self._engine = Engine(model, 1, arguments.speculate, draft_model)
+        self._engine = Engine(model, 1, arguments.speculate, draft_model, costs=arguments.costs)
         self._longest = Driven("model", model).native.longest_text
         self._max_tokens = decoding.max_tokens(arguments)
         self._seed = Sampler(Settings(), arguments.seed).seed

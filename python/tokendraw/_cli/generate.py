@@ -32,6 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
         decoding.max_tokens(arguments),
         arguments.speculate,
         draft_model,
+        costs=arguments.costs,
         **keywords,
     )
     for chunk in chunks:

@@ -12,7 +12,6 @@ from ..backends._onnx import is_onnx_folder
 from . import options
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_DTYPE = None
 _DTYPES = ("float32", "bfloat16", "float16", "auto")
 
 
@@ -34,7 +33,6 @@ def add_arguments(
     group.add_argument(
         "--dtype",
         choices=_DTYPES,
-        default=DEFAULT_DTYPE,
         metavar="TYPE",
         help="the weights' type in transformers: float32 (the default), bfloat16, float16 or auto",
     )
@@ -48,9 +46,25 @@ def add_arguments(
     return group
 
 
+def _costs(given: str) -> dict[int, float]:
+    try:
+        costs = {int(nodes): seconds for nodes, seconds in options.json_value(given).items()}
+        _native.CostTable(costs)
+    except (AttributeError, TypeError, ValueError) as error:
+        message = f'must be seconds by draft nodes, such as {{"0": 0.02, "7": 0.03}}: {error}'
+        raise argparse.ArgumentTypeError(message) from None
+    return costs
+
+
 def add_draft_model(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
         "--draft-model", metavar="NAME", help="a smaller model with the same tokenizer"
+    )
+    group.add_argument(
+        "--costs",
+        type=_costs,
+        metavar="JSON",
+        help="size drafts by this table, as bench prints it (default: the runtime's own)",
     )
 
 
@@ -114,4 +128,5 @@ def open_with_draft(arguments: argparse.Namespace) -> tuple[Backend, Backend | N
 
 
 def has_template(model: Backend) -> bool:
-    return bool(getattr(model.tokenizer, "chat_template", None))
+    is_mistral = hasattr(getattr(model.tokenizer, "tokenizer", None), "instruct_tokenizer")
+    return is_mistral or bool(getattr(model.tokenizer, "chat_template", None))

@@ -216,7 +216,7 @@ def run(
     model, draft_model = models.open_with_draft(arguments)
     prompt.check(arguments, model)
     sequences = arguments.max_sequences or _SEQUENCES
-    engine = Engine(model, sequences, arguments.speculate, draft_model)
+    engine = Engine(model, sequences, arguments.speculate, draft_model, costs=arguments.costs)
     work = _Run(arguments, model, engine, make_settings(model.tokenizer), keywords)
     # The output is opened only once the run is known to start.
     decoding.try_out(engine, work.settings, keywords)

@@ -44,6 +44,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--save", type=Path, metavar="FILE", help="save the warmed drafter")
     group.add_argument("--load", type=Path, metavar="FILE", help="start from a saved drafter")
     group.add_argument(
+        "--cache-salt",
+        type=options.text,
+        metavar="TEXT",
+        help="remember the responses for requests of this salt (default: those with none)",
+    )
+    group.add_argument(
         "--max-bytes",
         type=options.positive,
         metavar="N",
@@ -85,7 +91,14 @@ def run(arguments: argparse.Namespace) -> None:
     tokens = steps = 0
     with options.progress_bar(requests, "request") as bar:
         for prompt, response in (pair for chat in chats for pair in _requests(chat, tokenizer)):
-            steps += replay(drafter, prompt, response, arguments.nodes, not arguments.chain)
+            steps += replay(
+                drafter,
+                prompt,
+                response,
+                arguments.nodes,
+                not arguments.chain,
+                arguments.cache_salt,
+            )
             tokens += len(response)
             bar.set_postfix_str(f"{tokens / max(steps, 1):.3f} tokens a step", refresh=False)
             bar.update()

@@ -6,10 +6,15 @@ from .._native import Drafter
 
 
 def replay(
-    drafter: Drafter, prompt: Sequence[int], response: Sequence[int], nodes: int, tree: bool
+    drafter: Drafter,
+    prompt: Sequence[int],
+    response: Sequence[int],
+    nodes: int,
+    tree: bool,
+    cache_salt: str | None = None,
 ) -> int:
     """The steps that a model which gave this response would take. The drafter then remembers it."""
-    request = drafter.start(prompt)
+    request = drafter.start(prompt, cache_salt=cache_salt)
     done = steps = 0
     while done < len(response):
         draft = request.propose(nodes, tree)

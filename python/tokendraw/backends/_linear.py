@@ -124,10 +124,13 @@ def _release_memory() -> None:
         trim(0)
 
 
-def pack(model: Any) -> None:
-    """Packs the float32 linear layers that are on the CPU. Only `unpack` makes the model whole."""
-    if not (torch.backends.mkldnn.enabled and _is_offered()):
-        return
+def pack(model: Any) -> bool:
+    """Packs the float32 linear layers that are on the CPU, and returns whether there are any. Only
+    `unpack` makes the model whole."""
+    if not (
+        torch.backends.mkldnn.enabled and _is_offered() and any(map(_can_pack, model.modules()))
+    ):
+        return False
     users = Counter(each.data_ptr() for _, each in model.named_parameters(remove_duplicate=False))
     for layer in model.modules():
         if _can_pack(layer) and users[layer.weight.data_ptr()] > 1:
@@ -140,6 +143,7 @@ def pack(model: Any) -> None:
         if _can_pack(module):
             _Weights([module])
             _release_memory()
+    return True
 
 
 def _input_and_bias(layer: Any) -> tuple[int, bool]:

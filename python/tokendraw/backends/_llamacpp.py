@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .. import _native
+from . import _costs
 from ._checkpoints import CheckpointedBackend, State
 from ._gguf import GgufFile, GgufTokenizer
 from ._llama_context import BATCH, LlamaContext, Token
@@ -25,6 +26,8 @@ class _Branches(NamedTuple):
 
 
 class _GgufBackend(CheckedBackend):
+    costs: dict[int, float]
+
     def __init__(self, file: GgufFile, context_length: int, cache_tokens: int) -> None:
         super().__init__()
         api = file.api
@@ -230,4 +233,10 @@ def from_gguf(
     api, model = file.api, file.model
     has_state = api.llama_model_is_recurrent(model) or api.llama_model_is_hybrid(model)
     kind = LlamaCppHybridBackend if has_state else LlamaCppBackend
-    return kind(file, context_length, cache_tokens, threads)
+    backend = kind(file, context_length, cache_tokens, threads)
+    is_offloaded = (
+        api.llama_supports_gpu_offload() and not 0 <= gpu_layers < api.llama_model_n_layer(model)
+    )
+    curve = _costs.ACCELERATOR if is_offloaded else _costs.llama_cpp(threads)
+    backend.costs = _costs.in_seconds(curve, api.llama_model_size(model))
+    return backend

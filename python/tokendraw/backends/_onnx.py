@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import _native
 from .._extras import require
-from . import _transformers
+from . import _costs, _transformers
 from ._protocol import BatchBackend, Feed, Rows
 from ._sequences import CheckedBackend, Text, check_sizes
 
@@ -57,6 +57,8 @@ class OnnxBackend(CheckedBackend):
                 reason = f"{CONFIG} is not JSON: {error}"
             raise ValueError(f"cannot load the ONNX model in {folder}: {reason}") from error
         self.tokenizer = _load_tokenizer(folder)
+        weight_bytes = sum(file.stat().st_size for file in Path(folder).glob("*.onnx*"))
+        self.costs = _costs.in_seconds(_costs.ONNX, weight_bytes)
 
     def _probe(self, decoder: dict[str, Any]) -> None:
         """Finds out whether the graph gives every token's row, and whether the runtime rewinds."""

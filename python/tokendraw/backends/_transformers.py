@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from .._extras import require
 from .._sampling.device import DeviceLogits
 from .._text.tokenizer import Tokenizer
+from . import _costs
 from ._architecture import Architecture
 from ._checkpoints import CheckpointedBackend, State
 from ._protocol import Backend, BatchBackend, Feed, Rows, Support
@@ -45,6 +47,9 @@ class TransformersBackend(CheckedBackend):
         self._states: dict[int, Any] = {}
         self._is_packed = False
         self._watch: WeightWatch | None = None
+        weights = list(model.parameters())
+        self._weight_bytes = sum(weight.numel() * weight.element_size() for weight in weights)
+        self._is_on_cpu = all(weight.device.type in ("cpu", "meta") for weight in weights)
 
     def _suppress(self, tokens: Iterable[int]) -> None:
         """Gives these tokens, and no others, a logit of -inf."""
@@ -56,6 +61,13 @@ class TransformersBackend(CheckedBackend):
 
         self._watch = self._watch or TorchWatch(self._passes.model)
 
+    @cached_property
+    def costs(self) -> dict[int, float]:
+        """The seconds of a pass by its draft nodes, roughly."""
+        on_cpu = _costs.TORCH_PACKED if self._is_packed else _costs.TORCH
+        curve = on_cpu if self._is_on_cpu else _costs.ACCELERATOR
+        return _costs.in_seconds(curve, self._weight_bytes)
+
     @property
     def weights_version(self) -> int:
         """Changes when the model's weights or its PEFT adapters do."""
@@ -65,8 +77,7 @@ class TransformersBackend(CheckedBackend):
         """Only for a model that nobody else holds."""
         from ._linear import pack
 
-        pack(self._passes.model)
-        self._is_packed = True
+        self._is_packed = pack(self._passes.model)
 
     @property
     def model(self) -> Any:

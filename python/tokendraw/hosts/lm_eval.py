@@ -30,7 +30,10 @@ class TokendrawLM(_HFLM):  # type: ignore[misc]
                 f"TokendrawLM cannot honour softmax_dtype={self.softmax_dtype}: "
                 "its softmax has at least the precision of float32"
             )
-        self._runtime = from_transformers(self.model, self.tokenizer)
+        runtime: Any = from_transformers(self.model, self.tokenizer)
+        # HFLM scores with the model's own logits.
+        runtime._suppress(())
+        self._runtime = runtime
         self._batch_tokens = batch_tokens
         self._runtime.context_length = self.max_length
 

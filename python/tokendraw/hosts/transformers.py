@@ -31,7 +31,10 @@ def _as_backend(model: Any, tokenizer: Any) -> Iterator[Backend]:
     """A backend would keep the model alive, so each call makes one."""
     modes = [(module, module.training) for module in model.modules()]
     try:
-        yield from_transformers(model, tokenizer)
+        backend: Any = from_transformers(model, tokenizer)
+        # The call's own generation config says which tokens are suppressed.
+        backend._suppress(())
+        yield backend
     finally:
         for module, is_training in modes:
             module.training = is_training

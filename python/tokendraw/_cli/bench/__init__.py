@@ -4,7 +4,7 @@ import argparse
 
 from ... import Settings, _native
 from .. import models, options
-from . import gains, sampler
+from . import costs, gains, sampler
 
 USAGE = "[--model NAME] [flags]"
 _VOCAB_SIZE = 151_936
@@ -61,10 +61,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _without_a_model(arguments: argparse.Namespace) -> None:
-    names = [*_WITH_A_MODEL, "draft_model", "device", "context_length"]
+    names = [*_WITH_A_MODEL, "draft_model", "costs", "device", "dtype", "context_length"]
     given = [name for name in names if getattr(arguments, name) is not None]
-    if given or arguments.dtype != models.DEFAULT_DTYPE:
-        raise ValueError(f"{options.flag([*given, 'dtype'][0])} needs a --model")
+    if given:
+        raise ValueError(f"{options.flag(given[0])} needs a --model")
     rows = sampler.made_up_rows(arguments.vocab_size or _VOCAB_SIZE)
     sampler.report(rows, "made up: Zipf's law with noise, shuffled", arguments)
     print("\nGive --model for real logits, and for what speculation and batching gain.")
@@ -81,7 +81,8 @@ def run(arguments: argparse.Namespace) -> None:
             setattr(arguments, name, default)
     settings = Settings(temperature=arguments.temperature)
     model, draft_model = models.open_with_draft(arguments)
-    trial = gains.Trial(model, draft_model, settings, arguments.max_tokens)
+    trial = gains.Trial(model, draft_model, settings, arguments.max_tokens, arguments.costs)
     sampler.report(trial.real_rows(), f"real logits of {arguments.model}", arguments)
     print(flush=True)
+    costs.report(model)
     trial.report(arguments.rounds)

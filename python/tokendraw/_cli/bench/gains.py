@@ -43,17 +43,25 @@ class Trial:
     """No method reuses a prefix or remembers an answer, so a repeat is no easier than the first."""
 
     def __init__(
-        self, model: Backend, draft_model: Backend | None, settings: Settings, max_tokens: int
+        self,
+        model: Backend,
+        draft_model: Backend | None,
+        settings: Settings,
+        max_tokens: int,
+        costs: dict[int, float] | None = None,
     ) -> None:
         self._model, self._settings, self._max_tokens = model, settings, max_tokens
         self._prompts = {name: self._ids(text) for name, text in PROMPTS.items()}
         self._engine = Engine(model, len(PROMPTS), "off", reuse_prefix=False)
         self._methods: dict[str, dict[str, Any]] = {
             _PLAIN: {"speculate": "off"},
-            "speculation": {"speculate": "auto"},
+            "speculation": {"costs": costs},
         }
         if draft_model is not None:
-            self._methods["speculation with the draft model"] = {"draft_model": draft_model}
+            self._methods["speculation with the draft model"] = {
+                "draft_model": draft_model,
+                "costs": costs,
+            }
         # By method and prompt.
         self._tallies: dict[tuple[str, str], _Tally] = defaultdict(_Tally)
 

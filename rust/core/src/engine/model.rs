@@ -126,6 +126,18 @@ impl<'a> Model<'a> {
         Ok(())
     }
 
+    /// Empties idle sequences now, if `tokens` more would else displace them later. Where a runtime reuses
+    /// their cells in the middle of a text, the order of its sums changes, and with that its logits.
+    pub fn make_room(&mut self, tokens: usize) -> Result<()> {
+        let (cache, most) = (self.runtime.cache, self.abilities().cache_tokens);
+        while let Some(index) = { cache.borrow().to_evict(tokens, most, None) }
+            && self.with_slot(index, |slot| slot.owner.is_none())
+        {
+            self.empty(index)?;
+        }
+        Ok(())
+    }
+
     /// Starts a step: empties what a failed call left behind, and what nobody can use.
     pub fn sweep(&mut self) -> Result<()> {
         let cache = self.runtime.cache;

@@ -170,6 +170,10 @@ impl Engine {
         let is_alone = self.tenant.max_sequences.min(model.abilities().sequences) == 1;
         let prefill_tokens =
             if is_alone || !model.abilities().can_roll_back { usize::MAX } else { PREFILL_CHUNK };
+        if is_alone && !self.tenant.reuses_prefix && !model.holds(self.running(places.start).id) {
+            let request = self.scheduler.request(places.start);
+            model.make_room(request.tokens().len() + request.remaining() + WIDEST_DRAFT)?;
+        }
         let work =
             schedule(&self.scheduler, places, model, prefill_tokens, self.tenant.reuses_prefix)?;
         ensure!(!work.is_empty(), "the text does not fit the backend's cache");
