@@ -125,7 +125,8 @@ def test_fields_are_honoured_or_carried(run, use, tiny):
     assert first["text"] == td.generate(tiny, own, td.Settings(top_k=3), 5, 2).text
     assert first["extra"] == extra and "requestId, text" in err
     assert second["text"] == "yes" and second["messages"] == user("Hi")
-    assert status == 0 and third["text"] == td.generate(tiny, shared, None, 2, 5).text
+    seed = output_seeds(0, 3)[2]
+    assert status == 0 and third["text"] == td.generate(tiny, shared, None, seed, 5).text
 
 
 def test_a_failed_prompt_gets_a_record_and_the_rest_go_on(run, use, smol, tmp_path):

@@ -11,7 +11,7 @@ import pyarrow
 import pytest
 import ray
 import tokendraw as td
-from helpers import hashing_model
+from helpers import hashing_model, output_seeds
 from ray.data.block import BlockAccessor
 from test_platforms import Bytes
 from tokendraw._cli import cluster, main
@@ -95,8 +95,9 @@ def test_chats_and_lists_of_options_survive_rays_tables(on_ray, gguf_path, gguf)
     rows = rows.map_batches(Generate, fn_constructor_kwargs={"model": model, **columns}, **one)
     columns = {"context_column": "chat", "options_column": "ends"}
     rows = rows.map_batches(Score, fn_constructor_kwargs={"model": model, **columns}, **one)
+    seed = output_seeds(2, 2)[1] + 5
     for chat, row in zip(chats, rows.take_all(), strict=True):
-        assert list(row["generated_tokens"]) == td.generate(gguf, chat, None, 7, 3).tokens
+        assert list(row["generated_tokens"]) == td.generate(gguf, chat, None, seed, 3).tokens
         expected = td.score(gguf, [(chat, " a"), (chat, " b c")])
         assert list(row["logprobs"]) == pytest.approx(expected, abs=1e-4)
 
