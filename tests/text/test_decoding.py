@@ -36,7 +36,7 @@ class Reciter:
         )
 
     def __call__(self, prompt, tokens, **options):
-        self.batch.add(prompt, GREEDY, max_tokens=len(tokens), **options)
+        self.batch.add(prompt, GREEDY.replace(eos_tokens=()), max_tokens=len(tokens), **options)
         self.outputs = []
         while len(self.batch):
             self.row[:] = 0
