@@ -160,7 +160,7 @@ def _record(index: int, job: _Job, started: Stream | Exception) -> dict[str, Any
     given = job.entry.prompt
     record: dict[str, Any] = {"index": index, "line": job.entry.line}
     record["prompt" if isinstance(given, str) else "messages"] = given
-    error: Exception | None
+    error: BaseException | None
     if isinstance(started, Exception):
         error = started
         record |= {"text": "", "finish_reason": "error", "seed": None}

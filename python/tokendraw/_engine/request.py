@@ -194,7 +194,9 @@ class RequestMaker:
         """The last two are for this request alone."""
         model: Any = self._model
         constraints = self._constraints + _callbacks("constraints", constraint, "start", _A_GRAMMAR)
-        options = self._options | ({} if cache_salt is None else {"cache_salt": cache_salt})
+        options: dict[str, Any] = self._options | (
+            {} if cache_salt is None else {"cache_salt": cache_salt}
+        )
         ids = checked_prompt(model, prompt, longest_prompt(self._longest))
         must_end = any(getattr(each, "_must_end", False) for each in constraints)
         settings = filled_settings(model, settings, must_end)
