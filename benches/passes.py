@@ -38,7 +38,7 @@ def ours(model, groups):
 def theirs(hf_model, texts, tokens, packed):
     """transformers' own batch, or all the texts in one row under one dense mask."""
     import torch
-    from tokendraw.backends._kv_cache import KVCache
+    from tokendraw.backends._transformers.kv_cache import KVCache
     from transformers import DynamicCache
 
     config, cache = hf_model.config, KVCache() if packed else DynamicCache()

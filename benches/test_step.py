@@ -1,6 +1,7 @@
 """Our own time between two passes: a batch's step, and a stream's on a backend that takes none."""
 
 import itertools
+import json
 import random
 import re
 
@@ -36,6 +37,18 @@ def test_batch_step(measure, data, tokenizer, nodes, who):
 
     run = step if who == "tokendraw" else np.ndarray.max
     measure(f"a step of 64 requests, {nodes} nodes", who, run, lambda turn: (tables[turn % 4],), 40)
+
+
+@pytest.mark.parametrize("form", ["dict", "JSON"])
+def test_parse_and_add(measure, data, tokenizer, form):
+    body = {"model": "any", "prompt": corpus.long_text(data, 100)[:100].tolist(), "stream": True}
+    body |= {"temperature": 0.7, "top_p": 0.9, "max_tokens": 256, "seed": 1, "stop": STOPS[:1]}
+    body, batch = body if form == "dict" else json.dumps(body), td.Batch(V, tokenizer)
+
+    def add():
+        batch.cancel(batch.add(**td.parse_request(body, "openai").arguments))
+
+    measure(f"parsing and adding a request, from {form}", "tokendraw", add, lambda turn: (), 2000)
 
 
 class Instant:

@@ -106,7 +106,7 @@ def _save(path, architecture, fields, tensors, quantised):
     writer.add_add_space_prefix(False)
     adders = {int: "uint32", float: "float32", bool: "bool", str: "string", list: "array"}
     for key, value in (_SIZES | fields).items():
-        name = key if key.startswith("tokenizer.") else f"{architecture}.{key}"
+        name = key if key.startswith(("tokenizer.", "general.")) else f"{architecture}.{key}"
         getattr(writer, f"add_{adders[type(value)]}")(name, value)
     for name, values in tensors.items():
         if quantised and values.ndim > 1 and values.shape[-1] % 32 == 0:
@@ -152,7 +152,7 @@ def _shapes(path):
 
 
 def write(path, architecture, fields, quantised=False):
-    """A key of `fields` is the tokenizer's, or else follows the architecture's name."""
+    """A key of `fields` is general or the tokenizer's, or else follows the architecture's name."""
     _save(path, architecture, fields, {}, quantised)
     rng, tensors = np.random.default_rng(0), {}
     for name, shape in _shapes(path).items():

@@ -2,11 +2,11 @@
 
 mod envelope;
 
-use tokendraw_core::engine::Learnt;
+use tokendraw_core::engine::EngineSnapshot;
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
-    _ = Learnt::from_bytes(data);
-    if let Ok(learnt) = Learnt::from_bytes(&envelope::sealed(b"tdrawENG", 1, data)) {
-        Learnt::from_bytes(&learnt.to_bytes()).unwrap();
+    _ = EngineSnapshot::from_bytes(data);
+    if let Ok(snapshot) = EngineSnapshot::from_bytes(&envelope::sealed(b"tdrawENG", 1, data)) {
+        EngineSnapshot::from_bytes(&snapshot.to_bytes()).unwrap();
     }
 });

@@ -5,6 +5,7 @@ from ._engine.batch import Batch
 from ._engine.constraint import Constraint, ConstraintState
 from ._engine.engine import Engine
 from ._engine.generate import generate, stream
+from ._engine.parse import ParsedRequest, chat_tokens, parse_request
 from ._engine.results import Chunk, Generation, Stats
 from ._engine.score import prompt_logprobs, score
 from ._engine.stream import Stream
@@ -21,6 +22,7 @@ from ._native import (
     Output,
     QueueFull,
     Request,
+    RequestError,
     Sampler,
     StageReport,
     Step,
@@ -63,8 +65,10 @@ __all__ = [
     "Logprobs",
     "Ouroboros",
     "Output",
+    "ParsedRequest",
     "QueueFull",
     "Request",
+    "RequestError",
     "Rows",
     "Sampler",
     "Settings",
@@ -77,10 +81,12 @@ __all__ = [
     "Vocabulary",
     "__version__",
     "backends",
+    "chat_tokens",
     "generate",
     "grammar",
     "load",
     "logprobs",
+    "parse_request",
     "prompt_logprobs",
     "rejection_sample",
     "sample_batch",

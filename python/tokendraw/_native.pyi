@@ -11,15 +11,13 @@ from typing_extensions import disjoint_base
 from ._sampling.settings import Settings
 
 __all__ = [
-    "MAX_BREAKERS",
     "MAX_CALLBACKS",
     "MAX_HISTORY",
     "MAX_TAG",
     "MAX_VOCABULARY",
-    "BannedStrings",
+    "SPECULATION_MODES",
     "Batch",
     "CandidatePool",
-    "CostTable",
     "DeadEndError",
     "Detokenizer",
     "Distribution",
@@ -28,37 +26,45 @@ __all__ = [
     "Drafter",
     "Engine",
     "Explanation",
-    "Healing",
-    "KvCache",
-    "Learnt",
     "LogitsError",
     "Logprobs",
     "Model",
+    "ModelLock",
     "NewRequest",
     "Output",
+    "Parsed",
     "Plan",
     "PromptScoring",
     "QueueFull",
     "Request",
+    "RequestBuilder",
+    "RequestError",
     "RequestHandle",
     "Sampler",
     "Scoring",
-    "Speculator",
     "StageReport",
     "Step",
-    "StopStrings",
+    "Timings",
     "Triggered",
     "Verified",
     "Vocabulary",
     "__version__",
+    "check_costs",
+    "check_prompt_length",
     "checked_count",
     "checked_ids",
     "logprobs",
     "output_seed",
+    "parse_request",
+    "parse_settings",
+    "read_settings",
     "rejection_sample",
+    "request_keys",
     "sample_batch",
+    "setting_fields",
     "simd_level",
     "simd_levels",
+    "turns_on_sampling",
     "uniform",
     "verify_batch",
 ]
@@ -73,7 +79,7 @@ _OnError: TypeAlias = Literal["raise", "skip"]
 _Counts: TypeAlias = int | Sequence[int | None]
 
 __version__: str
-MAX_BREAKERS: int
+SPECULATION_MODES: list[str]
 MAX_CALLBACKS: int
 MAX_HISTORY: int
 MAX_TAG: int
@@ -440,8 +446,36 @@ def output_seed(seed: int, index: int) -> int: ...
 def simd_levels() -> list[str]: ...
 
 @final
-class Plan:
-    def __new__(cls, settings: Settings) -> Self: ...
+class Plan: ...
+
+_Fields = dict[str, Any]
+
+def read_settings(fields: _Fields, stored: _Fields) -> tuple[Plan, _Fields]: ...
+def setting_fields() -> list[tuple[str, str, str, str, Any]]: ...
+def parse_settings(params: object, dialect: str, tables: object, tokenizer: object) -> _Fields: ...
+def parse_request(
+    given: object, dialect: str, tables: object, tokenizer: object, defaults: object
+) -> Parsed: ...
+def request_keys() -> list[tuple[str, str, list[str]]]: ...
+def turns_on_sampling(name: str, value: object) -> bool: ...
+def check_costs(costs: object) -> None: ...
+def check_prompt_length(length: int, longest: int | None) -> None: ...
+
+class RequestError(ValueError):
+    param: str | None
+
+@final
+class Parsed:
+    arguments: _Fields
+    plan: Plan
+    fields: _Fields
+    prompts: list[Any]
+    grammars: list[tuple[str, Any, str | None, str]]
+    n: int
+    stream: bool
+    include_usage: bool
+    unread: list[str]
+    sources: list[tuple[str, str]]
 
 @final
 class Detokenizer:
@@ -450,23 +484,6 @@ class Detokenizer:
     @staticmethod
     def by_decode(tokenizer: object, revisable: int) -> Detokenizer: ...
     def text(self, prompt: list[int], tokens: list[int]) -> str: ...
-
-@final
-class StopStrings:
-    def __new__(cls, stops: Iterable[str]) -> Self: ...
-    def __bool__(self) -> bool: ...
-
-@final
-class BannedStrings:
-    def __new__(cls, strings: Iterable[str], ignores_case: bool) -> Self: ...
-    def __bool__(self) -> bool: ...
-
-@final
-class Healing:
-    @staticmethod
-    def of(
-        vocabulary: Vocabulary, token: int, specials: list[int], vocab_size: int
-    ) -> Healing | None: ...
 
 @final
 class Triggered:
@@ -480,45 +497,41 @@ class Triggered:
     def _may_end_before(self, ahead: _Ids, tail: str) -> bool: ...
 
 @final
-class Learnt: ...
+class Timings: ...
 
 @final
-class CostTable:
-    def __new__(cls, costs: object) -> Self: ...
-    def for_draft_model(self, target: CostTable | None, draft_model: CostTable | None) -> Self: ...
-
-@final
-class Speculator:
+class RequestBuilder:
     def __new__(
         cls,
-        *,
-        drafter: Drafter | None = None,
-        remembers: bool = False,
-        pool: CandidatePool | None = None,
-        draft_model: tuple[Learnt, CostTable] | None = None,
-        parts: object = None,
+        stop: str | Sequence[str] | None = None,
+        banned_strings: str | Sequence[str] | None = None,
+        ignores_case: bool = False,
+        heal_prompt: bool = False,
+        logprobs: int | None = None,
+        logprob_mode: str = "raw",
+        survivors: bool = False,
+        rule: str = "match",
+        width: int | None = None,
+        cache_salt: str | bytes | None = None,
     ) -> Self: ...
+    def build(
+        self,
+        model: object,
+        tables: object,
+        context_length: int | None,
+        has_text: bool,
+        prompt: list[int],
+        settings: Settings | None,
+        seed: int | None,
+        max_tokens: int,
+        constraints: list[Any],
+        processors: list[Any],
+        cache_salt: str | bytes | None,
+    ) -> NewRequest: ...
 
 @final
 class NewRequest:
-    def __new__(
-        cls,
-        sampler: Sampler,
-        max_tokens: int,
-        *,
-        constraints: Sequence[Callable[[], object]],
-        healing: Healing | None,
-        detokenizer: Detokenizer | None,
-        stops: StopStrings,
-        banned: BannedStrings,
-        processors: Sequence[object],
-        logprobs: int | None,
-        logprob_mode: str,
-        survivors: bool,
-        rule: str,
-        width: int | None,
-        cache_salt: str | bytes | None,
-    ) -> Self: ...
+    def take_sampler(self, settings: Settings) -> Sampler: ...
     @property
     def seed(self) -> int: ...
     @property
@@ -528,7 +541,7 @@ class NewRequest:
 
 @final
 class Batch:
-    def __new__(cls, vocab_size: int, speculator: Speculator) -> Self: ...
+    def __new__(cls, vocab_size: int, drafter: Drafter | None) -> Self: ...
     def __len__(self) -> int: ...
     def add(self, request: NewRequest) -> Request: ...
     def cancel(self, request: Request) -> None: ...
@@ -545,18 +558,18 @@ class Batch:
     def hold_outputs(self, step: object) -> None: ...
 
 @final
-class KvCache:
+class ModelLock:
     def quiesce(self) -> None: ...
-    def seize(self) -> None: ...
+    def acquire(self) -> None: ...
     def release(self) -> None: ...
 
 @final
 class Model:
-    def __new__(cls, backend: object, cache: KvCache, feed_type: type | None) -> Self: ...
+    def __new__(
+        cls, backend: object, lock: ModelLock, timings: Timings, feed_type: type
+    ) -> Self: ...
     @property
-    def longest_text(self) -> int: ...
-    @property
-    def can_roll_back(self) -> bool: ...
+    def context_length(self) -> int: ...
 
 @final
 class RequestHandle:
@@ -577,15 +590,17 @@ class Engine:
         cls,
         model: Model,
         draft_model: Model | None,
-        speculator: Speculator,
-        table: CostTable,
-        learnt: Learnt,
+        speculate: object,
+        costs: object,
+        single_call: tuple[bool, str] | None,
         max_sequences: int,
         max_waiting: int,
         reuses_prefix: bool,
     ) -> Self: ...
+    @property
+    def reason(self) -> str | None: ...
     def submit(
-        self, requests: list[NewRequest], is_stream: bool, is_timed: bool
+        self, requests: list[NewRequest], is_stream: bool, has_own_clock: bool
     ) -> list[RequestHandle]: ...
     def step(
         self, handle: RequestHandle, until_finished: bool, clock: Callable[[], float]

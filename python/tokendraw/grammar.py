@@ -10,7 +10,7 @@ from typing import Any
 
 from . import _native
 from ._engine.constraint import Constraint, ConstraintState
-from ._engine.registry import tables_of
+from ._engine.model import Model
 from ._extras import require
 from ._grammar import limits
 from ._grammar.gbnf import as_lark
@@ -89,10 +89,10 @@ class _Grammar:
         if not eos_tokens:
             raise ValueError("a grammar needs an end token, and eos_tokens is empty")
         # Only the latest is kept: it is large, and requests may choose their own end tokens.
-        tables, ends = tables_of(model), list(eos_tokens)
+        tables, ends = Model(model).tables, list(eos_tokens)
         known_ends, tokenizer = tables.for_grammar or (None, None)
         if known_ends != ends:
-            tokenizer = llguidance_tokenizer(model, ends)
+            tokenizer = llguidance_tokenizer(model, tables.adapted(model.tokenizer), ends)
             tables.for_grammar = ends, tokenizer
         source = model.tokenizer
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from . import _native
-from ._engine.registry import taken_over
+from ._engine.model import Model
 from ._sampling.settings import Settings
 from .backends._protocol import Backend, BatchBackend, Feed, check_backend_type, is_batched
 
@@ -41,7 +41,7 @@ def check_backend(
             f'supports must be "tree", "chain" or "append", got {backend.supports!r}'
         )
     length = _native.checked_count("length", length)
-    with taken_over(backend):
+    with Model(backend).taken_over():
         trial = _Trial(backend, random.Random(seed))
         try:
             trial.clear()

@@ -24,7 +24,7 @@ import tiny_models
 import tokendraw as td
 import torch
 import transformers
-from tokendraw.backends._linear import pack, unpack
+from tokendraw.backends._transformers.linear import pack, unpack
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 SECONDS, BYTES = 60, 12 << 30

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tiny_gguf
 import tokendraw as td
-from tokendraw.backends._llama_context import LlamaContext
+from tokendraw.backends._llamacpp.context import LlamaContext
 
 ENDLESS = td.Settings(temperature=0.8, eos_tokens=[])
 

@@ -6,7 +6,7 @@ import pytest
 import tiny_gguf
 import tokendraw as td
 from tokendraw._engine.request import checked_prompt
-from tokendraw.backends._llama_context import Token
+from tokendraw.backends._llamacpp.context import Token
 
 CHAT = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Café?"}]
 LOOP = "{% for message in messages %}{{ message.content }};{% endfor %}"

@@ -7,7 +7,7 @@ import tiny_models
 import tokendraw as td
 import torch
 from helpers import GREEDY
-from tokendraw.backends import _linear
+from tokendraw.backends._transformers import linear as _linear
 from tokendraw.testing import check_backend
 
 pytestmark = pytest.mark.skipif(not _linear._is_offered(), reason="needs oneDNN on x86-64")
@@ -15,7 +15,9 @@ pytestmark = pytest.mark.skipif(not _linear._is_offered(), reason="needs oneDNN 
 
 @pytest.fixture
 def saved(tmp_path, monkeypatch):
-    monkeypatch.setattr("tokendraw.backends._transformers.load_tokenizer", lambda name: None)
+    monkeypatch.setattr(
+        "tokendraw.backends._transformers.backend.load_tokenizer", lambda name: None
+    )
 
     def save(kind="llama", **fields):
         model = tiny_models.build(kind, **fields)

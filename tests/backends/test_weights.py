@@ -93,7 +93,9 @@ def test_watching_keeps_no_model_alive():
 
 @pytest.mark.parametrize("is_tied", [False, True])
 def test_a_loaded_model_runs_on_its_trained_weights(tmp_path, monkeypatch, is_tied):
-    monkeypatch.setattr("tokendraw.backends._transformers.load_tokenizer", lambda name: None)
+    monkeypatch.setattr(
+        "tokendraw.backends._transformers.backend.load_tokenizer", lambda name: None
+    )
     twin = tiny_models.build("llama", attention_bias=True, tie_word_embeddings=is_tied)
     twin.save_pretrained(tmp_path)
     backend = td.load(tmp_path)

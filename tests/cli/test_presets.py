@@ -5,7 +5,7 @@ import json
 import pytest
 import tokendraw as td
 from tokendraw._cli import make_parsers, settings
-from tokendraw._cli.readers.bodies import merged_flags
+from tokendraw._cli.readers.bodies import flags_of, parse
 
 
 def read(*flags, command="generate"):
@@ -65,7 +65,7 @@ def test_a_flag_replaces_a_key_and_explain_names_what_it_cannot_use(capsys):
     ],
 )
 def test_keys_that_stand_for_flags(body, flags):
-    assert merged_flags(body) == flags
+    assert flags_of(parse(body, "llamacpp", None))[0] == flags
 
 
 def test_a_body_gives_the_librarys_text(command, smol):
@@ -75,3 +75,12 @@ def test_a_body_gives_the_librarys_text(command, smol):
     expected = td.Settings.from_vllm(body, tokenizer=smol.tokenizer)
     text = td.generate(smol, prompt, expected, 4, 9, stop=".").text
     assert command("generate", prompt, *flags)[:2] == (0, text + "\n") and "Paris" not in text
+
+
+@pytest.mark.parametrize("preset", ["llamacpp", "vllm"])
+def test_the_servers_presets_take_the_models_own_defaults(run, use, tiny, monkeypatch, preset):
+    monkeypatch.setattr(use(tiny), "sampling_defaults", {"top_k": 1})
+    flags = "generate", "Hi", "-n", 8, "--seed", 1
+    greedy = run(*flags, "--temperature", 0)[1]
+    assert run(*flags, "--preset", preset)[1] == greedy
+    assert run(*flags, "--preset", preset, "--preset-params", '{"top_k": 0}')[1] != greedy

@@ -171,3 +171,30 @@ def test_a_run_that_fails_at_the_start_keeps_the_old_output(flags, run, use, tin
     assert output.read_text() == "kept"
     assert run("generate", "Hi", "-n", 1, "--output", output)[0] == 0
     assert [record["prompt"] for record in records(output.read_text())] == ["Hi"]
+
+
+def test_a_file_for_openais_batch_api(run, use, tiny):
+    use(tiny)
+    chat = {"messages": [{"role": "developer", "content": "Own"}, *user("Hi")], "model": "theirs"}
+    fields = {"temperature": 1, "top_p": 0.9, "frequency_penalty": 1, "seed": 4, "max_tokens": 6}
+    request = {"method": "POST", "url": "/v1/chat/completions"}
+    given = jsonl(
+        {"custom_id": "a", **request, "body": chat | fields},
+        {"custom_id": "b", **request, "body": {"messages": user("Ho")}},
+    )
+    status, out, err = run("generate", "--prompts", "-", "--temperature", 0, "-n", 3, stdin=given)
+    first, second = records(out)
+    messages = [{"role": "system", "content": "Own"}, *user("Hi")]
+    assert (status, first["custom_id"], second["custom_id"]) == (0, "a", "b")
+    assert first["text"] == td.generate(tiny, messages, td.Settings.from_openai(fields), 4, 6).text
+    assert first["extra"] == {"model": "theirs"}
+    assert second["text"] == td.generate(tiny, user("Ho"), td.Settings(temperature=0), 0, 3).text
+
+    for changes, cause in [
+        ({"url": "/v1/embeddings"}, "must be a POST for a completion"),
+        ({"body": chat | {"n": 2}}, "n must be 1"),
+        ({"body": chat | {"top_p": 2}}, "top_p must be"),
+    ]:
+        given = jsonl({"custom_id": "a", **request, "body": chat} | changes)
+        status, out, err = run("generate", "--prompts", "-", stdin=given)
+        assert status != 0 and cause in err and "line 1" in err

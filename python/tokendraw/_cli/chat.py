@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from .. import Backend, Engine, Sampler, Settings, Stream
-from .._engine.registry import Driven
+from .._engine.model import Model
 from .._engine.request import checked_prompt
 from .._engine.runner import Options
 from .._native import output_seed
@@ -38,7 +38,7 @@ class _Chat:
     ) -> None:
         self._model, self._settings, self._keywords = model, sampling, keywords
         self._engine = Engine(model, 1, arguments.speculate, draft_model, costs=arguments.costs)
-        self._longest = Driven("model", model).native.longest_text
+        self._longest = Model(model).native.context_length
         self._max_tokens = decoding.max_tokens(arguments)
         self._seed = Sampler(Settings(), arguments.seed).seed
         system = arguments.system
@@ -158,5 +158,5 @@ def run(arguments: argparse.Namespace) -> None:
             f"{arguments.model} has no chat template: take an instruction-tuned model, "
             "or continue a text with `tokendraw generate`"
         )
-    chat = _Chat(arguments, model, draft_model, make_settings(model.tokenizer), keywords)
+    chat = _Chat(arguments, model, draft_model, make_settings(model), keywords)
     (_at_terminal if sys.stdin.isatty() else _from_pipe)(chat)

@@ -5,7 +5,6 @@ from typing import Any
 
 from .. import Constraint, Engine, Settings, _native, grammar
 from .._engine.runner import Options
-from .._speculation.modes import MODES
 from . import display, models, options
 
 _MAX_TOKENS = 256
@@ -48,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("speculative decoding")
     group.add_argument(
         "--speculate",
-        choices=MODES,
+        choices=_native.SPECULATION_MODES,
         default="auto",
         metavar="MODE",
         help="where drafts come from: off; auto, the text so far and any draft model; pool, a "
@@ -108,8 +107,7 @@ def max_tokens(arguments: argparse.Namespace) -> int:
 
 def request_options(arguments: argparse.Namespace) -> Options:
     """The keywords for `stream`, checked as far as they can be with no model."""
-    _native.StopStrings(arguments.stop or ())
-    _native.BannedStrings(arguments.ban or (), arguments.ban_any_case)
+    _native.RequestBuilder(arguments.stop, arguments.ban, arguments.ban_any_case)
     return Options(
         stop=arguments.stop,
         constraint=_constraints(arguments),

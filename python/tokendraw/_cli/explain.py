@@ -4,7 +4,8 @@ import argparse
 import math
 
 from .. import Sampler, Settings, logprobs
-from .._engine.request import checked_prompt, filled_settings, make_sampler
+from .._engine.model import Model
+from .._engine.request import RequestMaker, checked_prompt
 from . import models, options, prompt, settings
 
 USAGE = "[PROMPT] [flags]"
@@ -49,8 +50,8 @@ def run(arguments: argparse.Namespace) -> None:
                 f"--token must be one token of the model's, but {text!r} gives the ids {ids}"
             )
         asked += ids
-    filled = filled_settings(model, make_settings(tokenizer))
-    sampler = make_sampler(model, fed, filled, arguments.seed)
+    chosen, maker = make_settings(model), RequestMaker(Model(model), None, has_text=False)
+    sampler = maker.make(fed, chosen, arguments.seed, 1).take_sampler(chosen)
     model.truncate(0)
     row = model.forward(fed, range(-1, len(fed) - 1), [len(fed) - 1])[0]
     explanation, final = sampler.explain(row), sampler.distribution(row)

@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
     chunks = stream(
         model,
         prompt.for_model(text, arguments, model),
-        make_settings(model.tokenizer),
+        make_settings(model),
         arguments.seed,
         decoding.max_tokens(arguments),
         arguments.speculate,

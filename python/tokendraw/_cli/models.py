@@ -49,7 +49,7 @@ def add_arguments(
 def _costs(given: str) -> dict[int, float]:
     try:
         costs = {int(nodes): seconds for nodes, seconds in options.json_value(given).items()}
-        _native.CostTable(costs)
+        _native.check_costs(costs)
     except (AttributeError, TypeError, ValueError) as error:
         message = f'must be seconds by draft nodes, such as {{"0": 0.02, "7": 0.03}}: {error}'
         raise argparse.ArgumentTypeError(message) from None

@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-from .. import Settings, Tokenizer
+from .. import Backend, Settings, _native
 from . import options
-from .readers.bodies import Body, merged_flags, read_body, request_flags
+from .readers.bodies import Body, flags_of, parse, read_body
 
 _PRESETS = ("llamacpp", "vllm", "openai", "transformers")
 
@@ -36,27 +36,25 @@ def add_arguments(group: argparse._ArgumentGroup) -> None:
 
 
 def make_settings(
-    preset: str | None, body: Body, fields: dict[str, Any], tokenizer: Tokenizer | None
+    preset: str | None, body: Body, fields: dict[str, Any], model: Backend | None
 ) -> Settings:
-    match preset:
-        case "llamacpp":
-            return Settings.from_llamacpp(body, tokenizer=tokenizer, **fields)
-        case "vllm":
-            return Settings.from_vllm(body, tokenizer=tokenizer, **fields)
-        case "openai":
-            return Settings.from_openai(body, **fields)
-        case "transformers":
-            return Settings.from_transformers(body, **fields)
-    return Settings(**fields)
+    """With no model, it only checks. The servers of llama.cpp and vLLM take a model's defaults."""
+    if preset is None:
+        return Settings(**fields)
+    tokenizer = AnyTokenizer() if model is None else model.tokenizer
+    defaults = getattr(model, "sampling_defaults", None) if preset in _PRESETS[:2] else None
+    return Settings(**parse(body, preset, tokenizer, defaults).fields | fields)
 
 
-def _is_read(preset: str, body: Body, key: str) -> bool:
-    """A preset passes over keys that it does not know, and refuses nonsense under the others."""
-    try:
-        make_settings(preset, body | {key: object()}, {}, AnyTokenizer())
-    except (TypeError, ValueError):
-        return True
-    return False
+def idle_keys(body: Body, parsed: _native.Parsed, arguments: argparse.Namespace) -> list[str]:
+    """The keys that ask for something that the command does not do."""
+    by_key = flags_of(parsed)[1]
+    undone = {"prompt", "messages", "logprobs", "top_logprobs", "cache_salt", "stream"}
+    undone |= {"chat_template_kwargs", "reasoning_effort"} | ({"n"} if parsed.n > 1 else set())
+    idle = {key for key, meaning in parsed.sources if meaning in undone} | undone & body.keys()
+    idle |= {key for key, flag in by_key.items() if not hasattr(arguments, flag)}
+    idle |= {key.partition(".")[0] for key in parsed.unread} - by_key.keys()
+    return [key for key, value in body.items() if key in idle and value is not None]
 
 
 def read(arguments: argparse.Namespace) -> Body:
@@ -66,17 +64,10 @@ def read(arguments: argparse.Namespace) -> Body:
     if arguments.preset is None:
         raise ValueError(f"--preset-params needs a --preset: one of {', '.join(_PRESETS)}")
     body = read_body(arguments.preset_params)
-    make_settings(arguments.preset, body, {}, AnyTokenizer())
-    unused = []
-    for key, value in body.items():
-        flags = request_flags(key, value)
-        if flags is not None and all(hasattr(arguments, name) for name in flags):
-            continue
-        if value is not None and not _is_read(arguments.preset, body, key):
-            unused.append(key)
-    for name, value in merged_flags(body).items():
-        if getattr(arguments, name, False) is None:
-            setattr(arguments, name, value)
-    if unused:
+    parsed = parse(body, arguments.preset, AnyTokenizer())
+    if unused := idle_keys(body, parsed, arguments):
         options.note(f"these keys of --preset-params have no effect here: {', '.join(unused)}")
+    for name, value in flags_of(parsed)[0].items():
+        if (given := getattr(arguments, name, True)) is None or given is False:
+            setattr(arguments, name, value)
     return body

@@ -14,19 +14,22 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from .. import Backend, Engine, Settings, Stream, Tokenizer
+from .. import Backend, Engine, Settings, Stream, _native
 from .._engine.runner import Options
-from .._native import output_seed
-from .._sampling.presets.refused import does_nothing
 from . import decoding, display, models, options, presets, prompt, settings
 from .parser import UsageError
-from .readers.bodies import merged_flags, request_flags
+from .readers.bodies import flags_of, parse
 from .readers.files import at_line, naming, text_field
 from .readers.prompts import LAYOUTS, Entry, read_prompts
 
 _SEQUENCES, _MOST_SEQUENCES = 16, 4096
 # Prompts under way or waiting, for each sequence. One long answer must not leave the others idle.
 _AHEAD = 8
+# The meanings of the keys that a record may have for flags. Any other field may be the user's own.
+_MEANINGS = """seed max_tokens stop banned_strings json_schema guided_json regex guided_regex
+    guided_choice grammar guided_grammar"""
+_FLAG_KEYS = {key for key, meaning, _ in _native.request_keys() if meaning in _MEANINGS.split()}
+_FLAG_KEYS |= {"response_format", "structured_outputs"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -80,8 +83,20 @@ class _Job:
         return argparse.Namespace(**vars(arguments) | self.flags) if self.flags else arguments
 
 
-def _job(entry: Entry, arguments: argparse.Namespace, base: Settings) -> _Job:
-    job = _Job(entry, {}, merged_flags(entry.fields), {})
+def _batch_api_job(entry: Entry, body: dict[str, Any], arguments: argparse.Namespace) -> _Job:
+    parsed = parse(body, "openai", None)
+    if parsed.n > 1:
+        raise ValueError(f"n must be 1, since a request gets one record, got {parsed.n}")
+    preset = Settings._of(parsed.plan, parsed.fields)
+    given = {meaning for _, meaning in parsed.sources if meaning in settings.FIELDS}
+    fields = {name: getattr(preset, name) for name in given | parsed.fields.keys()}
+    idle = {key: body[key] for key in presets.idle_keys(body, parsed, arguments)}
+    return _Job(entry, fields, flags_of(parsed)[0], idle | entry.fields)
+
+
+def _record_job(entry: Entry) -> _Job:
+    requested = {key: value for key, value in entry.fields.items() if key in _FLAG_KEYS}
+    job = _Job(entry, {}, flags_of(parse(requested, "vllm", None))[0] if requested else {}, {})
     for key, value in entry.fields.items():
         if value is None:
             job.extra[key] = value
@@ -89,13 +104,18 @@ def _job(entry: Entry, arguments: argparse.Namespace, base: Settings) -> _Job:
             job.settings[key] = value
         elif key == "system":
             job.flags[key] = text_field(entry.line, '"system"', value)
-        elif not does_nothing(key, value):
+        elif _native.turns_on_sampling(key, value):
             raise ValueError(
                 f"{key} is a peer's parameter: a record takes the names of tokendraw.Settings, "
                 "and a peer's go in --preset-params"
             )
-        elif request_flags(key, value) is None:
+        elif key not in requested:
             job.extra[key] = value
+    return job
+
+
+def _job(entry: Entry, arguments: argparse.Namespace, base: Settings) -> _Job:
+    job = _record_job(entry) if entry.body is None else _batch_api_job(entry, entry.body, arguments)
     if not isinstance(entry.prompt, str):
         if arguments.no_chat_template:
             raise ValueError('"messages" need the chat template, and --no-chat-template is given')
@@ -139,7 +159,7 @@ class _Run:
             return self.engine.stream(
                 prompt.for_model(job.entry.prompt, own, self.model),
                 self.settings.replace(**job.settings) if job.settings else self.settings,
-                job.flags.get("seed", None if seed is None else output_seed(seed, index)),
+                job.flags.get("seed", None if seed is None else _native.output_seed(seed, index)),
                 decoding.max_tokens(own),
                 **(decoding.request_options(own) if job.flags else self.keywords),
             )
@@ -159,6 +179,8 @@ def _ahead(started: Iterable[Stream | Exception], count: int) -> Iterator[Stream
 def _record(index: int, job: _Job, started: Stream | Exception) -> dict[str, Any]:
     given = job.entry.prompt
     record: dict[str, Any] = {"index": index, "line": job.entry.line}
+    if job.entry.body is not None:
+        record["custom_id"] = job.entry.custom_id
     record["prompt" if isinstance(given, str) else "messages"] = given
     error: BaseException | None
     if isinstance(started, Exception):
@@ -205,19 +227,19 @@ def _write(records: Iterable[dict[str, Any]], total: int, path: Path | None) -> 
 
 def run(
     arguments: argparse.Namespace,
-    make_settings: Callable[[Tokenizer | None], Settings],
+    make_settings: Callable[[Backend | None], Settings],
     keywords: Options,
 ) -> None:
     prompt.check(arguments)
     inputs = arguments.prompts, arguments.preset_params, arguments.model, arguments.draft_model
     options.check_output(arguments.output, *inputs, "/dev/stdin")
-    jobs = _read_jobs(arguments, make_settings(presets.AnyTokenizer()))
+    jobs = _read_jobs(arguments, make_settings(None))
 
     model, draft_model = models.open_with_draft(arguments)
     prompt.check(arguments, model)
     sequences = arguments.max_sequences or _SEQUENCES
     engine = Engine(model, sequences, arguments.speculate, draft_model, costs=arguments.costs)
-    work = _Run(arguments, model, engine, make_settings(model.tokenizer), keywords)
+    work = _Run(arguments, model, engine, make_settings(model), keywords)
     # The output is opened only once the run is known to start.
     decoding.try_out(engine, work.settings, keywords)
     started = _ahead((work.start(*each) for each in enumerate(jobs)), _AHEAD * sequences)

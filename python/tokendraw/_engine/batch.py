@@ -7,9 +7,9 @@ from typing import Any, Unpack
 from .. import _native
 from .._native import Drafter, Output, Request, Step
 from .._sampling.settings import Settings
-from .._speculation.modes import store
 from .._text.prompts import Prompt
 from .._text.tokenizer import Tokenizer
+from .model import Model
 from .request import RequestMaker, RequestOptions, check_option_names
 
 
@@ -27,7 +27,8 @@ class Batch:
 
     Without a `tokenizer`, prompts must be ids and texts are empty. `eos_tokens` are by default the
     tokenizer's. Drafts come from each request's own text, and with a `drafter` from earlier
-    responses of its `cache_salt` too. It serves one thread at a time.
+    responses of its `cache_salt` too. A request ends when it fills `context_length`. It serves one
+    thread at a time.
     """
 
     def __init__(
@@ -36,6 +37,8 @@ class Batch:
         tokenizer: Tokenizer | None = None,
         eos_tokens: Sequence[int] | None = None,
         drafter: Drafter | None = None,
+        *,
+        context_length: int | None = None,
     ) -> None:
         if not isinstance(drafter, Drafter | None):
             raise TypeError(f"drafter must be a Drafter, got {type(drafter).__name__}")
@@ -49,11 +52,13 @@ class Batch:
             eos_tokens = [token for token in own if token is not None and token < size]
         # The settings check these two as they will be used.
         checked = Settings(vocab_size=size, eos_tokens=eos_tokens)
-        self._model = HostModel(int(vocab_size), tokenizer, checked.eos_tokens or ())
-        speculator = _native.Speculator(
-            drafter=store(Drafter, drafter, vocab_size), remembers=drafter is not None
-        )
-        self._native = _native.Batch(vocab_size, speculator)
+        self._model = Model(HostModel(size, tokenizer, checked.eos_tokens or ()))
+        if context_length is not None and not _native.checked_count(
+            "context_length", context_length
+        ):
+            raise ValueError("context_length must be 1 or more, got 0")
+        self._context_length = context_length and min(context_length, _native.MAX_HISTORY)
+        self._native = _native.Batch(size, drafter)
 
     def __len__(self) -> int:
         return len(self._native)
@@ -70,8 +75,8 @@ class Batch:
 
         The options are those of `tokendraw.stream`, but for `rule`, `width` and `clock`.
         """
-        check_option_names(dict(options), RequestOptions)
-        maker = RequestMaker(self._model, **options)
+        check_option_names(options, RequestOptions)
+        maker = RequestMaker(self._model, self._context_length, **options)
         return self._native.add(maker.make(prompt, settings, seed, max_tokens))
 
     def cancel(self, request: Request) -> None:

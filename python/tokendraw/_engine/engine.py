@@ -6,13 +6,11 @@ from typing import Any, Unpack
 
 from .. import _native
 from .._sampling.settings import Settings
-from .._speculation.modes import Speculate
-from .._speculation.ouroboros import Ouroboros
 from .._text.prompts import Prompt, is_chat
 from ..backends._protocol import Backend
 from .constraint import Constraint
 from .results import Generation
-from .runner import MAX_WAITING, Costs, Options, Runner
+from .runner import MAX_WAITING, Costs, Options, Runner, Speculate
 from .score import BATCH_TOKENS, Part, score
 from .stream import Stream
 
@@ -27,8 +25,9 @@ def _for_each(name: str, value: Any, count: int) -> list[Any] | None:
         return None
     values = list(value)
     if len(values) != count:
+        single = "" if name == "constraints" else "one value, or "
         raise ValueError(
-            f"{name} must be one value, or one for each of the {count} prompts, got {len(values)}"
+            f"{name} must be {single}one for each of the {count} prompts, got {len(values)}"
         )
     return values
 
@@ -60,8 +59,6 @@ class Engine:
         max_waiting: int = MAX_WAITING,
         costs: Costs | None = None,
     ) -> None:
-        if isinstance(speculate, Ouroboros) and speculate.pool is None and not speculate.warm_start:
-            raise ValueError("an engine's requests share one pool, so warm_start must be True")
         self._runner = Runner(
             model,
             speculate,
@@ -131,7 +128,7 @@ class Engine:
         if salts := _for_each("cache_salt", options.get("cache_salt"), count):
             del options["cache_salt"]
         maker = self._runner.read_options(options)
-        if maker.constraint_count == count > 1:
+        if len(maker.constraints) == count > 1:
             raise ValueError(
                 f"constraint has as many items as there are prompts, {count}, so it is unclear: "
                 "give constraints=[a, b] for one each, or constraints=[[a, b], [a, b]] for all"

@@ -3,11 +3,10 @@
 from typing import Unpack
 
 from .._sampling.settings import Settings
-from .._speculation.modes import Speculate
 from .._text.prompts import Prompt
 from ..backends._protocol import Backend
 from .results import Generation
-from .runner import Costs, Options
+from .runner import Costs, Options, Speculate
 from .stream import Stream
 
 
@@ -35,6 +34,7 @@ def stream(
       them. With `banned_strings_ignore_case`, their case does not matter.
     - `processors`: pure functions `fn(tokens, logits) -> logits`, which run before all else.
     - `heal_prompt`: drop the prompt's last token, and let the model spell it again.
+    - `template`: arguments for the chat template, such as `enable_thinking`.
     - `logprobs` and `logprob_mode`: report on each token, with that many of the likeliest.
     - `survivors`: add to each report the ids that its token was drawn from.
     - `cache_salt`: a string or bytes. A request shares prefixes and drafts only within its salt.

@@ -4,19 +4,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from .. import _native
-from .._text.prompts import Prompt, is_chat, listed_ids, prompt_ids
+from .._text.prompts import Prompt, is_chat, listed_ids
 from .._text.windows import check_texts, encode_text, longest_prompt
 from ..backends._protocol import Backend, check_backend_type
-from .registry import Driven, tables_of
+from .model import Model
 
 Part = str | Sequence[int]
 IdPair = tuple[list[int], list[int]]
 BATCH_TOKENS = 384
 
 
-def _start_token(model: Backend) -> list[int]:
+def _start_token(model: Backend, tokenizer: Any) -> list[int]:
     """What stands in for an empty context."""
-    tokenizer = tables_of(model).adapted(model.tokenizer)
     named = (getattr(tokenizer, name, None) for name in ("bos_token_id", "eos_token_id"))
     return [token for token in (*named, *model.eos_tokens) if token is not None][:1]
 
@@ -26,11 +25,13 @@ def tokenise_pair(model: Backend, name: str, pair: Any) -> IdPair:
     if isinstance(pair, str) or not isinstance(pair, Sequence) or len(pair) != 2:
         raise TypeError(f"{name} must be (context, continuation), got {pair!r:.80}")
     context, continuation = pair
-    start, tokenizer = _start_token(model), tables_of(model).adapted(model.tokenizer)
+    owner = Model(model)
+    tokenizer = owner.tables.adapted(model.tokenizer)
+    start = _start_token(model, tokenizer)
     # The last token is scored and never fed.
     longest = longest_prompt(model.context_length) + 1
     if is_chat(context) or isinstance(context, Mapping):
-        context = prompt_ids(tokenizer, tables_of(model), context, longest, name)
+        context = owner.prompt_ids(context, longest, name)
 
     def ids(part: Part, is_context: bool) -> list[int]:
         if not isinstance(part, str):
@@ -63,8 +64,8 @@ def score_ids(
 ) -> list[tuple[float, bool]]:
     """For each pair, its log-probability and whether greedy decoding would give it."""
     budget = _native.checked_count("batch_tokens", batch_tokens)
-    driven = Driven("model", model)
-    scoring = _native.Scoring(driven.native, pairs, budget)
+    owner = Model(model)
+    scoring = _native.Scoring(owner.native, pairs, budget)
     while scoring.step():
         if progress:
             progress(*scoring.progress())
@@ -105,10 +106,10 @@ def prompt_logprobs(
     model's context. Past that the window moves on by `stride` tokens, by default half of it.
     After each pass `progress` gets the tokens scored so far and their total.
     """
-    driven, count = Driven("model", model), _native.checked_count
-    ids = prompt_ids(model.tokenizer, tables_of(model), text)
+    owner, count = Model(model), _native.checked_count
+    native, ids = owner.native, owner.prompt_ids(text)
     scoring = _native.PromptScoring(
-        driven.native,
+        native,
         ids,
         count("top", top),
         None if window is None else count("window", window),

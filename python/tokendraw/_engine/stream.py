@@ -6,11 +6,10 @@ from typing import Any, Self, Unpack
 
 from .. import _native
 from .._sampling.settings import Settings
-from .._speculation.modes import Speculate
 from .._text.prompts import Prompt
 from ..backends._protocol import Backend
 from .results import Chunk, FinishReason, Generation, Stats
-from .runner import Costs, Options, Runner
+from .runner import Costs, Options, Runner, Speculate
 
 
 class Stream:
@@ -62,7 +61,7 @@ class Stream:
         self._handle, self._clock = handle, options.get("clock", time.perf_counter)
         self._was_cancelled = False
         self.seed: int = request.seed
-        self.stats = Stats(prompt_tokens=request.prompt_tokens, reason=runner.reason)
+        self.stats = Stats(prompt_tokens=request.prompt_tokens, reason=runner.native.reason)
         self.finish_reason: FinishReason | None = None if request.has_room else "length"
 
     def __iter__(self) -> Self:

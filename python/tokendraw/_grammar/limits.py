@@ -13,7 +13,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 from urllib.parse import unquote
 
-from .._sampling.sizes import at_most
+from .._sizes import at_most
 
 _MOST_CHARACTERS = 2**20
 _MOST_LEVELS = 512

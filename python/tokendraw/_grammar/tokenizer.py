@@ -4,16 +4,15 @@ import copy
 from functools import partial
 from typing import Any
 
-from .._engine.registry import tables_of
 from .._extras import require
 from .._text.pieces import fast_tokenizer
 from .._text.plain import special_tokens
-from ..backends._gguf import GgufTokenizer
+from ..backends._llamacpp.gguf import GgufTokenizer
 from ..backends._protocol import Backend
 
 
-def llguidance_tokenizer(model: Backend, ends: list[int]) -> Any:
-    tokenizer, library = tables_of(model).adapted(model.tokenizer), require("llguidance", "grammar")
+def llguidance_tokenizer(model: Backend, tokenizer: Any, ends: list[int]) -> Any:
+    library = require("llguidance", "grammar")
     # mlx-lm wraps the tokenizer of transformers.
     if type(tokenizer).__module__.startswith("mlx_lm."):
         tokenizer = tokenizer._tokenizer

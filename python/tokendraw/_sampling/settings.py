@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from .. import _native
+from .._text.tables import TokenTables
 from .._text.tokenizer import Tokenizer
-from . import presets, sizes
 
 _PICKLE_VERSION = 3
 DEFAULT_ORDER = (
@@ -18,7 +18,7 @@ DEFAULT_ORDER = (
 class _Bias(Mapping[int, float]):
     """A read-only mapping that, unlike a mapping proxy, can be hashed and copied."""
 
-    def __init__(self, pairs: Iterable[tuple[int, float]] = ()) -> None:
+    def __init__(self, pairs: Mapping[int, float] | Iterable[tuple[int, float]] = ()) -> None:
         self._biases = dict(pairs)
 
     def __getitem__(self, token: int) -> float:
@@ -39,26 +39,6 @@ class _Bias(Mapping[int, float]):
 
 class _Stored(tuple[Any, ...]):
     """A list from a pickle. It was accepted once, so no later limit applies to it."""
-
-
-# The most items in each list, and in each item that is a list too. Any other list holds names.
-_MOST = {
-    "dry_breakers": _native.MAX_BREAKERS,
-    **dict.fromkeys(("banned_sequences", "eos_tokens", "stop_tokens"), sizes.MOST_IDS),
-    **dict.fromkeys(("reasoning_start", "reasoning_end", "reasoning_message"), sizes.MOST_IDS),
-}
-
-
-def _plain(value: Any) -> Any:
-    return value.item() if hasattr(value, "item") and not sizes.is_listed(value) else value
-
-
-def _frozen(name: str, value: Any) -> Any:
-    """Turns arrays and lists into tuples of plain values, and leaves the rest to the core."""
-    if isinstance(value, _Stored) or not sizes.is_listed(value):
-        return _plain(value)
-    items = sizes.nested_at_most(name, value, _MOST.get(name, sizes.MOST_NAMES))
-    return tuple(tuple(map(_plain, item)) if type(item) is list else _plain(item) for item in items)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -121,16 +101,31 @@ class Settings:
 
     def __post_init__(self) -> None:
         values = self.__dict__
+        given: dict[str, Any] = {}
+        stored: dict[str, Any] = {}
         for name, default in _DEFAULTS.items():
-            if values[name] is None:
+            if (value := values[name]) is None:
                 values[name] = default
-            elif values[name] is not default and name != "logit_bias":
-                values[name] = _frozen(name, values[name])
-        if not isinstance(self.logit_bias, _Bias):
-            values["logit_bias"] = _Bias(presets.summed_bias(self.logit_bias).items())
-        values["_plan"] = _native.Plan(self)
-        if not isinstance(self.dry_breakers, _Stored):
-            sizes.check_breakers(self.dry_breakers)
+            elif value is not default:
+                (stored if isinstance(value, _Stored | _Bias) else given)[name] = value
+        self._hold(*_native.read_settings(given, stored))
+
+    def _hold(self, plan: _native.Plan, fields: dict[str, Any]) -> None:
+        if "logit_bias" in fields:
+            fields = fields | {"logit_bias": _Bias(fields["logit_bias"])}
+        self.__dict__.update(fields, _plan=plan)
+
+    @classmethod
+    def _of(cls, plan: _native.Plan, fields: dict[str, Any]) -> Self:
+        """From what the core has checked already."""
+        settings = object.__new__(cls)
+        settings.__dict__.update(_DEFAULTS)
+        settings._hold(plan, fields)
+        return settings
+
+    @classmethod
+    def _preset(cls, dialect: str, params: Any, tokenizer: Any, fields: dict[str, Any]) -> Self:
+        return cls(**_native.parse_settings(params, dialect, TokenTables(), tokenizer) | fields)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
@@ -152,7 +147,7 @@ class Settings:
                 f"and this tokendraw reads up to {_PICKLE_VERSION}"
             )
         fields: dict[str, Any] = {
-            name: _Stored(value) if name in _MOST and value and type(value) is tuple else value
+            name: _Stored(value) if value and type(value) is tuple else value
             for name, value in state["fields"].items()
         }
         fields["logit_bias"] = _Bias(fields.get("logit_bias", {}).items())
@@ -166,12 +161,12 @@ class Settings:
 
         `tokenizer` is needed only for texts in `logit_bias`. `fields` are ours, and come last.
         """
-        return cls(**presets.from_llamacpp(params, tokenizer) | fields)
+        return cls._preset("llamacpp", params, tokenizer, fields)
 
     @classmethod
     def from_transformers(cls, params: Any, **fields: Any) -> Self:
         """From a transformers `GenerationConfig` or its dict. `fields` are ours, and come last."""
-        return cls(**presets.from_transformers(params) | fields)
+        return cls._preset("transformers", params, None, fields)
 
     @classmethod
     def from_vllm(cls, params: Any, *, tokenizer: Tokenizer | None = None, **fields: Any) -> Self:
@@ -179,12 +174,12 @@ class Settings:
 
         `tokenizer` is needed only for `bad_words`. `fields` are ours, and come last.
         """
-        return cls(**presets.from_vllm(params, tokenizer) | fields)
+        return cls._preset("vllm", params, tokenizer, fields)
 
     @classmethod
     def from_openai(cls, params: Any, **fields: Any) -> Self:
         """From an OpenAI request body, with vLLM's extensions. `fields` are ours, and come last."""
-        return cls(**presets.from_openai(params) | fields)
+        return cls._preset("openai", params, None, fields)
 
 
 def end_tokens(settings: Settings) -> list[int]:

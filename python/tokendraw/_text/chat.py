@@ -13,10 +13,21 @@ from .windows import WINDOW, check_texts, encode_plain, encode_text
 Message = Mapping[str, Any]
 _MOST_NESTING = 64
 _MOST_MESSAGES = 2**16
+# A tokenizer's own options. With them a request could cut the prompt, or run its own template.
+_NOT_FOR_TEMPLATES = frozenset((
+    "self", "conversation", "conversations", "messages", "chat_template", "tokenize", "padding",
+    "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask",
+    "tokenizer_kwargs", "bos_token", "eos_token", "raise_exception", "strftime_now",
+))  # fmt: skip
 
 
 def encode_chat(
-    tokenizer: Any, tables: TokenTables, name: str, messages: Sequence[Any], longest: int
+    tokenizer: Any,
+    tables: TokenTables,
+    name: str,
+    messages: Sequence[Any],
+    longest: int,
+    template: Mapping[str, Any],
 ) -> list[int]:
     """The ids that ask a chat model for its next turn."""
     if not hasattr(tokenizer, "apply_chat_template"):
@@ -24,8 +35,11 @@ def encode_chat(
     if len(messages) > _MOST_MESSAGES:
         raise ValueError(f"a prompt may have {_MOST_MESSAGES} messages, got {len(messages)}")
     checked = [_checked(place, message) for place, message in enumerate(messages)]
-    texts: list[str] = []
-    _map_texts(checked, texts.append)
+    for key in template:
+        if not isinstance(key, str) or key in _NOT_FOR_TEMPLATES:
+            raise ValueError(f"{key!r:.60} cannot be an argument for the chat template")
+    chat, texts = (checked, template), list[str]()
+    _map_texts(chat, texts.append, -1)
     check_texts(name, texts)
     whole, specials = "\n".join(texts), tables.specials(tokenizer)
     encode = partial(encode_text, tokenizer, name, longest=longest, add_special_tokens=False)
@@ -36,18 +50,19 @@ def encode_chat(
     # A template may leave text out, so what it writes is counted, if that can be encoded.
     ids: list[int] = []
     if len(whole) > WINDOW and are_parsed(specials.values()):
-        ids = encode(_render(tokenizer, checked, tokenize=False))
+        ids = encode(_render(tokenizer, *chat, tokenize=False))
     elif len(whole) > WINDOW:
         encode("\n".join(message["content"] for message in checked))
     spelt = [spelling for spelling in specials.values() if spelling in whole]
     # A tokenizer that never parses special tokens has nothing to be guarded against.
     if not (spelt and are_parsed(spelt)):
-        own = ids or _render(tokenizer, checked, tokenize=True)
+        own = ids or _render(tokenizer, *chat, tokenize=True)
         own = encode(own) if isinstance(own, str) else own
         return _native.checked_ids(name, own["input_ids"] if isinstance(own, Mapping) else own)
 
     disguise = _Disguise(spelt)
-    text = _render(tokenizer, _map_texts(checked, disguise.apply), tokenize=False)
+    safe_messages, safe_template = _map_texts(chat, disguise.apply, -1)
+    text = _render(tokenizer, safe_messages, safe_template, tokenize=False)
     # A disguise has more tokens than what it stands for.
     ids, disguised = [], encode(text, longest=_native.MAX_HISTORY)
     plain = partial(encode_plain, tables.plain_encoder(tokenizer), name)
@@ -92,10 +107,11 @@ def _map_texts(value: Any, change: Callable[[str], Any], depth: int = 0) -> Any:
     return value
 
 
-def _render(tokenizer: Any, messages: Any, tokenize: bool) -> Any:
+def _render(tokenizer: Any, messages: Any, template: Mapping[str, Any], *, tokenize: bool) -> Any:
+    opens_turn = {"add_generation_prompt": not template.get("continue_final_message")}
     try:
         return tokenizer.apply_chat_template(
-            messages, tokenize=tokenize, add_generation_prompt=True
+            messages, tokenize=tokenize, **opens_turn | {**template}
         )
     except ImportError:
         raise

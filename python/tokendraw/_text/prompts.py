@@ -24,16 +24,21 @@ def prompt_ids(
     prompt: Any,
     longest: int = MAX_HISTORY,
     name: str = "prompt",
+    template: Mapping[str, Any] | None = None,
 ) -> list[int]:
     """It is empty only if the prompt is, and the model has no start token. A long prompt is refused
     as soon as it shows more than `longest` tokens, and the exact check is the caller's."""
+    if template is not None and not isinstance(template, Mapping):
+        raise TypeError(f"template must be a dict, got {type(template).__name__}")
+    if template and not is_chat(prompt):
+        raise ValueError("template has arguments for the chat template, so prompt must be messages")
     tokenizer = tables.adapted(tokenizer)
     start = getattr(tokenizer, "bos_token_id", None)
     if isinstance(prompt, str) or is_chat(prompt):
         if tokenizer is None:
             raise ValueError("there is no tokenizer, so prompt must be token ids")
         if not isinstance(prompt, str):
-            return encode_chat(tokenizer, tables, name, prompt, longest)
+            return encode_chat(tokenizer, tables, name, prompt, longest, template or {})
         check_texts(name, [prompt])
         ids = encode_text(tokenizer, name, prompt, longest)
         # A template's text has the start token already, and the tokenizer has added another.

@@ -35,6 +35,16 @@ class TokenTables:
             self._vocabulary = Vocabulary.from_tokenizer(self.adapted(tokenizer))
         return self._vocabulary
 
+    def vocabulary_if_sized(self, tokenizer: Tokenizer) -> Vocabulary | None:
+        has_size = hasattr(tokenizer, "__len__") or hasattr(tokenizer, "get_vocab_size")
+        return self.vocabulary(tokenizer) if has_size else None
+
+    def encode(self, tokenizer: Tokenizer, text: str, adds_special_tokens: bool) -> Any:
+        return self.adapted(tokenizer).encode(text, add_special_tokens=adds_special_tokens)
+
+    def start_token(self, tokenizer: Tokenizer | None) -> int | None:
+        return getattr(self.adapted(tokenizer), "bos_token_id", None)
+
     def spellings(self, tokenizer: Tokenizer) -> Vocabulary:
         """What each token adds to a text."""
         if pieces.knows_bytes(self.adapted(tokenizer)):

@@ -8,7 +8,7 @@ from typing import Any
 from .. import _native
 from .._text.tokenizer import Tokenizer
 from ._protocol import BatchBackend, Feed, Rows
-from ._sequences import CheckedBackend, Text
+from ._sequences import CheckedBackend, SequenceState
 
 
 class FunctionBackend(CheckedBackend):
@@ -34,12 +34,12 @@ class FunctionBackend(CheckedBackend):
             self._row(self._texts[feed.sequence], node) for feed in feeds for node in feed.wanted
         ]
 
-    def _row(self, text: Text, node: int) -> Any:
+    def _row(self, text: SequenceState, node: int) -> Any:
         row = self._fn(text.tokens + [text.nodes[above] for above in text.path_to(node)])
         # The function may fill the same buffer again for the next node.
         return row.detach().clone() if hasattr(row, "detach") else copy.copy(row)
 
-    def _reaches(self, text: Text, length: int) -> bool:
+    def _reaches(self, text: SequenceState, length: int) -> bool:
         # With no state, nodes that were not kept leave no trace.
         return self.can_roll_back or length in (0, len(text.tokens))
 
@@ -54,7 +54,9 @@ class FunctionBackend(CheckedBackend):
             # Version 1 had one sequence, and left its nodes behind once they were kept.
             tokens, nodes, parents = (state.pop(key) for key in ("_text", "_tokens", "_parents"))
             state["_texts"] = {0: (tokens, nodes[: len(parents)], parents)}
-        self._texts.update({key: Text(*fields) for key, fields in state.pop("_texts").items()})
+        self._texts.update(
+            {key: SequenceState(*fields) for key, fields in state.pop("_texts").items()}
+        )
         vars(self).update(state)
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from .._text.tokenizer import Tokenizer
-from . import _gguf, _onnx, _transformers, from_gguf, from_onnx
+from . import _llamacpp, _onnx, _transformers, from_gguf, from_onnx
 from ._protocol import Backend
 
 
@@ -49,6 +49,6 @@ def load(model: str | os.PathLike[str], dtype: Any = None, **options: Any) -> Ba
 
 def load_tokenizer(name: str) -> Tokenizer:
     tokenizer: Tokenizer = (
-        _gguf.load_tokenizer(name) if _is_gguf(name) else _transformers.load_tokenizer(name)
+        _llamacpp.load_tokenizer(name) if _is_gguf(name) else _transformers.load_tokenizer(name)
     )
     return tokenizer

@@ -13,7 +13,7 @@ from .. import _native
 from .._extras import require
 from . import _costs, _transformers
 from ._protocol import BatchBackend, Feed, Rows
-from ._sequences import CheckedBackend, Text, check_sizes
+from ._sequences import CheckedBackend, SequenceState, check_sizes
 
 CONFIG = "genai_config.json"
 # The graph computes a row for every token that it is fed, so this bounds their memory.
@@ -111,7 +111,7 @@ class OnnxBackend(CheckedBackend):
         self._generator = generator
         return [rows[lag + node] for node in feed.wanted]
 
-    def _reaches(self, text: Text, length: int) -> bool:
+    def _reaches(self, text: SequenceState, length: int) -> bool:
         return self._rewinds or super()._reaches(text, length)
 
     def _keep(self, sequence: int, path: Sequence[int]) -> None:

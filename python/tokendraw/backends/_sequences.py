@@ -20,7 +20,7 @@ def check_sizes(**sizes: tuple[int | None, int]) -> None:
 
 
 @dataclass(slots=True)
-class Text:
+class SequenceState:
     """A sequence's kept tokens, and the nodes of its last feed until a path of them is kept."""
 
     tokens: list[int] = field(default_factory=list)
@@ -45,7 +45,7 @@ class CheckedBackend(BatchBackend):
     def __init__(self) -> None:
         self.max_sequences = MAX_SEQUENCES
         self.cache_tokens: int | None = None
-        self._texts: defaultdict[int, Text] = defaultdict(Text)
+        self._texts: defaultdict[int, SequenceState] = defaultdict(SequenceState)
 
     @abstractmethod
     def _run(self, feeds: Sequence[Feed]) -> Rows:
@@ -60,7 +60,7 @@ class CheckedBackend(BatchBackend):
     def _copy(self, source: int, target: int, length: int) -> None:
         """The target is empty, and `length` is reachable and not 0."""
 
-    def _reaches(self, text: Text, length: int) -> bool:
+    def _reaches(self, text: SequenceState, length: int) -> bool:
         """Whether the state after `length` tokens can still be had."""
         return self.can_roll_back or length == 0 or (length == len(text.tokens) and not text.nodes)
 
@@ -118,14 +118,14 @@ class CheckedBackend(BatchBackend):
             self._texts[target].tokens = text.tokens[:length]
         return length
 
-    def _text_of(self, sequence: int) -> Text:
+    def _text_of(self, sequence: int) -> SequenceState:
         if sequence not in range(self.max_sequences):
             raise ValueError(
                 f"sequence must be from 0 to {self.max_sequences - 1}, got {sequence!r}"
             )
         return self._texts[sequence]
 
-    def _reachable(self, text: Text, length: int) -> int:
+    def _reachable(self, text: SequenceState, length: int) -> int:
         if not 0 <= length <= len(text.tokens):
             raise ValueError(
                 f"length must be from 0 to the {len(text.tokens)} cached tokens, got {length}"

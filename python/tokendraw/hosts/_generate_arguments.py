@@ -68,7 +68,7 @@ def _changes_nothing(model: Any, input_ids: Any, name: str, inputs: Mapping[str,
         is_usual = value.shape[-1] == is_text.shape[-1]
         return is_usual and bool(((value == is_text.cumsum(-1) - 1) | ~is_text).all())
     if name.endswith("token_type_ids") and not value.any():
-        from ..backends._passes import input_device
+        from ..backends._transformers.passes import input_device
 
         # To some models 0 is the default, and others add an embedding for it.
         ids, types = (each[:1, -1:].to(input_device(model)) for each in (input_ids, value))

@@ -8,14 +8,13 @@ from typing import Any, Unpack
 import numpy as np
 
 from .. import _native
+from .._engine import model as owners
 from .._engine.engine import Engine
-from .._engine.registry import Driven
 from .._engine.request import checked_prompt
 from .._engine.results import Generation, Stats
-from .._engine.runner import Options
+from .._engine.runner import Options, Speculate
 from .._engine.score import BATCH_TOKENS, score_ids, tokenise_pair
 from .._sampling.settings import Settings
-from .._speculation.modes import Speculate
 from ..backends._load import load
 from ..backends._protocol import Backend, check_backend_type
 from ._ray_cluster import local_cluster
@@ -110,7 +109,7 @@ class Generate:
         prompt_column, seed_column = self._columns
         cells = _cells(batch, prompt_column)
         numbers = None if seed_column is None else _cells(batch, seed_column)
-        longest = self._engine._runner.model.native.longest_text
+        longest = self._engine._runner.model.native.context_length
         prompts, seeds, results = {}, [], {}
         for row, cell in enumerate(cells):
             try:
@@ -213,5 +212,5 @@ class Score:
         endings = cell if self._has_options else [cell]
         pairs = [tokenise_pair(self._model, "the pair", (context, each)) for each in endings]
         # Planning the passes checks the ids and the lengths, and runs nothing.
-        _native.Scoring(Driven("model", self._model).native, pairs, self._batch_tokens)
+        _native.Scoring(owners.Model(self._model).native, pairs, self._batch_tokens)
         return pairs

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from .. import _native
-from .._engine.runner import Runner
+from .._engine.runner import Runner, Speculate
 from .._engine.stream import Stream
 from .._extras import require
 from .._sampling.settings import Settings
-from .._speculation.modes import Speculate
 from .._text.vocabulary import Vocabulary
 from ..backends import from_transformers
 from ..backends._protocol import Backend

@@ -7,6 +7,12 @@ pub enum Error {
     /// A bad setting, id or size.
     #[error("{0}")]
     Invalid(String),
+    /// A value of the wrong type.
+    #[error("{0}")]
+    Type(String),
+    /// A bad request body. `param` names the key, if one is at fault.
+    #[error("{cause}")]
+    Request { param: Option<String>, cause: Box<Error> },
     /// Parts of one row's input that do not fit each other. It is the host's mistake and not the
     /// request's, so a batch never skips it.
     #[error("{0}")]

@@ -20,6 +20,8 @@ mod kernels;
 pub mod limits;
 #[doc(hidden)]
 pub mod math;
+mod model;
+pub mod request;
 mod salt;
 pub mod sampling;
 pub mod scoring;
@@ -27,9 +29,12 @@ pub mod shared;
 pub mod speculation;
 mod storage;
 pub mod text;
+mod value;
 
 pub use device::AnyRow;
 pub use error::{Error, Result};
 pub use kernels::{Format, Mask, Row, SimdLevel};
+pub use model::{EncodeText, Encoding, ModelInfo, TokenTable, Tokenizer};
 pub use salt::Salt;
 pub use storage::write_atomically;
+pub use value::Value;

@@ -6,6 +6,27 @@ use crate::error::{Result, ensure};
 pub const MAX_VOCABULARY: usize = 1 << 24;
 /// The most tokens in a history, prompt included, and in any other list of ids.
 pub const MAX_HISTORY: usize = 1 << 24;
+/// The most tokens in a prompt where the model has no context length. A step that searches this many for
+/// DRY takes some tens of milliseconds.
+pub const MAX_PROMPT_WITHOUT_CONTEXT: usize = 1 << 21;
+/// The most ids in one of a request's lists, which is the largest vocabulary in use, and in a list of lists.
+pub const MAX_IDS: usize = 1 << 18;
+pub const MAX_NESTED_IDS: usize = 1 << 20;
+/// The most names in a list, such as an order of stages.
+pub const MAX_NAMES: usize = 64;
+/// The most bytes in a body that comes as JSON text.
+pub const MAX_BODY_BYTES: usize = 1 << 22;
+/// The most keys in a body, and in each object of keys within it.
+pub const MAX_KEYS: usize = 1 << 10;
+/// The most texts under one key that must be tokenised, and the most characters in them all.
+pub const MAX_TEXTS: usize = 1 << 16;
+pub const MAX_TEXT_CHARACTERS: usize = 1 << 20;
+/// The most messages in a chat. Our own dialect takes fewer, and at most this many choices.
+pub const MAX_MESSAGES: usize = 1 << 16;
+pub const MAX_SERVER_MESSAGES: usize = 1 << 13;
+pub const MAX_CHOICES: usize = 128;
+/// The most bytes or ids in a new DRY breaker. The time to read a prompt grows with it.
+pub const MAX_BREAKER_LENGTH: usize = 64;
 /// The most nodes in a draft.
 pub const MAX_DRAFT: usize = 1 << 16;
 /// The most draft nodes that a request may fix for each of its steps.

@@ -31,6 +31,13 @@ pyo3::create_exception!(
     "An engine already has `max_waiting` streams waiting. Nothing was added."
 );
 
+pyo3::create_exception!(
+    tokendraw,
+    RequestError,
+    PyValueError,
+    "A bad request body. `param` names the key, or is None if no one key is at fault."
+);
+
 /// Calls into the core. A panic is a bug of ours, and becomes an error that the host can catch.
 #[inline]
 pub fn run<T>(work: impl FnOnce() -> Result<T>) -> PyResult<T> {
@@ -109,6 +116,11 @@ pub fn to_python(error: Error) -> PyErr {
     let message = error.to_string();
     match error {
         Error::Logits(_) => LogitsError::new_err(message),
+        Error::Type(_) => PyTypeError::new_err(message),
+        Error::Request { param, .. } => {
+            let error = RequestError::new_err(message);
+            Python::attach(|py| error.value(py).setattr("param", param)).err().unwrap_or(error)
+        }
         Error::DeadEnd(_) => DeadEndError::new_err(message),
         Error::QueueFull(_) => QueueFull::new_err(message),
         Error::Bug(_) | Error::Callback(_) | Error::Interrupt(_) => {

@@ -10,10 +10,12 @@ mod convert;
 mod engine;
 mod errors;
 mod locks;
+mod parse;
 mod references;
 mod sampling;
 mod speculation;
 mod text;
+mod value;
 
 use pyo3::prelude::*;
 use tokendraw_core::{SimdLevel, limits};
@@ -35,37 +37,38 @@ mod _native {
     use super::{
         batch::{
             host::Batch,
-            request::{Healing, NewRequest},
+            request::{NewRequest, RequestBuilder, check_prompt_length},
             step::{Output, Request, Step},
             triggered::Triggered,
         },
         convert::{checked_count, checked_ids},
         engine::{
             handle::RequestHandle,
+            lock::ModelLock,
             model::Model,
             runner::Engine,
             scoring::{PromptScoring, Scoring},
-            turns::KvCache,
         },
-        errors::{DeadEndError, LogitsError, QueueFull},
+        errors::{DeadEndError, LogitsError, QueueFull, RequestError},
+        parse::{Parsed, parse_request, parse_settings, request_keys, turns_on_sampling},
         sampling::batch::{sample_batch, verify_batch},
         sampling::distribution::{Distribution, output_seed, rejection_sample, uniform},
         sampling::reports::{Explanation, Logprobs, StageReport, logprobs},
         sampling::sampler::Sampler,
-        sampling::settings::Plan,
+        sampling::settings::{Plan, read_settings, setting_fields},
         sampling::verify::Verified,
         simd_level, simd_levels,
+        speculation::config::{Timings, check_costs},
         speculation::draft::Draft,
         speculation::drafter::{DraftRequest, Drafter},
         speculation::pool::CandidatePool,
-        speculation::speculator::{CostTable, Learnt, Speculator},
-        text::detokenizer::{BannedStrings, Detokenizer, StopStrings},
+        text::detokenizer::Detokenizer,
         text::vocabulary::Vocabulary,
     };
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    const MAX_BREAKERS: usize = super::limits::MAX_BREAKERS;
+    const SPECULATION_MODES: [&str; 5] = tokendraw_core::speculation::Mode::NAMES;
     #[pymodule_export]
     const MAX_CALLBACKS: usize = super::limits::MAX_CALLBACKS;
     #[pymodule_export]
@@ -80,6 +83,7 @@ mod _native {
         // rust-numpy panics if NumPy is missing when it first needs it.
         module.py().import("numpy")?;
         module.py().get_type::<LogitsError>().setattr("rows", ())?;
+        module.py().get_type::<RequestError>().setattr("param", module.py().None())?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 }

@@ -34,6 +34,10 @@ impl References {
         borrowed
     }
 
+    pub fn append(&mut self, other: &mut Self) {
+        self.0.append(&mut other.0);
+    }
+
     pub fn traverse(&self, visit: &PyVisit) -> Result<(), PyTraverseError> {
         self.0.iter().try_for_each(|borrowed| visit.call(&*borrowed.0.lock()))
     }

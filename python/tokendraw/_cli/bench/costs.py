@@ -5,7 +5,7 @@ import statistics
 import time
 
 from ... import Backend, Sampler, Settings
-from ..._engine.registry import taken_over
+from ..._engine.model import Model
 
 _NODES = (0, 1, 2, 3, 5, 7, 11, 15, 23, 31, 47, 63)
 _CACHED_TOKENS, _TIMES = 128, 5
@@ -26,7 +26,7 @@ def measure(model: Backend) -> dict[int, float]:
     """The median seconds for each number of nodes. The widths take turns, after a warm-up."""
     room = model.context_length or 2 * _CACHED_TOKENS
     cached, widths = min(_CACHED_TOKENS, room // 2), [n for n in _NODES if n < room // 2]
-    with taken_over(model):
+    with Model(model).taken_over():
         model.truncate(0)
         model.forward([1] * cached, range(-1, cached - 1), [])
         model.keep(range(cached))

@@ -19,6 +19,9 @@ class Entry(NamedTuple):
     prompt: str | Messages
     # The record's other fields.
     fields: dict[str, Any]
+    # A request of OpenAI's Batch API has these two.
+    custom_id: Any = None
+    body: dict[str, Any] | None = None
 
 
 def _is_object(line: str) -> bool:
@@ -63,7 +66,28 @@ def _messages(given: Any) -> Messages:
     return messages
 
 
+def _batch_api_entry(line: int, record: dict[str, Any]) -> Entry:
+    fields = dict(record)
+    custom_id, body, url = fields.pop("custom_id"), fields.pop("body"), fields.pop("url", None)
+    with at_line(line):
+        if fields.pop("method", "POST") != "POST" or not str(url or "/completions").endswith(
+            "/completions"
+        ):
+            raise ValueError(
+                f"a request must be a POST for a completion or a chat, got {url!r:.60}"
+            )
+        if not isinstance(body, dict):
+            raise ValueError(f'"body" must be an object, got {body!r:.60}')
+    prompt, body = (inner := _entry(line, body)).prompt, inner.fields
+    for message in prompt if isinstance(prompt, list) else ():
+        # Chat templates know OpenAI's developer as the system.
+        message["role"] = "system" if message["role"] == "developer" else message["role"]
+    return Entry(line, prompt, fields, custom_id, body)
+
+
 def _entry(line: int, record: dict[str, Any]) -> Entry:
+    if {"custom_id", "body"} <= record.keys() and not {"prompt", "messages"} & record.keys():
+        return _batch_api_entry(line, record)
     with at_line(line):
         fields = _with_lower(record, "prompt", "messages")
         text, messages = fields.pop("prompt", None), fields.pop("messages", None)

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::constraint::MaskBuffer;
-use super::late_start::Lead;
+use super::lazy_constraint::Lead;
 use crate::text::Vocabulary;
 
 pub struct Healing {

@@ -2,21 +2,24 @@
 
 mod constraint;
 mod healing;
-mod late_start;
+mod host;
+mod lazy_constraint;
 mod options;
+mod output_buffer;
 mod request;
-mod requests;
 mod rows;
 mod step;
-mod transcript;
+mod stepping;
 mod trigger;
 
 pub use constraint::{Constraint, MaskBuffer};
-pub use healing::Healing;
-pub use late_start::LateStart;
-pub use options::Options;
+pub(crate) use healing::Healing;
+pub use host::{Batch, StepLimits};
+pub use lazy_constraint::LazyConstraint;
+pub(crate) use options::Options;
 pub use request::Request;
-pub use requests::Batch;
 pub use rows::Processor;
-pub use step::{Ask, Entry, FinishReason, Output, Run, Step, accepted_nodes};
+pub use step::{Entry, FinishReason, Output, Run, Step};
+pub(crate) use step::{ScheduledRequest, accepted_nodes};
+pub(crate) use stepping::Requests;
 pub use trigger::Trigger;

@@ -26,21 +26,3 @@ pub struct Options {
     pub width: Option<usize>,
     pub salt: Salt,
 }
-
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            max_tokens: usize::MAX,
-            detokenizer: None,
-            stops: Arc::default(),
-            banned: Arc::default(),
-            constraints: Vec::new(),
-            processors: Vec::new(),
-            healing: None,
-            logprobs: None,
-            rule: Rule::Match,
-            width: None,
-            salt: Salt::default(),
-        }
-    }
-}

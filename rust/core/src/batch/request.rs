@@ -1,11 +1,11 @@
 //! One request: its sampler, its text, its grammar and its limits.
 
 use super::constraint::{AllOf, Constraint};
-use super::late_start::LateStart;
+use super::lazy_constraint::LazyConstraint;
 use super::options::Options;
+use super::output_buffer::{Event, Held, OutputBuffer};
 use super::rows::{Halt, Processor, RequestRows};
 use super::step::{Entry, FinishReason, Output};
-use super::transcript::{Event, Held, Transcript};
 use crate::Salt;
 use crate::error::{Error, Result, ensure};
 use crate::limits::{MAX_HISTORY, MAX_VOCABULARY, MAX_WIDTH};
@@ -25,7 +25,7 @@ pub struct Request {
     pub(super) drafting: Drafting,
     /// The longest that its text may get, with the prompt.
     limit: usize,
-    transcript: Transcript,
+    output_buffer: OutputBuffer,
     constraint: Option<Box<dyn Constraint>>,
     /// Set when an interrupt may have left the constraint ahead of the text, or half way through a call.
     is_constraint_stale: bool,
@@ -71,7 +71,7 @@ enum Verdict {
 
 impl Request {
     /// The sampler holds the prompt.
-    pub fn new(mut sampler: Sampler, options: Options) -> Result<Self> {
+    pub(crate) fn new(mut sampler: Sampler, options: Options) -> Result<Self> {
         let Options { stops, banned, constraints, processors, healing, width, .. } = options;
         if let Some(healing) = &healing {
             sampler.force_nothing_for(healing.bytes());
@@ -92,7 +92,7 @@ impl Request {
         let constraint: Option<Box<dyn Constraint>> = match healing {
             Some(healing) => {
                 decoder = decoder.map(|decoder| decoder.hiding(healing.token)).transpose()?;
-                Some(Box::new(LateStart::new(healing, Box::new(grammars), vocab_size)))
+                Some(Box::new(LazyConstraint::new(healing, Box::new(grammars), vocab_size)))
             }
             None => (!is_free).then(|| Box::new(grammars) as _),
         };
@@ -101,7 +101,7 @@ impl Request {
         let stream = decoder.map(|decoder| TextStream::new(decoder, stops));
         Ok(Self {
             limit: prompt.len().saturating_add(options.max_tokens).min(MAX_HISTORY),
-            transcript: Transcript::new(prompt.len(), stream, matcher, margin),
+            output_buffer: OutputBuffer::new(prompt.len(), stream, matcher, margin),
             drafting: Drafting::new(width, options.rule, options.salt),
             logprobs: options.logprobs,
             held: 0,
@@ -123,6 +123,14 @@ impl Request {
 
     pub fn seed(&self) -> u64 {
         self.sampler.seed()
+    }
+
+    pub fn sampler(&self) -> &Sampler {
+        &self.sampler
+    }
+
+    pub(crate) fn rule(&self) -> Rule {
+        self.drafting.rule
     }
 
     pub fn salt(&self) -> Salt {
@@ -168,7 +176,7 @@ impl Request {
             return Ok(Vec::new());
         }
         let forced = self.with_constraint(|request| {
-            let ahead = &request.sampler.history()[request.transcript.released()..];
+            let ahead = &request.sampler.history()[request.output_buffer.released()..];
             request
                 .constraint
                 .as_mut()
@@ -192,7 +200,7 @@ impl Request {
     fn with_constraint<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         if let Some(constraint) = self.constraint.as_mut().filter(|_| self.is_constraint_stale) {
             constraint.restart()?;
-            let accepted = self.sampler.prompt_len()..self.transcript.released();
+            let accepted = self.sampler.prompt_len()..self.output_buffer.released();
             constraint.accept(&self.sampler.history()[accepted])?;
         }
         let result = work(self);
@@ -279,8 +287,8 @@ impl Request {
             processors: &self.processors,
             text: if self.processors.is_empty() { Vec::new() } else { text.into() },
             constraint: self.constraint.as_mut(),
-            unaccepted: text[self.transcript.released()..].into(),
-            bans: self.transcript.bans().collect(),
+            unaccepted: text[self.output_buffer.released()..].into(),
+            bans: self.output_buffer.bans().collect(),
             reached: Vec::new(),
             depth: 0,
         };
@@ -292,39 +300,39 @@ impl Request {
         self.constraint.is_some() || self.decodes_by_callback || self.drafting.has_chain()
     }
 
-    pub(super) fn checkpoint(&self) -> Transcript {
-        self.transcript.clone()
+    pub(super) fn checkpoint(&self) -> OutputBuffer {
+        self.output_buffer.clone()
     }
 
     /// Takes back an `emit`, which may have been cut short.
-    pub(super) fn roll_back(&mut self, checkpoint: Transcript) {
-        (self.transcript, self.is_constraint_stale) = (checkpoint, true);
+    pub(super) fn roll_back(&mut self, checkpoint: OutputBuffer) {
+        (self.output_buffer, self.is_constraint_stale) = (checkpoint, true);
     }
 
     /// Turns the drawn tokens into an output, up to whatever ends the text or sends it back.
     pub(super) fn emit(&mut self, drawn: &mut Drawn) -> Result<Emitted> {
-        let (mut emitted, accepted) = (Emitted::default(), self.transcript.released());
+        let (mut emitted, accepted) = (Emitted::default(), self.output_buffer.released());
         if self.failure.is_some() {
             return Ok(emitted);
         }
         let mut verdict = self.read(drawn, &mut emitted)?;
         let output = &mut emitted.output;
         if let (Verdict::Ends(_) | Verdict::EndsAtToken, None) = (&verdict, &output.stop_string)
-            && let Some(position) = self.transcript.ban_at_end()?
+            && let Some(position) = self.output_buffer.ban_at_end()?
         {
             verdict = Verdict::GoesBack(position);
         }
         match verdict {
             Verdict::GoesOn => {}
-            Verdict::Ends(reason) => self.transcript.finish(reason, output)?,
-            Verdict::EndsAtToken => self.transcript.finish(FinishReason::Stop, output)?,
+            Verdict::Ends(reason) => self.output_buffer.finish(reason, output)?,
+            Verdict::EndsAtToken => self.output_buffer.finish(FinishReason::Stop, output)?,
             Verdict::GoesBack(position) => {
-                emitted.back_to = Some(self.transcript.backtrack(position)?);
+                emitted.back_to = Some(self.output_buffer.backtrack(position)?);
             }
         }
         if let Some(constraint) = &mut self.constraint {
             let is_ended = matches!(verdict, Verdict::EndsAtToken);
-            let end = self.transcript.released() - usize::from(is_ended);
+            let end = self.output_buffer.released() - usize::from(is_ended);
             constraint.accept(&self.sampler.history()[accepted..end])?;
         }
         Ok(emitted)
@@ -354,13 +362,12 @@ impl Request {
         Ok(output)
     }
 
-    /// Adds the drawn tokens to the transcript one by one, so that how they were batched cannot matter.
+    /// Adds the drawn tokens to the output buffer one by one, so that how they were batched cannot matter.
     fn read(&mut self, drawn: &mut Drawn, emitted: &mut Emitted) -> Result<Verdict> {
         let Emitted { output, failure, .. } = emitted;
         let Verified { tokens, path, logprobs } = &mut drawn.verified;
-        let (history, accepted) = (self.sampler.history(), self.transcript.released());
-        let Settings { min_tokens, min_tokens_holds_stops, ref eos_tokens, .. } =
-            *self.sampler.settings();
+        let (history, accepted) = (self.sampler.history(), self.output_buffer.released());
+        let Settings { min_tokens, min_tokens_holds_stops, .. } = *self.sampler.settings();
         let held_stops = if min_tokens_holds_stops { min_tokens } else { 0 };
         let stops_from = self.sampler.prompt_len().saturating_add(held_stops);
         let (start, mut reports) = (history.len() - tokens.len(), logprobs.drain(..));
@@ -372,16 +379,16 @@ impl Request {
             let token = history[end - 1];
             let held = Held { token, is_drafted: count <= path.len(), logprobs: reports.next() };
             // An end token may be ordinary text too, which is all that it is to an unfinished grammar.
-            let verdict = if eos_tokens.contains(&token) && may_end_before(end - 1, "")? {
-                self.transcript.push_end(held);
+            let verdict = if self.sampler.is_end(token) && may_end_before(end - 1, "")? {
+                self.output_buffer.push_end(held);
                 Verdict::EndsAtToken
             } else {
                 let may_stop = |tail: &str| Ok(end > stops_from && may_end_before(end, tail)?);
-                match self.transcript.push(held, may_stop)? {
+                match self.output_buffer.push(held, may_stop)? {
                     Some(Event::Banned(position)) => return Ok(Verdict::GoesBack(position)),
                     Some(Event::Stop(string)) => output.stop_string = Some(string),
                     None => {
-                        self.transcript.release(output);
+                        self.output_buffer.release(output);
                         continue;
                     }
                 }

@@ -59,7 +59,7 @@ impl RequestRows<'_> {
             Err(error @ (Error::Interrupt(_) | Error::Deferred)) => return Err(error),
             Err(error) => error,
         };
-        let (depth, ends) = (self.depth, &sampler.settings().eos_tokens);
+        let (depth, ends) = (self.depth, sampler.end_tokens());
         let row = if matches!(error, Error::Logits(_)) { self.sound_row()? } else { None };
         let has_tokens = |row: Row| (0..row.len()).any(|token| row.get(token) > f32::NEG_INFINITY);
         let error = match error {

@@ -7,21 +7,28 @@ use crate::speculation::speculator::Recycling;
 
 /// A request that is to take part in a step.
 #[derive(Clone, Copy, Debug)]
-pub struct Ask {
+pub struct ScheduledRequest {
     pub id: u64,
     /// The most draft nodes that it may get, unless it has a fixed width, and the most in any case.
-    pub widest: usize,
-    pub room: usize,
+    pub max_draft_tokens: usize,
+    pub capacity: usize,
     pub may_branch: bool,
     /// What its tokens are worth beside the others', which is 1 unless it matters more or less.
-    pub worth: f64,
-    /// An earlier one of the step with the very same text, whose first row it reads. It has no draft.
-    pub twin_of: Option<usize>,
+    pub priority: f64,
+    /// Index of an earlier request in this step with identical tokens, whose logits are reused. It has no draft.
+    pub shares_logits_with: Option<usize>,
 }
 
-impl Ask {
+impl ScheduledRequest {
     pub fn new(id: u64, max_nodes: usize, may_branch: bool) -> Self {
-        Self { id, widest: max_nodes, room: max_nodes, may_branch, worth: 1.0, twin_of: None }
+        Self {
+            id,
+            max_draft_tokens: max_nodes,
+            capacity: max_nodes,
+            may_branch,
+            priority: 1.0,
+            shares_logits_with: None,
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::constraint::MaskBuffer;
-use super::late_start::Lead;
+use super::lazy_constraint::Lead;
 use crate::Result;
 use crate::limits::{MAX_TAG, check_size};
 use crate::text::{Needle, Vocabulary};

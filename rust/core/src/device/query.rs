@@ -39,9 +39,9 @@ pub struct Query {
     pub scale: Option<f64>,
     pub probes: Vec<Probe>,
     /// Who asked again, after a summary that was not enough.
-    pub(crate) asker: Option<u64>,
-    /// It names every token whose E, in the asker's noise, is this or less.
-    pub(crate) luck: f64,
+    pub(crate) noise_key: Option<u64>,
+    /// The query lists every token whose exponential noise is at most this, since no other can win the draw.
+    pub(crate) noise_bound: f64,
 }
 
 /// A named token that may win, in which case the host needs the mass of the rest that ranks before it.
@@ -80,7 +80,7 @@ impl Query {
     }
 
     pub(super) fn covers(&self, other: &Self) -> bool {
-        self.asker == other.asker && self.top >= other.top && self.fits(other)
+        self.noise_key == other.noise_key && self.top >= other.top && self.fits(other)
     }
 }
 

@@ -130,21 +130,21 @@ impl<'a> DeviceRow<'a> {
     pub(crate) fn announce(self, query: &Query) {
         let state = &mut self.rows.state().rows[self.index];
         let asked = state.fetched.iter().map(|fetched| &fetched.query).chain(&state.wanted);
-        if query.asker.is_some() || !asked.into_iter().any(|other| other.covers(query)) {
+        if query.noise_key.is_some() || !asked.into_iter().any(|other| other.covers(query)) {
             state.wanted.push(Query { row: self.index, ..query.clone() });
         }
     }
 
-    /// The answer to `first`, or the latest one that `asker` got by asking again.
-    pub(crate) fn summary(self, first: &Query, asker: u64) -> Result<Arc<Fetched>> {
+    /// The answer to `first`, or the latest one that was fetched under `noise_key`.
+    pub(crate) fn summary(self, first: &Query, noise_key: u64) -> Result<Arc<Fetched>> {
         loop {
             let state = self.rows.state();
-            let serves = |fetched: &&Arc<Fetched>| match fetched.query.asker {
-                Some(other) => other == asker && fetched.query.fits(first),
+            let serves = |fetched: &&Arc<Fetched>| match fetched.query.noise_key {
+                Some(other) => other == noise_key && fetched.query.fits(first),
                 None => fetched.query.covers(first),
             };
             let found = state.rows[self.index].fetched.iter().filter(serves);
-            if let Some(fetched) = found.max_by_key(|fetched| fetched.query.asker.is_some()) {
+            if let Some(fetched) = found.max_by_key(|fetched| fetched.query.noise_key.is_some()) {
                 return Ok(fetched.clone());
             }
             drop(state);
@@ -153,8 +153,8 @@ impl<'a> DeviceRow<'a> {
         }
     }
 
-    pub(crate) fn ask_again(self, query: Query, asker: u64) -> Result<()> {
-        self.announce(&Query { asker: Some(asker), ..query });
+    pub(crate) fn ask_again(self, query: Query, noise_key: u64) -> Result<()> {
+        self.announce(&Query { noise_key: Some(noise_key), ..query });
         self.rows.wait()
     }
 

@@ -10,7 +10,7 @@ use foldhash::HashMap;
 
 use super::queue::{Key, Queue, RequestHandle, Submitted, Waiting, WaitingRequest};
 use crate::Salt;
-use crate::batch::{Batch, Request};
+use crate::batch::{Request, Requests};
 use crate::speculation::tuning::HEADROOM;
 
 pub struct RunningRequest {
@@ -55,7 +55,7 @@ fn with_headroom(request: &Request) -> usize {
 }
 
 pub struct Scheduler {
-    pub batch: Batch,
+    pub batch: Requests,
     pub queue: Queue,
     /// In the order of their admission.
     pub running: Vec<RunningRequest>,

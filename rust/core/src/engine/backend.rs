@@ -4,7 +4,7 @@ use crate::Result;
 use crate::speculation::Logits;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Abilities {
+pub struct Capabilities {
     pub vocab_size: usize,
     /// The longest text.
     pub context_length: usize,

@@ -4,9 +4,9 @@ use std::sync::{Arc, Weak};
 
 use crate::Salt;
 
-/// One engine's use of a cache. A prefix is reused only within a tenant and a cache salt.
-/// The texts of a tenant go when it does.
-pub struct Tenant {
+/// One engine's use of a cache. A prefix is reused only within an owner and a cache salt.
+/// The texts of an owner go when it does.
+pub struct CacheOwner {
     pub max_sequences: usize,
     pub reuses_prefix: bool,
 }
@@ -15,7 +15,7 @@ pub struct Tenant {
 #[derive(Default)]
 pub struct Slot {
     pub tokens: Vec<u32>,
-    tenant: Weak<Tenant>,
+    cache_owner: Weak<CacheOwner>,
     salt: Salt,
     /// The request that is still using it.
     pub owner: Option<u64>,
@@ -27,8 +27,8 @@ pub struct Slot {
 }
 
 impl Slot {
-    pub fn is_of(&self, tenant: &Arc<Tenant>) -> bool {
-        std::ptr::eq(self.tenant.as_ptr(), Arc::as_ptr(tenant))
+    pub fn is_of(&self, cache_owner: &Arc<CacheOwner>) -> bool {
+        std::ptr::eq(self.cache_owner.as_ptr(), Arc::as_ptr(cache_owner))
     }
 
     fn is_vacant(&self) -> bool {
@@ -38,9 +38,9 @@ impl Slot {
     /// Whether it takes room in the cache, and can be of use to no one.
     pub fn is_waste(&self) -> bool {
         let is_wanted = self
-            .tenant
+            .cache_owner
             .upgrade()
-            .is_some_and(|tenant| self.owner.is_some() || tenant.reuses_prefix);
+            .is_some_and(|cache_owner| self.owner.is_some() || cache_owner.reuses_prefix);
         self.is_changing || !(is_wanted || self.is_vacant())
     }
 
@@ -64,49 +64,52 @@ pub struct KvCache {
     pub(super) slots: Vec<Slot>,
     pub(super) is_known: bool,
     /// For how many more steps its user should not give way to another.
-    pub(super) grace: usize,
+    pub(super) hold_steps: usize,
     uses: u64,
 }
 
 impl KvCache {
     /// Whether its users have lately taken each other's room, so that a change of user is dear.
     pub fn is_contested(&self) -> bool {
-        self.grace > 0
+        self.hold_steps > 0
     }
 
     pub(super) fn begin_step(&mut self) {
         self.slots.iter_mut().for_each(|slot| slot.reserved = 0);
-        self.grace = self.grace.saturating_sub(1);
+        self.hold_steps = self.hold_steps.saturating_sub(1);
     }
 
-    pub(super) fn find(&self, tenant: &Arc<Tenant>, owner: u64) -> Option<usize> {
-        self.slots.iter().position(|slot| slot.owner == Some(owner) && slot.is_of(tenant))
+    pub(super) fn find(&self, cache_owner: &Arc<CacheOwner>, owner: u64) -> Option<usize> {
+        self.slots.iter().position(|slot| slot.owner == Some(owner) && slot.is_of(cache_owner))
     }
 
-    /// The tenant's slot that holds the most of the start of `text`, and how much. Of equals, it is one
+    /// The owner's slot that holds the most of the start of `text`, and how much. Of equals, it is one
     /// that is free, and then the shortest.
     pub(super) fn best_prefix(
         &self,
-        tenant: &Arc<Tenant>,
+        cache_owner: &Arc<CacheOwner>,
         salt: Salt,
         text: &[u32],
         sequences: usize,
     ) -> Option<(usize, usize)> {
-        let own =
-            self.slots.iter().enumerate().take(sequences).filter(|(_, slot)| {
-                tenant.reuses_prefix && slot.is_of(tenant) && slot.salt == salt
-            });
+        let own = self.slots.iter().enumerate().take(sequences).filter(|(_, slot)| {
+            cache_owner.reuses_prefix && slot.is_of(cache_owner) && slot.salt == salt
+        });
         let found = own.map(|(index, slot)| {
             (shared_length(&slot.tokens, text), slot.owner.is_none(), !slot.tokens.len(), index)
         });
         found.max().filter(|best| best.0 > 0).map(|(shared, .., index)| (index, shared))
     }
 
-    /// A slot for one more of the tenant's texts.
-    pub(super) fn make_way(&mut self, tenant: &Arc<Tenant>, sequences: usize) -> Option<usize> {
+    /// A slot for one more of the owner's texts.
+    pub(super) fn allocate_slot(
+        &mut self,
+        cache_owner: &Arc<CacheOwner>,
+        sequences: usize,
+    ) -> Option<usize> {
         let is_full =
-            self.slots.iter().filter(|slot| slot.is_of(tenant) && !slot.is_vacant()).count()
-                >= tenant.max_sequences;
+            self.slots.iter().filter(|slot| slot.is_of(cache_owner) && !slot.is_vacant()).count()
+                >= cache_owner.max_sequences;
         if !is_full && let Some(index) = self.slots.iter().take(sequences).position(Slot::is_vacant)
         {
             return Some(index);
@@ -115,10 +118,10 @@ impl KvCache {
             self.slots.push(Slot::default());
             return Some(self.slots.len() - 1);
         }
-        // Another tenant's request may be one that nobody reads, so there is no waiting for it.
+        // Another owner's request may be one that nobody reads, so there is no waiting for it.
         let may_go = |slot: &Slot| {
             slot.reserved == 0
-                && if slot.is_of(tenant) {
+                && if slot.is_of(cache_owner) {
                     slot.owner.is_none() && !slot.is_vacant()
                 } else {
                     !is_full
@@ -157,7 +160,7 @@ impl KvCache {
     pub(super) fn assign(
         &mut self,
         index: usize,
-        tenant: &Arc<Tenant>,
+        cache_owner: &Arc<CacheOwner>,
         owner: u64,
         salt: Salt,
         reserved: usize,
@@ -165,7 +168,7 @@ impl KvCache {
         self.uses += 1;
         let slot = &mut self.slots[index];
         slot.salt = salt;
-        (slot.tenant, slot.owner, slot.last_used, slot.reserved) =
-            (Arc::downgrade(tenant), Some(owner), self.uses, reserved);
+        (slot.cache_owner, slot.owner, slot.last_used, slot.reserved) =
+            (Arc::downgrade(cache_owner), Some(owner), self.uses, reserved);
     }
 }

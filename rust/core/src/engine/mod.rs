@@ -3,7 +3,7 @@
 mod admission;
 mod backend;
 mod cache;
-mod learnt;
+mod config;
 mod model;
 mod pass;
 mod progress;
@@ -11,13 +11,15 @@ mod prompt;
 mod queue;
 mod schedule;
 mod score;
+mod snapshot;
 
-pub use backend::{Abilities, Backend, Feed};
+pub use backend::{Backend, Capabilities, Feed};
 pub use cache::KvCache;
-pub use learnt::Learnt;
+pub use config::{Config, CostSource, Profile, SingleCall};
 pub use model::{Clock, Runtime};
-pub use pass::{Config, Engine};
+pub use pass::Engine;
 pub use progress::{Chunk, Progress, Stats};
 pub use prompt::PromptScoring;
 pub use queue::{CallOptions, Queue, RequestHandle};
 pub use score::Scoring;
+pub use snapshot::{EngineSnapshot, Learning};

@@ -1,14 +1,14 @@
-//! One tenant's use of a backend for one step. Every call keeps the cache's record in step with it.
+//! One owner's use of a backend for one step. Every call keeps the cache's record in step with it.
 
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use super::backend::{Abilities, Backend, Feed};
-use super::cache::{KvCache, Slot, Tenant, shared_length};
+use super::backend::{Backend, Capabilities, Feed};
+use super::cache::{CacheOwner, KvCache, Slot, shared_length};
 use crate::Salt;
 use crate::error::{Result, ensure};
 use crate::speculation::Logits;
-use crate::speculation::speculator::{DraftModel, Seat};
+use crate::speculation::speculator::{DraftModel, DraftSlot};
 use crate::speculation::tree::{ROOT, Tree};
 use crate::speculation::tuning::STEPS_AFTER_EVICTION;
 
@@ -19,7 +19,7 @@ pub type Clock<'a> = &'a dyn Fn() -> Result<f64>;
 #[derive(Clone, Copy)]
 pub struct Runtime<'a> {
     pub backend: &'a dyn Backend,
-    pub abilities: Abilities,
+    pub capabilities: Capabilities,
     pub cache: &'a RefCell<KvCache>,
 }
 
@@ -27,7 +27,7 @@ impl Runtime<'_> {
     /// Empties every sequence of the backend, whoever it is for.
     pub fn clear(self) -> Result<()> {
         self.cache.take();
-        let nobody = Arc::new(Tenant { max_sequences: 1, reuses_prefix: false });
+        let nobody = Arc::new(CacheOwner { max_sequences: 1, reuses_prefix: false });
         Model::new(self, &nobody, &|| Ok(0.0)).sweep()
     }
 }
@@ -50,7 +50,7 @@ impl<'a> Part<'a> {
 
 pub struct Model<'a> {
     runtime: Runtime<'a>,
-    tenant: &'a Arc<Tenant>,
+    cache_owner: &'a Arc<CacheOwner>,
     clock: Clock<'a>,
     /// The time in the backend's calls so far.
     pub seconds: f64,
@@ -59,12 +59,12 @@ pub struct Model<'a> {
 }
 
 impl<'a> Model<'a> {
-    pub fn new(runtime: Runtime<'a>, tenant: &'a Arc<Tenant>, clock: Clock<'a>) -> Self {
-        Self { runtime, tenant, clock, seconds: 0.0, fed: Vec::new() }
+    pub fn new(runtime: Runtime<'a>, cache_owner: &'a Arc<CacheOwner>, clock: Clock<'a>) -> Self {
+        Self { runtime, cache_owner, clock, seconds: 0.0, fed: Vec::new() }
     }
 
-    pub fn abilities(&self) -> Abilities {
-        self.runtime.abilities
+    pub fn capabilities(&self) -> Capabilities {
+        self.runtime.capabilities
     }
 
     fn timed<T>(&mut self, call: impl FnOnce(&dyn Backend) -> Result<T>) -> Result<T> {
@@ -112,14 +112,14 @@ impl<'a> Model<'a> {
 
     fn empty(&mut self, index: usize) -> Result<()> {
         let old = self.with_slot(index, std::mem::take);
-        if old.owner.is_some() && !old.is_waste() && !old.is_of(self.tenant) {
-            self.runtime.cache.borrow_mut().grace = STEPS_AFTER_EVICTION;
+        if old.owner.is_some() && !old.is_waste() && !old.is_of(self.cache_owner) {
+            self.runtime.cache.borrow_mut().hold_steps = STEPS_AFTER_EVICTION;
         }
         self.cut(index, 0)
     }
 
     fn evict(&mut self, more: usize, spared: Option<usize>) -> Result<()> {
-        let (cache, most) = (self.runtime.cache, self.abilities().cache_tokens);
+        let (cache, most) = (self.runtime.cache, self.capabilities().cache_tokens);
         while let Some(index) = { cache.borrow().to_evict(more, most, spared) } {
             self.empty(index)?;
         }
@@ -129,7 +129,7 @@ impl<'a> Model<'a> {
     /// Empties idle sequences now, if `tokens` more would else displace them later. Where a runtime reuses
     /// their cells in the middle of a text, the order of its sums changes, and with that its logits.
     pub fn make_room(&mut self, tokens: usize) -> Result<()> {
-        let (cache, most) = (self.runtime.cache, self.abilities().cache_tokens);
+        let (cache, most) = (self.runtime.cache, self.capabilities().cache_tokens);
         while let Some(index) = { cache.borrow().to_evict(tokens, most, None) }
             && self.with_slot(index, |slot| slot.owner.is_none())
         {
@@ -142,7 +142,7 @@ impl<'a> Model<'a> {
     pub fn sweep(&mut self) -> Result<()> {
         let cache = self.runtime.cache;
         if !cache.borrow().is_known {
-            for sequence in 0..self.abilities().sequences {
+            for sequence in 0..self.capabilities().sequences {
                 self.timed(|backend| backend.truncate(sequence, 0))?;
             }
             cache.borrow_mut().is_known = true;
@@ -154,10 +154,15 @@ impl<'a> Model<'a> {
         Ok(())
     }
 
-    /// Ends the tenant's reservations, and frees the slots of its requests that do not go on.
+    /// Ends the owner's reservations, and frees the slots of its requests that do not go on.
     pub fn release(&self, goes_on: impl Fn(u64) -> bool) {
-        for slot in
-            self.runtime.cache.borrow_mut().slots.iter_mut().filter(|slot| slot.is_of(self.tenant))
+        for slot in self
+            .runtime
+            .cache
+            .borrow_mut()
+            .slots
+            .iter_mut()
+            .filter(|slot| slot.is_of(self.cache_owner))
         {
             (slot.owner, slot.reserved) = (slot.owner.filter(|&owner| goes_on(owner)), 0);
         }
@@ -165,20 +170,20 @@ impl<'a> Model<'a> {
 
     /// How many tokens the cache has room for, beside those that are reserved.
     pub fn spare_tokens(&self) -> usize {
-        self.abilities().cache_tokens - self.runtime.cache.borrow().reserved()
+        self.capabilities().cache_tokens - self.runtime.cache.borrow().reserved()
     }
 
     pub fn holds(&self, owner: u64) -> bool {
-        self.runtime.cache.borrow().find(self.tenant, owner).is_some()
+        self.runtime.cache.borrow().find(self.cache_owner, owner).is_some()
     }
 
     /// How much of the start of `text` could be had without feeding it.
     pub fn cached_length(&self, salt: Salt, text: &[u32]) -> usize {
         let best = self.runtime.cache.borrow().best_prefix(
-            self.tenant,
+            self.cache_owner,
             salt,
             text,
-            self.abilities().sequences,
+            self.capabilities().sequences,
         );
         best.map_or(0, |(_, shared)| shared)
     }
@@ -196,10 +201,10 @@ impl<'a> Model<'a> {
         reserved: usize,
     ) -> Result<Option<(usize, usize)>> {
         let cache = self.runtime.cache;
-        let own = cache.borrow().find(self.tenant, owner);
+        let own = cache.borrow().find(self.cache_owner, owner);
         let others =
             cache.borrow().reserved() - own.map_or(0, |index| cache.borrow().slots[index].reserved);
-        if others + reserved > self.abilities().cache_tokens {
+        if others + reserved > self.capabilities().cache_tokens {
             return Ok(None);
         }
         let (index, shared) = match own {
@@ -212,7 +217,7 @@ impl<'a> Model<'a> {
                 None => return Ok(None),
             },
         };
-        cache.borrow_mut().assign(index, self.tenant, owner, salt, reserved);
+        cache.borrow_mut().assign(index, self.cache_owner, owner, salt, reserved);
         if shared < self.with_slot(index, |slot| slot.tokens.len()) {
             self.cut(index, shared)?;
         }
@@ -226,9 +231,9 @@ impl<'a> Model<'a> {
         text: &[u32],
         reserved: usize,
     ) -> Result<Option<(usize, usize)>> {
-        let (cache, Abilities { sequences, cache_tokens, .. }) =
-            (self.runtime.cache, self.abilities());
-        let best = cache.borrow().best_prefix(self.tenant, salt, text, sequences);
+        let (cache, Capabilities { sequences, cache_tokens, .. }) =
+            (self.runtime.cache, self.capabilities());
+        let best = cache.borrow().best_prefix(self.cache_owner, salt, text, sequences);
         if let Some((source, shared)) = best {
             let (length, is_free) =
                 self.with_slot(source, |slot| (slot.tokens.len(), slot.owner.is_none()));
@@ -237,7 +242,7 @@ impl<'a> Model<'a> {
                 return Ok(best);
             }
         }
-        let Some(index) = cache.borrow_mut().make_way(self.tenant, sequences) else {
+        let Some(index) = cache.borrow_mut().allocate_slot(self.cache_owner, sequences) else {
             return Ok(None);
         };
         if best.is_some_and(|(source, _)| source == index) {
@@ -260,7 +265,7 @@ impl<'a> Model<'a> {
 
     /// Runs one pass. `keep` must follow.
     pub fn forward(&mut self, parts: Vec<Part>) -> Result<Box<dyn Logits>> {
-        let last_id = self.abilities().vocab_size as u32 - 1;
+        let last_id = self.capabilities().vocab_size as u32 - 1;
         let (mut feeds, mut leads) =
             (Vec::with_capacity(parts.len()), Vec::with_capacity(parts.len()));
         for Part { slot, tokens, tree, wanted } in parts {
@@ -320,11 +325,11 @@ impl<'a> Model<'a> {
 
 impl DraftModel for Model<'_> {
     fn vocab_size(&self) -> usize {
-        self.abilities().vocab_size
+        self.capabilities().vocab_size
     }
 
     fn can_branch(&self) -> bool {
-        self.abilities().can_branch
+        self.capabilities().can_branch
     }
 
     fn seconds(&self) -> f64 {
@@ -335,26 +340,26 @@ impl DraftModel for Model<'_> {
         Model::cached_length(self, salt, text)
     }
 
-    fn seat(
+    fn allocate_slot(
         &mut self,
         id: u64,
         salt: Salt,
         text: &[u32],
         unchanged: usize,
         nodes: usize,
-    ) -> Result<Option<Seat>> {
-        let Some(room) = self.abilities().context_length.checked_sub(text.len()) else {
+    ) -> Result<Option<DraftSlot>> {
+        let Some(room) = self.capabilities().context_length.checked_sub(text.len()) else {
             return Ok(None);
         };
         let room = room.min(nodes);
         let placed = self.place(id, salt, &text[..text.len() - 1], unchanged, text.len() + room)?;
-        Ok(placed.map(|(_, held)| Seat { missing: text.len() - held, room }))
+        Ok(placed.map(|(_, held)| DraftSlot { missing: text.len() - held, room }))
     }
 
     fn forward(&mut self, texts: &[(u64, &[u32], &Tree)]) -> Result<Box<dyn Logits>> {
         let cache = self.runtime.cache.borrow();
         let parts = texts.iter().filter_map(|&(id, text, tree)| {
-            let slot = cache.find(self.tenant, id)?;
+            let slot = cache.find(self.cache_owner, id)?;
             Some(Part::to_verify(slot, &text[cache.slots[slot].tokens.len()..], tree))
         });
         let parts = parts.collect();

@@ -6,14 +6,15 @@ use std::sync::Arc;
 use foldhash::HashSet;
 
 use super::admission::{RunningRequest, Scheduler};
-use super::cache::Tenant;
+use super::cache::CacheOwner;
+use super::config::{Config, Profile, Resolved};
 use super::model::{Clock, Model, Part, Runtime};
 use super::queue::{Queue, RequestHandle};
 use super::schedule::{ScheduledWork, schedule};
-use crate::batch::{Ask, Batch, Output, Step, accepted_nodes};
+use super::snapshot::Learning;
+use crate::batch::{Output, Requests, ScheduledRequest, Step, accepted_nodes};
 use crate::error::{Error, Result, ensure};
-use crate::limits::{MAX_SEQUENCES, check_size};
-use crate::shared::Shared;
+use crate::shared::{Detach, Shared};
 use crate::speculation::budget::{Budget, CostModel, CostTable, Costs, Sizing, token_worths};
 use crate::speculation::speculator::DraftModel;
 use crate::speculation::tree::Tree;
@@ -21,37 +22,61 @@ use crate::speculation::tuning::{
     LONGEST_PREFILL_WITH_TREE, PREFILL_CHUNK, WIDEST_DRAFT, WIDEST_PASS,
 };
 
-pub struct Config {
-    pub max_sequences: usize,
-    /// The most streams that may wait for their first pass, or to resume.
-    pub max_waiting: usize,
-    pub reuses_prefix: bool,
-    /// What passes cost on the backend: `timings` where all their requests are timed, and else `table`.
-    /// The timings may outlive the engine.
-    pub table: CostTable,
-    pub timings: Shared<CostModel>,
-}
-
 pub struct Engine {
     scheduler: Scheduler,
-    tenant: Arc<Tenant>,
-    draft_tenant: Arc<Tenant>,
+    cache_owner: Arc<CacheOwner>,
+    draft_cache_owner: Arc<CacheOwner>,
     table: Arc<CostTable>,
     timings: Shared<CostModel>,
+    reason: Option<String>,
 }
 
 /// The work of one pass, each part with its request's place among the running.
 type Work = [(usize, ScheduledWork)];
 
 impl Engine {
-    pub fn new(batch: Batch, config: Config) -> Result<Self> {
-        let Config { max_sequences, max_waiting, reuses_prefix, table, timings } = config;
-        check_size("max_sequences", max_sequences, MAX_SEQUENCES)?;
-        ensure!(max_waiting > 0, "max_waiting must be 1 or more, got 0");
-        let [tenant, draft_tenant] =
-            [(); 2].map(|()| Arc::new(Tenant { max_sequences, reuses_prefix }));
-        let scheduler = Scheduler { batch, queue: Queue::new(max_waiting), running: Vec::new() };
-        Ok(Self { scheduler, tenant, draft_tenant, table: table.into(), timings })
+    pub fn new(
+        config: Config,
+        target: &Profile,
+        draft_model: Option<&Profile>,
+        detach: Detach,
+    ) -> Result<Self> {
+        let Resolved { mode, speculator, costs, table, timings, reason } =
+            config.resolve(target, draft_model)?;
+        let Config { max_sequences, max_waiting, reuses_prefix, .. } = config;
+        let [cache_owner, draft_cache_owner] =
+            [(); 2].map(|()| Arc::new(CacheOwner { max_sequences, reuses_prefix }));
+        let scheduler = Scheduler {
+            batch: Requests::new(target.capabilities.vocab_size, speculator, detach),
+            queue: Queue::new(max_waiting, mode, costs),
+            running: Vec::new(),
+        };
+        Ok(Self {
+            scheduler,
+            cache_owner,
+            draft_cache_owner,
+            table: table.into(),
+            timings: timings.as_target,
+            reason,
+        })
+    }
+
+    /// Why the speculation that was asked for is off, if it is.
+    pub fn reason(&self) -> Option<&str> {
+        self.reason.as_deref()
+    }
+
+    /// Whether `step` has a use for a draft model.
+    pub fn uses_draft_model(&self) -> bool {
+        self.scheduler.batch.speculator().draft_model.is_some()
+    }
+
+    /// What it learns into, which another thread can save or replace while it steps.
+    pub fn learning(&self) -> Learning {
+        Learning {
+            costs: self.timings.clone(),
+            speculator: self.scheduler.batch.speculator().clone(),
+        }
     }
 
     pub fn queue(&self) -> &Queue {
@@ -75,19 +100,22 @@ impl Engine {
         awaited: Option<&RequestHandle>,
     ) -> Result<()> {
         self.prune();
-        let sequences = target.abilities.sequences;
+        let sequences = target.capabilities.sequences;
         let (most, awaited) =
-            (self.tenant.max_sequences.min(sequences), awaited.filter(|_| sequences == 1));
-        self.scheduler.admit(most, target.abilities.cache_tokens, awaited);
+            (self.cache_owner.max_sequences.min(sequences), awaited.filter(|_| sequences == 1));
+        self.scheduler.admit(most, target.capabilities.cache_tokens, awaited);
         let running = &self.scheduler.running;
         let suspect = running.iter().position(|running| running.submitted.is_suspect);
         let places = suspect.map_or(0..running.len(), |place| place..place + 1);
         if places.is_empty() {
             return Ok(());
         }
-        let (tenant, draft_tenant) = (self.tenant.clone(), self.draft_tenant.clone());
-        let mut model = Model::new(target, &tenant, clock);
-        let mut draft_model = draft.map(|draft| Model::new(draft, &draft_tenant, clock));
+        let (cache_owner, draft_cache_owner) =
+            (self.cache_owner.clone(), self.draft_cache_owner.clone());
+        let mut model = Model::new(target, &cache_owner, clock);
+        let mut draft_model = draft
+            .filter(|_| self.uses_draft_model())
+            .map(|draft| Model::new(draft, &draft_cache_owner, clock));
         self.release(&model, draft_model.as_ref());
         let result = self.pass(places.clone(), &mut model, draft_model.as_mut(), clock);
         let result = result.or_else(|error| self.blame(places, error));
@@ -147,8 +175,7 @@ impl Engine {
 
     fn is_timed(&self, work: &Work) -> bool {
         work.iter().all(|&(place, _)| {
-            self.running(place).submitted.options.is_timed
-                && self.scheduler.request(place).allows_timings()
+            self.running(place).submitted.is_timed && self.scheduler.request(place).allows_timings()
         })
     }
 
@@ -167,15 +194,26 @@ impl Engine {
         model: &mut Model,
     ) -> Result<Vec<(usize, ScheduledWork)>> {
         // A prompt that has the model to itself goes in whole, as it would with no engine.
-        let is_alone = self.tenant.max_sequences.min(model.abilities().sequences) == 1;
-        let prefill_tokens =
-            if is_alone || !model.abilities().can_roll_back { usize::MAX } else { PREFILL_CHUNK };
-        if is_alone && !self.tenant.reuses_prefix && !model.holds(self.running(places.start).id) {
+        let is_alone = self.cache_owner.max_sequences.min(model.capabilities().sequences) == 1;
+        let prefill_tokens = if is_alone || !model.capabilities().can_roll_back {
+            usize::MAX
+        } else {
+            PREFILL_CHUNK
+        };
+        if is_alone
+            && !self.cache_owner.reuses_prefix
+            && !model.holds(self.running(places.start).id)
+        {
             let request = self.scheduler.request(places.start);
             model.make_room(request.tokens().len() + request.remaining() + WIDEST_DRAFT)?;
         }
-        let work =
-            schedule(&self.scheduler, places, model, prefill_tokens, self.tenant.reuses_prefix)?;
+        let work = schedule(
+            &self.scheduler,
+            places,
+            model,
+            prefill_tokens,
+            self.cache_owner.reuses_prefix,
+        )?;
         ensure!(!work.is_empty(), "the text does not fit the backend's cache");
         for &(place, work) in &work {
             let stats = &mut self.running(place).submitted.progress.lock().stats;
@@ -201,48 +239,58 @@ impl Engine {
         model: &Model,
         draft_model: Option<&mut Model>,
     ) -> Result<Step> {
-        let (abilities, feeds) = (model.abilities(), fed_counts(work));
+        let (capabilities, feeds) = (model.capabilities(), fed_counts(work));
         let room = model.spare_tokens() / feeds.len();
-        let mut asks: Vec<Ask> = Vec::with_capacity(work.len());
+        let mut scheduled: Vec<ScheduledRequest> = Vec::with_capacity(work.len());
         for &(place, work) in work {
             let id = self.running(place).id;
             match work {
                 ScheduledWork::Feeds { start, end, .. } if end == self.tokens(place).len() => {
                     let may_branch =
-                        abilities.can_branch && end - start <= LONGEST_PREFILL_WITH_TREE;
-                    asks.push(Ask { room, ..Ask::new(id, WIDEST_DRAFT, may_branch) });
+                        capabilities.can_branch && end - start <= LONGEST_PREFILL_WITH_TREE;
+                    scheduled.push(ScheduledRequest {
+                        capacity: room,
+                        ..ScheduledRequest::new(id, WIDEST_DRAFT, may_branch)
+                    });
                 }
                 ScheduledWork::Feeds { .. } => {}
                 ScheduledWork::SharesLogitsWith(twin) => {
-                    let twin_of = asks.iter().position(|ask| ask.id == self.running(twin).id);
-                    asks.push(Ask { twin_of, ..Ask::new(id, 0, false) });
+                    let shares_logits_with =
+                        scheduled.iter().position(|each| each.id == self.running(twin).id);
+                    scheduled.push(ScheduledRequest {
+                        shares_logits_with,
+                        ..ScheduledRequest::new(id, 0, false)
+                    });
                 }
             }
         }
-        self.favour_laggards(&mut asks, costs, feeds.len());
+        self.favour_laggards(&mut scheduled, costs, feeds.len());
         let sizing = Sizing::ByCost { costs, may_probe: CostModel::is_step(&feeds) };
         let (batch, budget) =
             (&mut self.scheduler.batch, Budget::new(WIDEST_PASS, sizing, feeds.len()));
-        let Some(draft_model) = draft_model else { return batch.propose(&asks, budget, None) };
-        let step = batch.propose(&asks, budget, Some(draft_model as &mut dyn DraftModel));
+        let Some(draft_model) = draft_model else { return batch.propose(&scheduled, budget, None) };
+        let step = batch.propose(&scheduled, budget, Some(draft_model as &mut dyn DraftModel));
         // If it shares the target's cache, its texts may now make way for the target's nodes.
         draft_model.release(|_| true);
         step
     }
 
     /// Where nobody reads a text before all are done, and none waits for a place, the last one counts.
-    fn favour_laggards(&self, asks: &mut [Ask], costs: Costs, texts: usize) {
+    fn favour_laggards(&self, scheduled: &mut [ScheduledRequest], costs: Costs, texts: usize) {
         let Scheduler { batch, queue, running } = &self.scheduler;
         let is_awaited_together = |RunningRequest { submitted, .. }: &RunningRequest| {
             !submitted.options.is_stream && submitted.key.salt == running[0].submitted.key.salt
         };
-        let is_closed = asks.len() > 1
+        let is_closed = scheduled.len() > 1
             && running.iter().all(is_awaited_together)
             && queue.waiting.lock().is_empty();
         if is_closed && let Some(rows_share) = costs.rows_share(texts) {
-            let remaining = |ask: &Ask| batch.get(ask.id).map_or(0, |request| request.remaining());
-            let worths = token_worths(&asks.iter().map(remaining).collect::<Vec<_>>(), rows_share);
-            asks.iter_mut().zip(worths).for_each(|(ask, worth)| ask.worth = worth);
+            let remaining = |each: &ScheduledRequest| {
+                batch.get(each.id).map_or(0, |request| request.remaining())
+            };
+            let worths =
+                token_worths(&scheduled.iter().map(remaining).collect::<Vec<_>>(), rows_share);
+            scheduled.iter_mut().zip(worths).for_each(|(each, worth)| each.priority = worth);
         }
     }
 

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::backend::Abilities;
-use super::cache::Tenant;
+use super::backend::Capabilities;
+use super::cache::CacheOwner;
 use super::model::{Model, Part, Runtime};
 use crate::Salt;
 use crate::error::{Error, Result, ensure};
@@ -22,22 +22,22 @@ pub struct PromptScoring {
     budget: usize,
     /// For the tokens from the second on.
     reports: Vec<Logprobs>,
-    tenant: Arc<Tenant>,
+    cache_owner: Arc<CacheOwner>,
 }
 
 impl PromptScoring {
     /// By default the window is the model's context, and the stride half of it.
     pub fn new(
         text: Vec<u32>,
-        abilities: Abilities,
+        capabilities: Capabilities,
         top: usize,
         window: Option<usize>,
         stride: Option<usize>,
         budget: usize,
     ) -> Result<Self> {
-        check_ids("text", &text, abilities.vocab_size)?;
+        check_ids("text", &text, capabilities.vocab_size)?;
         check_size("batch_tokens", budget, MAX_HISTORY)?;
-        let longest = abilities.context_length.min(MAX_HISTORY);
+        let longest = capabilities.context_length.min(MAX_HISTORY);
         let window = window.unwrap_or(longest);
         check_size("window", window, longest)?;
         let stride = stride.unwrap_or(window.div_ceil(2));
@@ -45,8 +45,8 @@ impl PromptScoring {
             (1..=window).contains(&stride),
             "stride must be from 1 to the window's {window} tokens, got {stride}"
         );
-        let tenant = Arc::new(Tenant { max_sequences: 1, reuses_prefix: false });
-        Ok(Self { text, top, window, stride, budget, reports: Vec::new(), tenant })
+        let cache_owner = Arc::new(CacheOwner { max_sequences: 1, reuses_prefix: false });
+        Ok(Self { text, top, window, stride, budget, reports: Vec::new(), cache_owner })
     }
 
     pub fn reports(&self) -> &[Logprobs] {
@@ -55,7 +55,7 @@ impl PromptScoring {
 
     /// Runs the next pass, and returns whether there was one. After an error it cannot go on.
     pub fn step(&mut self, runtime: Runtime, detach: Detach) -> Result<bool> {
-        let mut model = Model::new(runtime, &self.tenant, &|| Ok(0.0));
+        let mut model = Model::new(runtime, &self.cache_owner, &|| Ok(0.0));
         // The token whose row is needed next.
         let first = self.reports.len();
         let goes_on = first + 1 < self.text.len();
@@ -72,7 +72,7 @@ impl PromptScoring {
         let tokens = &self.text[start + held..end];
         let wanted = (tokens.len() - (end - first)..tokens.len()).collect();
         let logits = model.forward(vec![Part { slot, tokens, tree: &Tree::default(), wanted }])?;
-        let vocab_size = model.abilities().vocab_size;
+        let vocab_size = model.capabilities().vocab_size;
         let rows = (0..logits.count()).map(|row| logits.row(row)).collect::<Result<Vec<_>>>()?;
         let (scored, top) = (&self.text[first + 1..], self.top);
         let reports = detach.run(rows.len() > 1, || {

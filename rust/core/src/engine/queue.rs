@@ -7,15 +7,18 @@
 
 use std::collections::BTreeMap;
 use std::hash::Hash;
-use std::sync::MutexGuard;
+use std::sync::{Arc, MutexGuard};
 
 use hashlink::LinkedHashMap;
 
+use super::config::CostSource;
 use super::progress::Progress;
 use crate::Salt;
 use crate::batch::Request;
 use crate::error::{Result, ensure};
 use crate::shared::Shared;
+use crate::speculation::Mode;
+use crate::speculation::verify::Rule;
 
 /// Where a request is filed. Calls and ids count up in the order of arrival.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,14 +33,16 @@ pub struct Key {
 pub struct CallOptions {
     /// Whether they are read chunk by chunk, and not just waited for. Only streams count to `max_waiting`.
     pub is_stream: bool,
-    /// Whether the clock may size their drafts, which is safe if a pass's shape does not change its logits.
-    pub is_timed: bool,
+    /// Whether the caller brings a clock of its own, which sizes drafts where costs are unknown.
+    pub has_own_clock: bool,
 }
 
 /// What the engine keeps for a request, whether it waits or runs.
 pub struct Submitted {
     pub key: Key,
     pub options: CallOptions,
+    /// Whether the clock may size its drafts.
+    pub is_timed: bool,
     pub progress: Shared<Progress>,
     /// It was in a pass that failed, and runs alone until it has shown that the fault is not its own.
     pub is_suspect: bool,
@@ -136,11 +141,13 @@ impl Waiting {
 pub struct Queue {
     pub(super) waiting: Shared<Waiting>,
     max_waiting: usize,
+    mode: Mode,
+    costs: Arc<CostSource>,
 }
 
 impl Queue {
-    pub(super) fn new(max_waiting: usize) -> Self {
-        Self { waiting: Shared::default(), max_waiting }
+    pub(super) fn new(max_waiting: usize, mode: Mode, costs: CostSource) -> Self {
+        Self { waiting: Shared::default(), max_waiting, mode, costs: costs.into() }
     }
 
     /// Adds all the requests of one call, or none. Each text, at its longest, must fit the backend's
@@ -150,6 +157,15 @@ impl Queue {
         requests: Vec<Request>,
         options: CallOptions,
     ) -> Result<Vec<RequestHandle>> {
+        ensure!(
+            self.mode == Mode::Model
+                || requests.iter().all(|request| request.rule() == Rule::Match),
+            "the rules \"rejection\" and \"block\" need speculate=\"model\", got {:?}",
+            self.mode.name()
+        );
+        let (count, most) = (requests.len(), self.max_waiting);
+        ensure!(QueueFull: !options.is_stream || count <= most, "max_waiting of {most} can never take {count} streams at once");
+        let is_timed = self.costs.is_timed(options.has_own_clock);
         // A request that is dropped may call the host, so none is dropped under the lock.
         let (mut finished, mut handles) = (Vec::new(), Vec::with_capacity(requests.len()));
         let mut waiting = self.waiting.lock();
@@ -171,7 +187,7 @@ impl Queue {
                 finished.push(request);
                 continue;
             }
-            let submitted = Submitted { key, options, progress, is_suspect: false };
+            let submitted = Submitted { key, options, is_timed, progress, is_suspect: false };
             waiting.push(WaitingRequest { request: request.into(), submitted });
         }
         Ok(handles)

@@ -48,7 +48,7 @@ pub fn schedule(
     for place in held {
         placed.extend(find_slot(model, place)?);
     }
-    let may_share = reuses_prefix && model.abilities().sequences > 1;
+    let may_share = reuses_prefix && model.capabilities().sequences > 1;
     for place in new {
         let others = placed.iter().map(|&(other, ..)| other);
         let mut others = others.filter(|&other| may_share && key(other).salt == key(place).salt);

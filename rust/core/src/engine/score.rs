@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::backend::Abilities;
-use super::cache::Tenant;
+use super::backend::Capabilities;
+use super::cache::CacheOwner;
 use super::model::{Model, Part, Runtime};
 use crate::error::Error;
 use crate::scoring::{Limits, Scorer};
@@ -12,26 +12,26 @@ use crate::{Result, Salt};
 
 pub struct Scoring {
     scorer: Scorer,
-    tenant: Arc<Tenant>,
+    cache_owner: Arc<CacheOwner>,
 }
 
 impl Scoring {
     /// `budget` is the most tokens in a pass.
     pub fn new(
         pairs: &[(Vec<u32>, Vec<u32>)],
-        abilities: Abilities,
+        capabilities: Capabilities,
         budget: usize,
     ) -> Result<Self> {
-        let Abilities { vocab_size, can_branch, can_roll_back, .. } = abilities;
+        let Capabilities { vocab_size, can_branch, can_roll_back, .. } = capabilities;
         let limits = Limits {
             vocab_size,
-            context_length: abilities.context_length,
+            context_length: capabilities.context_length,
             budget,
             can_branch,
             can_roll_back,
         };
-        let tenant = Arc::new(Tenant { max_sequences: 1, reuses_prefix: false });
-        Ok(Self { scorer: Scorer::new(pairs, limits)?, tenant })
+        let cache_owner = Arc::new(CacheOwner { max_sequences: 1, reuses_prefix: false });
+        Ok(Self { scorer: Scorer::new(pairs, limits)?, cache_owner })
     }
 
     pub fn scorer(&self) -> &Scorer {
@@ -40,7 +40,7 @@ impl Scoring {
 
     /// Runs the next pass, and returns whether there was one. After an error it cannot go on.
     pub fn step(&mut self, runtime: Runtime, detach: Detach) -> Result<bool> {
-        let mut model = Model::new(runtime, &self.tenant, &|| Ok(0.0));
+        let mut model = Model::new(runtime, &self.cache_owner, &|| Ok(0.0));
         let pass = self.scorer.next_pass();
         model.release(|_| pass.is_some());
         model.sweep()?;

@@ -5,9 +5,11 @@
 
 mod candidates;
 mod draw;
+mod fields;
 mod forced;
 mod history;
 pub mod noise;
+mod order;
 mod pipeline;
 mod plan;
 mod reports;
@@ -19,8 +21,10 @@ mod workers;
 mod workspace;
 
 pub use candidates::input::Input;
+pub use fields::{Breaker, FieldInfo, FieldKind, Phrase, PromptScope};
 pub use history::breakers::{BreakerTables, Breakers, Encode};
 pub use history::reasoning::ReasoningTags;
+pub use order::Stage;
 pub use plan::Plan;
 pub use reports::distribution::Distribution;
 pub use reports::explain::{Explanation, StageReport};
@@ -29,7 +33,7 @@ pub(crate) use reports::raw::{each_row, log_softmax, raw_report};
 pub use reports::raw::{logprobs, top_tokens};
 pub(crate) use reports::residual::{Residual, check_uniform};
 pub use sampler::{Drawn, Sampler};
-pub use settings::{Breaker, Phrase, PromptScope, Settings, Stage};
+pub use settings::Settings;
 pub use workers::{OnError, Workers};
 
 pub use crate::kernels::with_simd_level;

@@ -49,6 +49,11 @@ pub fn uniform(seed: u64, position: u64, stream: u64) -> f64 {
     keyed_uniform(seed, Purpose::User, position, stream)
 }
 
+pub fn random_seed() -> crate::Result<u64> {
+    getrandom::u64()
+        .map_err(|error| crate::Error::Callback(format!("the OS gave no seed: {error}").into()))
+}
+
 /// The seed of output number `index` of a call that has one seed. The first output keeps it.
 pub fn output_seed(seed: u64, index: u64) -> u64 {
     if index == 0 { seed } else { key(seed, Purpose::Outputs, index) }

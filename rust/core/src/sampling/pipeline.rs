@@ -6,8 +6,8 @@ use super::candidates::nucleus::Nucleus;
 use super::candidates::selection::Selection;
 use super::candidates::survivors::Survivors;
 use super::draw::adaptive::AdaptiveDraw;
-use super::draw::head::{Head, Rest};
-use super::draw::opening::{FirstCut, Opening, head_for};
+use super::draw::head::{Rest, TopTokens};
+use super::draw::opening::{FirstCut, FirstTruncation, head_for};
 use super::draw::{deferred, lowering, race};
 use super::history::History;
 use super::noise::Noise;
@@ -120,7 +120,7 @@ impl Pipeline<'_> {
     }
 
     fn ban(&self, flow: &mut Flow) -> Result<()> {
-        bans::apply(&self.plan.settings, self.history, &mut flow.survivors)
+        bans::apply(self.plan, self.history, &mut flow.survivors)
     }
 
     /// Runs `work` on exactly the tokens that the draw comes from.
@@ -213,7 +213,12 @@ impl Pipeline<'_> {
     }
 
     /// Chooses from a head that has been through all the stages, if no other token is left.
-    pub fn pick_in(&self, head: &mut Head, vocab_size: usize, wanted: Wanted) -> Option<Choice> {
+    pub fn pick_in(
+        &self,
+        head: &mut TopTokens,
+        vocab_size: usize,
+        wanted: Wanted,
+    ) -> Option<Choice> {
         if self.needs_survivors(wanted) {
             head.finish().map(|()| self.pick_among(&mut head.survivors, vocab_size, wanted))
         } else {
@@ -224,8 +229,11 @@ impl Pipeline<'_> {
     /// Where top_k or min_p follows a long history's penalties, they are looked up for a head alone.
     #[inline]
     fn pick_before_penalties(&self, flow: &mut Flow, wanted: Wanted) -> Option<Choice> {
-        let Some(Opening { cut: FirstCut::Top(k) | FirstCut::Near(k), only_lowers: true, .. }) =
-            self.plan.opening
+        let Some(FirstTruncation {
+            cut: FirstCut::Top(k) | FirstCut::Near(k),
+            only_lowers: true,
+            ..
+        }) = self.plan.opening
         else {
             return None;
         };
@@ -234,7 +242,7 @@ impl Pipeline<'_> {
         while size < most && flow.survivors.list().is_none() {
             let top = Selection::top(&mut flow.survivors, size);
             let ceiling = top.iter().fold(f32::INFINITY, |least, other| least.min(other.logit));
-            let mut head = Head::new(top.copy_to(flow.head), Rest::below(ceiling));
+            let mut head = TopTokens::new(top.copy_to(flow.head), Rest::below(ceiling));
             let ran = head.run(stages, flow.context);
             if let Some(choice) =
                 ran.and_then(|()| self.pick_in(&mut head, flow.vocab_size, wanted))
@@ -350,7 +358,7 @@ impl Pipeline<'_> {
                 record("mask", &flow.survivors);
             }
             self.ban(flow)?;
-            if bans::biases(&self.plan.settings, self.history).next().is_some() {
+            if bans::biases(self.plan, self.history).next().is_some() {
                 record("bans", &flow.survivors);
             }
             stages::run_watched(&self.plan.stages, flow.context, &mut flow.survivors, &mut record);
@@ -365,7 +373,7 @@ impl Pipeline<'_> {
 
     pub fn adjusted_ids(&self) -> Vec<u32> {
         let (settings, history) = (&self.plan.settings, self.history);
-        let mut ids: Vec<_> = bans::biases(settings, history).map(|entry| entry.0).collect();
+        let mut ids: Vec<_> = bans::biases(self.plan, history).map(|entry| entry.0).collect();
         ids.extend(history.forced().first());
         Workspace::with(|Workspace { repeats, .. }| {
             history.find_repeats(settings, repeats);

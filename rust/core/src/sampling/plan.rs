@@ -6,8 +6,9 @@ use super::draw::adaptive::AdaptiveDraw;
 use super::draw::deferred::DeferredCut;
 use super::draw::lowering::LoweredDraw;
 use super::draw::near_best::NearBest;
-use super::draw::opening::Opening;
-use super::settings::{Settings, Stage};
+use super::draw::opening::FirstTruncation;
+use super::order::Stage;
+use super::settings::Settings;
 use super::stages::Active;
 use super::stages::rule::Effect;
 use crate::error::{Result, ensure};
@@ -16,6 +17,9 @@ use crate::error::{Result, ensure};
 #[derive(Debug)]
 pub struct Plan {
     pub(super) settings: Settings,
+    /// The first is sorted. The second adds the EOS tokens that only `min_tokens` heeds.
+    pub(super) end_tokens: Vec<u32>,
+    pub(super) banned_early: Vec<u32>,
     /// The stages that are on, in order.
     pub(super) stages: Vec<Active>,
     /// The same, less those that cannot change the result.
@@ -25,7 +29,7 @@ pub struct Plan {
     /// Whether those come first, and nothing after them changes a logit.
     pub(super) adjusts_first: bool,
     pub(super) adaptive: Option<AdaptiveDraw>,
-    pub(super) opening: Option<Opening>,
+    pub(super) opening: Option<FirstTruncation>,
     pub(super) near_best: Option<NearBest>,
     pub(super) lowered_draw: Option<LoweredDraw>,
     pub(super) deferred: Option<DeferredCut>,
@@ -34,12 +38,16 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(mut settings: Settings) -> Result<Arc<Self>> {
+    pub fn new(settings: Settings) -> Result<Arc<Self>> {
+        Self::with_ignored_eos(settings, &[])
+    }
+
+    /// `ignored` are EOS tokens that do not end the text, and yet are banned until `min_tokens`.
+    pub(crate) fn with_ignored_eos(settings: Settings, ignored: &[u32]) -> Result<Arc<Self>> {
         settings.validate()?;
-        settings.eos_tokens.sort_unstable();
-        settings.eos_tokens.dedup();
-        settings.banned_sequences.sort_unstable();
-        settings.banned_sequences.dedup();
+        let mut end_tokens = settings.end_tokens();
+        end_tokens.sort_unstable();
+        end_tokens.dedup();
         for stage in Stage::DEFAULT_ORDER {
             ensure!(
                 settings.order.contains(&stage) || Active::new(stage, &settings).is_none(),
@@ -65,11 +73,13 @@ impl Plan {
         Ok(Arc::new(Self {
             adjusts_first: adaptive.is_none()
                 && !needed[adjusting.len()..].iter().any(changes_logits),
-            opening: Opening::of(&needed),
+            opening: FirstTruncation::of(&needed),
             lowered_draw: LoweredDraw::plan(&needed),
             deferred: DeferredCut::plan(&needed)
                 .filter(|cut| near_best.is_none_or(|near| cut.place >= near.start)),
             highest_named: biased.chain(banned).max(),
+            banned_early: [&end_tokens, ignored].concat(),
+            end_tokens,
             settings,
             stages,
             needed,
@@ -79,7 +89,6 @@ impl Plan {
         }))
     }
 
-    /// Its `eos_tokens` and `banned_sequences` are sorted, with no repeats.
     pub fn settings(&self) -> &Settings {
         &self.settings
     }

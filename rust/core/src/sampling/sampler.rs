@@ -6,7 +6,7 @@ use super::candidates::input::Input;
 use super::draw::adaptive::AdaptiveDraw;
 use super::forced::Forced;
 use super::history::History;
-use super::history::breakers::Breakers;
+use super::history::breakers::{BreakerTables, Breakers, Encode};
 use super::history::reasoning::ReasoningTags;
 use super::noise::{Purpose, key};
 use super::pipeline::{Choice, Pipeline, Wanted};
@@ -19,10 +19,14 @@ use super::stages::dry;
 use super::summarized;
 use crate::error::{Result, ensure};
 use crate::math::Bounds;
+use crate::shared::Detach;
 use crate::storage::{Kind, Reader, Writer};
 
 /// A token, with its report if one was requested.
 pub type Drawn = (u32, Option<Logprobs>);
+
+/// Taking in a longer prompt than this is long work.
+const LONG_PROMPT: usize = 1 << 14;
 
 const SAVED: Kind = Kind { name: "sampler", tag: *b"tdrawSMP", version: 3 };
 
@@ -70,8 +74,42 @@ impl Sampler {
         })
     }
 
+    /// Makes the breakers and the tags from a vocabulary's `tables`, if the settings need them.
+    pub fn with_tables(
+        plan: Arc<Plan>,
+        seed: u64,
+        prompt: &[u32],
+        tables: Option<(&BreakerTables, Option<Encode>)>,
+        detach: Detach,
+    ) -> Result<Self> {
+        let settings = &plan.settings;
+        let tags =
+            tables.filter(|_| settings.reasoning_budget.is_some()).map(|(tables, encode)| {
+                ReasoningTags::new(settings, Some(tables.vocabulary().clone()), encode)
+                    .map(Arc::new)
+            });
+        let breakers = tables.filter(|_| settings.has_dry()).map(|(tables, encode)| {
+            let breakers = &settings.dry_breakers;
+            let build =
+                |vocabulary: &_| detach.run(true, || Breakers::new(vocabulary, breakers, encode));
+            tables.get_or_build(breakers, build)
+        });
+        let (tags, breakers) = (tags.transpose()?, breakers.transpose()?);
+        detach
+            .run(prompt.len() > LONG_PROMPT, || Self::with_tags(plan, seed, prompt, breakers, tags))
+    }
+
     pub fn settings(&self) -> &Settings {
         &self.plan.settings
+    }
+
+    /// The tokens that end the text, sorted.
+    pub fn end_tokens(&self) -> &[u32] {
+        &self.plan.end_tokens
+    }
+
+    pub fn is_end(&self, token: u32) -> bool {
+        self.end_tokens().binary_search(&token).is_ok()
     }
 
     pub fn seed(&self) -> u64 {

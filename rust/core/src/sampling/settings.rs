@@ -1,243 +1,153 @@
 //! What a user can ask of the sampler. `docs/settings.md` gives each rule.
 
-use std::str::FromStr;
-
+use super::fields::{
+    Breaker, Field, FieldInfo, Phrase, PromptScope, check_limits, read_top_k, read_window, settings,
+};
+use super::order::{Place, Stage};
 use crate::error::{Error, Result, ensure};
 use crate::limits::{
     MAX_BREAKERS, MAX_LOOP_LENGTH, MAX_MESSAGE, MAX_TAG, MAX_VOCABULARY, check_ids, check_size,
 };
+use crate::value::Value;
 
-/// A step of sampling whose place in the order can be chosen.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Stage {
-    Penalties,
-    Dry,
-    Temperature,
-    TopNSigma,
-    TopK,
-    TopP,
-    MinP,
-    Typical,
-    Epsilon,
-    Eta,
-    Xtc,
-    Smoothing,
-    TopH,
-    TailFree,
-    TopA,
-}
-
-enum Place {
-    Before(Stage),
-    After(Stage),
-}
-
-impl Stage {
-    /// Stored settings hold this, so it never grows.
-    pub const DEFAULT_ORDER: [Self; 11] = {
-        use Stage::*;
-        [Penalties, Dry, Temperature, TopNSigma, TopK, TopP, MinP, Typical, Epsilon, Eta, Xtc]
-    };
-
-    /// The stages that an order may leave out while they are on, each with its place there.
-    const PLACED: [(Self, Place); 4] = [
-        (Self::Smoothing, Place::After(Self::Temperature)),
-        (Self::TopH, Place::Before(Self::TopK)),
-        (Self::TailFree, Place::After(Self::TopK)),
-        (Self::TopA, Place::After(Self::TopK)),
-    ];
-
-    pub fn all() -> impl Iterator<Item = Self> {
-        Self::DEFAULT_ORDER.into_iter().chain(Self::PLACED.map(|(stage, _)| stage))
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Penalties => "penalties",
-            Self::Dry => "dry",
-            Self::Temperature => "temperature",
-            Self::TopNSigma => "top_n_sigma",
-            Self::TopK => "top_k",
-            Self::TopP => "top_p",
-            Self::MinP => "min_p",
-            Self::Typical => "typical",
-            Self::Epsilon => "epsilon",
-            Self::Eta => "eta",
-            Self::Xtc => "xtc",
-            Self::Smoothing => "smoothing",
-            Self::TopH => "top_h",
-            Self::TailFree => "tail_free",
-            Self::TopA => "top_a",
+// Each field's comment is also the help of the command's flag.
+settings! {
+    /// The sampler's settings. The default samples the model's own distribution.
+    pub struct Settings {
+        "temperature" {
+            /// divide the logits by this; 0 is greedy
+            temperature: f64 = 1.0,
+            /// dynamic temperature: the entropy moves it by up to this; 0 is off
+            dynatemp_range: f64 = 0.0,
+            /// the power of the normalised entropy in dynamic temperature
+            dynatemp_exponent: f64 = 1.0,
+            /// quadratic sampling: lower a logit by this times its squared distance from the best;
+            /// 0 is off
+            smoothing_factor: f64 = 0.0,
+            /// above 1, add a cubic term to quadratic sampling
+            smoothing_curve: f64 = 1.0,
         }
-    }
-}
-
-impl FromStr for Stage {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        Self::all().find(|stage| stage.name() == name).ok_or_else(|| {
-            Error::Invalid(format!(
-                "order must name stages among {:?}, got {name:?}",
-                Self::all().map(Self::name).collect::<Vec<_>>()
-            ))
-        })
-    }
-}
-
-/// Something that ends a DRY match.
-pub type Breaker = Phrase;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Phrase {
-    Text(String),
-    Tokens(Vec<u32>),
-}
-
-impl Phrase {
-    /// Checks its ids, and returns its length in bytes or ids.
-    fn checked_length(&self, name: &str, vocab_size: usize) -> Result<usize> {
-        match self {
-            Self::Text(text) => Ok(text.len()),
-            Self::Tokens(tokens) => check_ids(name, tokens, vocab_size).map(|()| tokens.len()),
+        "truncation" {
+            /// keep the N likeliest tokens; 0 is off
+            top_k: usize = 0 => read_top_k,
+            /// nucleus sampling: keep the likeliest tokens up to this total probability; 1 is off
+            top_p: f64 = 1.0,
+            /// keep tokens with at least this share of the best one's probability; 0 is off
+            min_p: f64 = 0.0,
+            /// keep logits within this many standard deviations of the best; 0 is off
+            top_n_sigma: f64 = 0.0,
+            /// locally typical sampling: keep this mass of the tokens whose surprise is nearest the
+            /// entropy; 1 is off
+            typical_p: f64 = 1.0,
+            /// keep tokens with at least this probability; 0 is off
+            epsilon_cutoff: f64 = 0.0,
+            /// like epsilon_cutoff, but lower where the entropy is high; 0 is off
+            eta_cutoff: f64 = 0.0,
+            /// tail-free sampling: cut where the sorted probabilities flatten; 1 is off
+            tail_free: f64 = 1.0,
+            /// keep tokens with at least this times the best probability squared; 0 is off
+            top_a: f64 = 0.0,
+            /// keep the likeliest tokens up to this share of the entropy (default: off)
+            top_h: Option<f64> = None,
+            /// the fewest tokens that top-p, min-p, typical, epsilon, eta, tail-free and top-a
+            /// leave
+            min_keep: usize = 1,
         }
-    }
-
-    pub(crate) fn bytes(&self) -> Option<&[u8]> {
-        if let Self::Text(text) = self { Some(text.as_bytes()) } else { None }
-    }
-
-    pub(crate) fn tokens(&self) -> Option<&[u32]> {
-        if let Self::Tokens(tokens) = self { Some(tokens) } else { None }
-    }
-}
-
-/// Which penalties see the prompt as well as the tokens after it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct PromptScope {
-    pub repeat: bool,
-    pub frequency: bool,
-    pub presence: bool,
-    pub dry: bool,
-}
-
-/// The sampler's settings. The default samples the model's own distribution.
-///
-/// A window of `None` is the whole history.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Settings {
-    pub temperature: f64,
-    pub dynatemp_range: f64,
-    pub dynatemp_exponent: f64,
-    pub top_n_sigma: f64,
-    pub top_k: usize,
-    pub top_p: f64,
-    pub min_p: f64,
-    pub typical_p: f64,
-    pub epsilon_cutoff: f64,
-    pub eta_cutoff: f64,
-    pub xtc_probability: f64,
-    pub xtc_threshold: f64,
-    pub smoothing_factor: f64,
-    pub smoothing_curve: f64,
-    pub top_h: Option<f64>,
-    pub tail_free: f64,
-    pub top_a: f64,
-    pub min_keep: usize,
-    pub repeat_penalty: f64,
-    pub frequency_penalty: f64,
-    pub presence_penalty: f64,
-    pub penalty_window: Option<usize>,
-    pub dry_multiplier: f64,
-    pub dry_base: f64,
-    pub dry_allowed_length: usize,
-    pub dry_window: Option<usize>,
-    pub dry_breakers: Vec<Breaker>,
-    pub prompt_counts_for: PromptScope,
-    pub logit_bias: Vec<(u32, f64)>,
-    pub banned_sequences: Vec<Vec<u32>>,
-    pub no_repeat_ngram: usize,
-    pub min_tokens: usize,
-    pub min_tokens_holds_stops: bool,
-    pub eos_tokens: Vec<u32>,
-    pub vocab_size: Option<usize>,
-    pub mirostat: usize,
-    pub mirostat_tau: f64,
-    pub mirostat_eta: f64,
-    pub adaptive_target: Option<f64>,
-    pub adaptive_decay: f64,
-    pub order: Vec<Stage>,
-    pub reasoning_budget: Option<usize>,
-    pub reasoning_start: Phrase,
-    pub reasoning_end: Phrase,
-    pub reasoning_message: Phrase,
-    pub loop_repeats: usize,
-    pub loop_min_length: usize,
-    pub loop_max_length: usize,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            temperature: 1.0,
-            dynatemp_range: 0.0,
-            dynatemp_exponent: 1.0,
-            top_n_sigma: 0.0,
-            top_k: 0,
-            top_p: 1.0,
-            min_p: 0.0,
-            typical_p: 1.0,
-            epsilon_cutoff: 0.0,
-            eta_cutoff: 0.0,
-            xtc_probability: 0.0,
-            xtc_threshold: 0.1,
-            smoothing_factor: 0.0,
-            smoothing_curve: 1.0,
-            top_h: None,
-            tail_free: 1.0,
-            top_a: 0.0,
-            min_keep: 1,
-            repeat_penalty: 1.0,
-            frequency_penalty: 0.0,
-            presence_penalty: 0.0,
-            penalty_window: None,
-            dry_multiplier: 0.0,
-            dry_base: 1.75,
-            dry_allowed_length: 2,
-            dry_window: None,
-            dry_breakers: ["\n", ":", "\"", "*"].map(|text| Breaker::Text(text.into())).into(),
-            prompt_counts_for: PromptScope {
-                repeat: true,
-                frequency: false,
-                presence: false,
-                dry: true,
-            },
-            logit_bias: Vec::new(),
-            banned_sequences: Vec::new(),
-            no_repeat_ngram: 0,
-            min_tokens: 0,
-            min_tokens_holds_stops: false,
-            eos_tokens: Vec::new(),
-            vocab_size: None,
-            mirostat: 0,
-            mirostat_tau: 5.0,
-            mirostat_eta: 0.1,
-            adaptive_target: None,
-            adaptive_decay: 0.9,
-            order: Stage::DEFAULT_ORDER.into(),
-            reasoning_budget: None,
-            reasoning_start: Phrase::Text("<think>".into()),
-            reasoning_end: Phrase::Text("</think>".into()),
-            reasoning_message: Phrase::Text(String::new()),
-            loop_repeats: 0,
-            loop_min_length: 1,
-            loop_max_length: 64,
+        "repetition penalties" {
+            /// divide a seen token's logit by this, or multiply it if negative; 1 is off
+            repeat_penalty: f64 = 1.0,
+            /// subtract this from a logit for each time its token was seen
+            frequency_penalty: f64 = 0.0,
+            /// subtract this from the logit of every token that was seen
+            presence_penalty: f64 = 0.0,
+            /// how many of the last tokens these three see (default: all)
+            penalty_window: Option<usize> = None => read_window,
+            /// which of repeat, frequency, presence and dry see the prompt
+            prompt_counts_for: PromptScope = PromptScope { repeat: true, dry: true, ..PromptScope::default() },
+            /// ban a token that would repeat an n-gram of this length; 0 is off
+            no_repeat_ngram: usize = 0,
+        }
+        "DRY (Don't Repeat Yourself)" {
+            /// the penalty on a token that would extend a repeated sequence; 0 is off
+            dry_multiplier: f64 = 0.0,
+            /// the penalty grows by this factor with each further repeated token
+            dry_base: f64 = 1.75,
+            /// the length of a repeat at which the penalty starts
+            dry_allowed_length: usize = 2,
+            /// how many of the last tokens are searched for repeats (default: all)
+            dry_window: Option<usize> = None => read_window,
+            /// sequence breakers: texts or lists of ids that a repeat cannot cross
+            dry_breakers: Vec<Breaker> = ["\n", ":", "\"", "*"].map(|text| Breaker::Text(text.into())).into(),
+        }
+        "XTC (Exclude Top Choices)" {
+            /// the chance, at each token, of dropping the top choices; 0 is off
+            xtc_probability: f64 = 0.0,
+            /// tokens this likely are top choices; the least likely of them stays
+            xtc_threshold: f64 = 0.1,
+        }
+        "adaptive sampling" {
+            /// Mirostat version 1 or 2, which holds the surprise near a target; 0 is off
+            mirostat: usize = 0,
+            /// Mirostat's target surprise, in bits
+            mirostat_tau: f64 = 5.0,
+            /// Mirostat's learning rate
+            mirostat_eta: f64 = 0.1,
+            /// adaptive-p: favour tokens near this probability (default: off)
+            adaptive_target: Option<f64> = None,
+            /// the decay of adaptive-p's running average
+            adaptive_decay: f64 = 0.9,
+        }
+        "bias, bans and the order of stages" {
+            /// numbers to add to logits, by token id
+            logit_bias: Vec<(u32, f64)> = Vec::new(),
+            /// sequences of token ids that may not appear
+            banned_sequences: Vec<Vec<u32>> = Vec::new(),
+            /// never draw ids from this one up (default: the model's)
+            vocab_size: Option<usize> = None,
+            /// the stages, in the order in which they run
+            order: Vec<Stage> = Stage::DEFAULT_ORDER.into(),
+        }
+        "ending" {
+            /// the end tokens' ids; an empty list ignores them (default: the model's)
+            eos_tokens: Option<Vec<u32>> = None,
+            /// more ids that end the text too
+            stop_tokens: Vec<u32> = Vec::new(),
+            /// ban the end tokens until the output has this many tokens
+            min_tokens: usize = 0,
+            /// whether min_tokens holds back stop strings and loops too
+            min_tokens_holds_stops: bool = false,
+            /// end the text once a block of tokens comes N times in a row; 0 is off
+            loop_repeats: usize = 0,
+            /// the fewest tokens in such a block
+            loop_min_length: usize = 1,
+            /// the most tokens in such a block
+            loop_max_length: usize = 64,
+        }
+        "reasoning budget" {
+            /// close the model's thinking after this many tokens (default: off)
+            reasoning_budget: Option<usize> = None,
+            /// the tag that opens the thinking
+            reasoning_start: Phrase = Phrase::Text("<think>".into()),
+            /// the tag that closes it
+            reasoning_end: Phrase = Phrase::Text("</think>".into()),
+            /// text to put before the end tag when the budget is spent
+            reasoning_message: Phrase = Phrase::Text(String::new()),
         }
     }
 }
 
 impl Settings {
+    /// Sets one field from a value. Errors call the field `name`. `Plan::new` checks the settings as a whole.
+    pub fn set(&mut self, field: &str, name: &str, value: &Value) -> Result<()> {
+        check_limits(field, name, value)?;
+        self.restore(field, name, value)
+    }
+
+    /// The tokens that end a text: `eos_tokens`, and then `stop_tokens`.
+    pub fn end_tokens(&self) -> Vec<u32> {
+        [self.eos_tokens.as_deref().unwrap_or_default(), &self.stop_tokens].concat()
+    }
+
     pub fn has_penalties(&self) -> bool {
         let neutral = self.repeat_penalty == 1.0
             && self.frequency_penalty == 0.0
@@ -326,7 +236,8 @@ impl Settings {
     fn validate_tokens(&self) -> Result<()> {
         let vocab_size = self.vocab_size.unwrap_or(MAX_VOCABULARY);
         check_size("vocab_size", vocab_size, MAX_VOCABULARY)?;
-        check_ids("eos_tokens", &self.eos_tokens, vocab_size)?;
+        check_ids("eos_tokens", self.eos_tokens.as_deref().unwrap_or_default(), vocab_size)?;
+        check_ids("stop_tokens", &self.stop_tokens, vocab_size)?;
         let mut biased = foldhash::HashSet::default();
         for &(token, bias) in &self.logit_bias {
             ensure!(

@@ -1,8 +1,8 @@
 //! A plan at work on a device's summaries of a row. The token is always that of the whole row.
 
 use super::candidates::input::{Input, pack_mask};
-use super::draw::head::Head;
-use super::draw::opening::{FirstCut, Opening, head_for};
+use super::draw::head::TopTokens;
+use super::draw::opening::{FirstCut, FirstTruncation, head_for};
 use super::draw::summary::{self, Lack};
 use super::noise::{Purpose, key};
 use super::pipeline::{Choice, Pipeline, Wanted};
@@ -51,7 +51,7 @@ struct Summarized<'a> {
 }
 
 impl Summarized<'_> {
-    fn choose(&self, opening: Opening) -> Result<Option<Choice>> {
+    fn choose(&self, opening: FirstTruncation) -> Result<Option<Choice>> {
         let (pipeline, wanted) = (self.pipeline, self.wanted);
         let needs_all = pipeline.adaptive.is_some() || wanted.distribution;
         if needs_all && opening.cut == FirstCut::None {
@@ -78,8 +78,8 @@ impl Summarized<'_> {
         }
         [&draw].into_iter().chain(&report).for_each(|query| self.row.announce(query));
 
-        let asker = key(pipeline.seed, Purpose::Blocks, pipeline.history.position());
-        let drawn = summary::prove(self.row, &draw, asker, |fetched, level| {
+        let noise_key = key(pipeline.seed, Purpose::Blocks, pipeline.history.position());
+        let drawn = summary::prove(self.row, &draw, noise_key, |fetched, level| {
             let choice =
                 self.with_head(fetched, level, names_adjusted, &pipeline.plan.needed, |head| {
                     self.pick(head, fetched)
@@ -125,19 +125,19 @@ impl Summarized<'_> {
         level: SimdLevel,
         is_unadjusted: bool,
         stages: &[Active],
-        work: impl FnOnce(&mut Head) -> Result<T, Lack>,
+        work: impl FnOnce(&mut TopTokens) -> Result<T, Lack>,
     ) -> Result<T, Lack> {
         let Pipeline { plan, history, seed, .. } = self.pipeline;
         Workspace::with(|Workspace { head, repeats, .. }| {
             history.find_repeats(&plan.settings, repeats);
             let mut head = summary::head_of(fetched, level, is_unadjusted, head)?;
-            bans::apply(&plan.settings, history, &mut head.survivors).map_err(|_| Lack::Width)?;
+            bans::apply(plan, history, &mut head.survivors).map_err(|_| Lack::Width)?;
             head.run(stages, Context { history, repeats, seed }).ok_or(Lack::Width)?;
             work(&mut head)
         })
     }
 
-    fn pick(&self, head: &mut Head, fetched: &Fetched) -> Result<Choice, Lack> {
+    fn pick(&self, head: &mut TopTokens, fetched: &Fetched) -> Result<Choice, Lack> {
         let (pipeline, wanted) = (self.pipeline, self.wanted);
         let needs_all = pipeline.adaptive.is_some() || wanted.distribution;
         if needs_all || (head.is_closed() && pipeline.needs_survivors(wanted)) {
@@ -180,7 +180,7 @@ impl Summarized<'_> {
     }
 }
 
-fn log_softmax(head: &mut Head, request: LogprobRequest) -> Result<LogSoftmax, Lack> {
+fn log_softmax(head: &mut TopTokens, request: LogprobRequest) -> Result<LogSoftmax, Lack> {
     let mass = head.reported_mass().filter(|_| head.has_sure(request.top)).ok_or(Lack::Width)?;
     Ok(LogSoftmax::new(&mut head.survivors, request.top, ln(mass)))
 }

@@ -8,3 +8,16 @@ pub struct Parts {
     pub refine: bool,
     pub runners_up: usize,
 }
+
+impl Default for Parts {
+    fn default() -> Self {
+        Self {
+            phrases: true,
+            jacobi: true,
+            branches: 3,
+            harvest: true,
+            refine: true,
+            runners_up: 3,
+        }
+    }
+}

@@ -95,7 +95,7 @@ impl<'a> Dice<'a> {
             banned_sequences: self.sequences(vocab_size),
             no_repeat_ngram: self.seldom(0, &[1, 2, 3, 5]),
             min_tokens: self.below(4),
-            eos_tokens: self.tokens(vocab_size, 1),
+            eos_tokens: Some(self.tokens(vocab_size, 1)),
             vocab_size: Some(vocab_size),
             mirostat: if final_draw <= 2 { final_draw } else { 0 },
             mirostat_tau: self.pick(&[0.7, 3.1, 5.3]),

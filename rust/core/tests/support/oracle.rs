@@ -31,7 +31,7 @@ impl<'a> Oracle<'a> {
             settings.banned_sequences.iter().any(|sequence| text.ends_with(sequence))
                 || (n > 0 && history.windows(n).any(|gram| text.ends_with(gram)))
                 || (history.len() - prompt_len < settings.min_tokens
-                    && settings.eos_tokens.contains(&token))
+                    && settings.end_tokens().contains(&token))
         };
         let mut logits: Vec<f64> = row
             .iter()

@@ -7,10 +7,11 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 use pyo3::{PyTraverseError, PyVisit};
-use tokendraw_core::batch::{self as core, Ask};
+use tokendraw_core::ModelInfo;
+use tokendraw_core::batch::{self as core, StepLimits};
 use tokendraw_core::limits::{MAX_DRAFT, MAX_ROWS};
 use tokendraw_core::shared::Shared;
-use tokendraw_core::speculation::budget::{Budget, CostModel, Costs, Sizing};
+use tokendraw_core::speculation::{Mode, Speculation};
 
 use super::logits::HostLogits;
 use super::request::NewRequest;
@@ -20,13 +21,11 @@ use crate::errors::{require, run};
 use crate::locks::{DETACH, exclusive};
 use crate::references::References;
 use crate::speculation::draft::Draft;
-use crate::speculation::speculator::Speculator;
+use crate::speculation::drafter::Drafter;
 
 struct State {
     batch: core::Batch,
     handles: HashMap<u64, (Py<Request>, References)>,
-    /// There once the host has reported a time.
-    costs: Option<Shared<CostModel>>,
     last: Option<Delivery>,
 }
 
@@ -59,27 +58,23 @@ impl Batch {
     }
 }
 
-fn read_costs(value: &Bound<PyAny>, max_nodes: usize) -> PyResult<Vec<f64>> {
-    let costs = convert::each("costs", "a sequence of numbers", value, MAX_DRAFT + 1, |cost| {
+fn read_costs(value: &Bound<PyAny>) -> PyResult<Vec<f64>> {
+    convert::each("costs", "a sequence of numbers", value, MAX_DRAFT + 1, |cost| {
         convert::real("each of costs", cost)
-    })?;
-    require!(
-        costs.len() > max_nodes,
-        "costs must have an entry for each number of nodes from 0 to {max_nodes}, got {}",
-        costs.len()
-    );
-    require!(costs.iter().all(|&cost| cost > 0.0), "each of costs must be above 0");
-    Ok(costs)
+    })
 }
 
 #[pymethods]
 impl Batch {
     #[new]
-    fn new(vocab_size: usize, speculator: &Speculator) -> PyResult<Self> {
-        let batch = run(|| core::Batch::new(vocab_size, speculator.0.clone(), DETACH))?;
+    fn new(vocab_size: usize, drafter: Option<&Drafter>) -> PyResult<Self> {
+        // Requests come ready made, so the batch needs no more of the model.
+        let model = ModelInfo { detach: DETACH, ..ModelInfo::new(vocab_size) };
+        let drafter = drafter.map(|drafter| drafter.0.clone());
+        let batch = run(|| core::Batch::new(model, Speculation { drafter, ..Mode::Auto.into() }))?;
         Ok(Self {
             id: BatchId::default(),
-            state: State { batch, handles: HashMap::new(), costs: None, last: None }.into(),
+            state: State { batch, handles: HashMap::new(), last: None }.into(),
         })
     }
 
@@ -92,7 +87,7 @@ impl Batch {
     fn add(&self, py: Python, request: &NewRequest) -> PyResult<Py<Request>> {
         let mut state = exclusive("batch", &self.state)?;
         let (request, references) = request.take()?;
-        let (seed, id) = (request.seed(), state.batch.add(request));
+        let (seed, id) = (request.seed(), state.batch.insert(request));
         let handle = Py::new(py, Request { batch: self.id.clone(), id, seed })?;
         state.handles.insert(id, (handle.clone_ref(py), references));
         Ok(handle)
@@ -101,7 +96,7 @@ impl Batch {
     fn cancel(&self, request: &Bound<PyAny>) -> PyResult<()> {
         let (id, mut state) =
             (self.request_id("request", request)?, exclusive("batch", &self.state)?);
-        state.batch.remove(id);
+        state.batch.cancel(id);
         state.handles.remove(&id);
         Ok(())
     }
@@ -114,47 +109,24 @@ impl Batch {
         costs: Optional,
     ) -> PyResult<Step> {
         let (py, max_nodes) = (max_nodes.py(), convert::count("max_nodes", max_nodes)?);
-        let given = costs.map(|costs| read_costs(costs, max_nodes)).transpose()?;
+        let given = costs.map(read_costs).transpose()?;
         let id = |request: &Bound<PyAny>| self.request_id("each of requests", request);
         let ids = requests
             .map(|requests| {
                 convert::each("requests", "a sequence of requests", requests, MAX_ROWS, id)
             })
             .transpose()?;
-        let State { batch, handles, costs, last } = &mut *exclusive("batch", &self.state)?;
+        let State { batch, handles, last } = &mut *exclusive("batch", &self.state)?;
         require!(
             !is_undelivered(last),
             "an interrupt came just as the last step was verified: verify it again to get its outputs"
         );
         *last = None;
-        let ids = ids.unwrap_or_else(|| batch.ids());
-        let requests = || ids.iter().filter_map(|&id| batch.get(id));
-        let is_salted = || requests().any(|request| !request.salt().is_none());
-        let table;
-        let sizing = match (&given, &*costs) {
-            (Some(given), _) => Sizing::Given(given),
-            (None, Some(costs)) if is_salted() => {
-                table = costs.lock().table(ids.len());
-                let by_cost =
-                    |table| Sizing::ByCost { costs: Costs::from(table), may_probe: false };
-                table.as_ref().map_or(Sizing::Given(&[]), by_cost)
-            }
-            (None, Some(costs)) => {
-                let feeds: Vec<_> = requests().map(core::Request::unfed).collect();
-                Sizing::ByCost {
-                    costs: Costs::Measured(costs),
-                    may_probe: CostModel::is_step(&feeds),
-                }
-            }
-            (None, None) => Sizing::Whole,
-        };
-        let asks: Vec<_> = ids.iter().map(|&id| Ask::new(id, max_nodes, tree)).collect();
-        let step = run(|| batch.propose(&asks, Budget::new(max_nodes, sizing, asks.len()), None))?;
+        let limits =
+            StepLimits { max_nodes, tree, requests: ids.as_deref(), costs: given.as_deref() };
+        let step = run(|| batch.propose(limits))?;
         let entries = || step.entries.iter();
-        let feed = |entry: &core::Entry| {
-            let tokens = batch.get(entry.id).map(|request| &request.tokens()[entry.keep..]);
-            read_only(py, tokens.unwrap_or_default())
-        };
+        let feed = |entry| read_only(py, batch.feed(entry));
         Ok(Step {
             batch: self.id.clone(),
             requests: read_only(py, entries().map(|entry| &handles[&entry.id].0))?,
@@ -177,44 +149,25 @@ impl Batch {
             (step.py(), convert::instance::<Step>("step", "a step, as propose returns", step)?);
         require!(step.get().batch.is(&self.id), "step must be of this batch, got one of another");
         let threads = convert::count("threads", threads)?;
-        require!(threads > 0, "threads must be 1 or more, got 0");
         let seconds = seconds.map(|seconds| convert::real("seconds", seconds)).transpose()?;
-        require!(
-            seconds.is_none_or(|seconds| seconds >= 0.0 && seconds.is_finite()),
-            "seconds must be a finite number, 0 or more"
-        );
-        let State { batch, handles, costs, last } = &mut *exclusive("batch", &self.state)?;
+        let State { batch, handles, last } = &mut *exclusive("batch", &self.state)?;
         if let Some(last) = last.take_if(|last| !last.was_interrupted || last.step.is(&step))
             && last.was_interrupted
         {
             return Ok(last.outputs);
         }
-        let logits = HostLogits::new(logits, batch.vocab_size())?;
+        let logits = HostLogits::new(logits, batch.model().vocab_size)?;
         let inner =
             step.get().inner.lock().take().ok_or_else(|| {
                 PyValueError::new_err("this step has been verified: propose another")
             })?;
-        let is_salted = |entry: &core::Entry| {
-            batch.get(entry.id).is_some_and(|request| !request.salt().is_none())
-        };
-        let is_salted = seconds.is_some() && inner.entries.iter().any(is_salted);
-        let outputs = match run(|| batch.verify(&inner, &logits, threads)) {
+        let outputs = match run(|| batch.verify(&inner, &logits, threads, seconds)) {
             Ok(outputs) => outputs,
             Err(error) => {
                 *step.get().inner.lock() = Some(inner);
                 return Err(error);
             }
         };
-        if let Some(seconds) = seconds.filter(|_| !inner.entries.is_empty()) {
-            let feeds: Vec<_> =
-                inner.entries.iter().map(|entry| entry.position - entry.keep).collect();
-            costs.get_or_insert_default().lock().record_pass(
-                &feeds,
-                inner.nodes(),
-                (!is_salted).then(|| core::accepted_nodes(&outputs)),
-                seconds,
-            );
-        }
         let convert = |output: core::Output| {
             let request = handles[&output.id].0.clone_ref(py);
             if output.finish_reason.is_some() {

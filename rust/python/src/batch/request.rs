@@ -1,39 +1,29 @@
-//! A request that has been checked, and has yet to join a batch. It is private to the package.
+//! Making a request from Python's arguments. All of it is private to the package.
+
+use std::sync::Arc;
 
 use pyo3::exceptions::PyValueError;
+use pyo3::intern;
 use pyo3::prelude::*;
-use tokendraw_core::batch::{self as core, Options};
+use tokendraw_core::batch::{self as core, Constraint};
+use tokendraw_core::request::{self, Callbacks, Prompt, RequestOptions, StartConstraint};
+use tokendraw_core::sampling::Settings;
 use tokendraw_core::shared::Shared;
+use tokendraw_core::{ModelInfo, Result};
 
 use super::callbacks::{HostConstraint, HostProcessor};
+use crate::calls::call;
 use crate::convert::{self, Optional};
-use crate::errors::run;
+use crate::errors::{call_back, run, run_long};
+use crate::locks::DETACH;
 use crate::references::References;
 use crate::sampling::reports;
 use crate::sampling::sampler::Sampler;
-use crate::text::detokenizer::{BannedStrings, Detokenizer, StopStrings};
-use crate::text::vocabulary::Vocabulary;
+use crate::sampling::settings::Plan;
+use crate::text::detokenizer::patterns;
+use crate::text::tokenizer::HostTokenizer;
 
-/// The ways to spell a prompt's last token again. It serves one request.
-#[pyclass(frozen, module = "tokendraw._native")]
-pub struct Healing(Shared<Option<core::Healing>>);
-
-#[pymethods]
-impl Healing {
-    /// None if the token has no other spelling.
-    #[staticmethod]
-    fn of(
-        vocabulary: &Vocabulary,
-        token: u32,
-        specials: Vec<u32>,
-        vocab_size: usize,
-    ) -> PyResult<Option<Self>> {
-        let healing =
-            run(|| Ok(core::Healing::new(vocabulary.inner.clone(), token, specials, vocab_size)))?;
-        Ok(healing.map(|healing| Self(Shared::new(Some(healing)))))
-    }
-}
-
+/// A request that has been checked, and has yet to join a batch.
 #[pyclass(frozen, module = "tokendraw._native")]
 pub struct NewRequest {
     request: Shared<Option<(core::Request, References)>>,
@@ -57,18 +47,49 @@ impl NewRequest {
 
 #[pymethods]
 impl NewRequest {
-    /// Each of `constraints` is a function that gives a new state.
+    /// Gives up the request for its sampler, which shows these as its settings.
+    fn take_sampler(&self, settings: Py<PyAny>) -> PyResult<Sampler> {
+        Ok(Sampler::of(self.take()?.0.sampler().clone(), settings))
+    }
+}
+
+/// A `tokendraw.Constraint`, with the model that its `start` takes.
+struct Unstarted<'a, 'py> {
+    constraint: Bound<'py, PyAny>,
+    must_end: bool,
+    model: &'a Bound<'py, PyAny>,
+    references: &'a std::cell::RefCell<References>,
+}
+
+impl StartConstraint for Unstarted<'_, '_> {
+    fn start(&self, end_tokens: &[u32]) -> Result<Box<dyn Constraint>> {
+        call_back(|py| {
+            let partial = py.import("functools")?.getattr("partial")?;
+            let start =
+                call(&partial, (self.constraint.getattr("start")?, self.model, end_tokens))?;
+            HostConstraint::start(&start, &mut self.references.borrow_mut())
+        })
+    }
+
+    fn must_end(&self) -> bool {
+        self.must_end
+    }
+}
+
+/// The options that the requests of one call share.
+#[pyclass(frozen, module = "tokendraw._native")]
+pub struct RequestBuilder(request::RequestBuilder);
+
+#[pymethods]
+impl RequestBuilder {
     #[new]
-    #[pyo3(signature = (sampler, max_tokens, *, constraints, healing, detokenizer, stops, banned, processors, logprobs, logprob_mode, survivors, rule, width, cache_salt))]
+    #[pyo3(signature = (stop=None, banned_strings=None, ignores_case=false, heal_prompt=false, logprobs=None, logprob_mode="raw", survivors=false, rule="match", width=None, cache_salt=None))]
     fn new(
-        sampler: &Sampler,
-        max_tokens: usize,
-        constraints: Vec<Bound<PyAny>>,
-        healing: Option<&Healing>,
-        detokenizer: Option<&Bound<Detokenizer>>,
-        stops: &StopStrings,
-        banned: &BannedStrings,
-        processors: Vec<Bound<PyAny>>,
+        py: Python,
+        stop: Optional,
+        banned_strings: Optional,
+        ignores_case: bool,
+        heal_prompt: bool,
         logprobs: Optional,
         logprob_mode: &str,
         survivors: bool,
@@ -76,31 +97,83 @@ impl NewRequest {
         width: Optional,
         cache_salt: Optional,
     ) -> PyResult<Self> {
-        let mut references = References::default();
-        let start = |start| HostConstraint::start(start, &mut references);
-        let constraints = constraints.iter().map(start).collect::<PyResult<_>>()?;
-        let hold = |(place, function)| HostProcessor::boxed(place, references.hold(function));
-        let processors = processors.iter().enumerate().map(hold).collect();
-        let options = Options {
-            max_tokens,
-            detokenizer: detokenizer.map(|each| each.get().for_request(each.py(), &mut references)),
-            stops: stops.0.clone(),
-            banned: banned.0.clone(),
-            constraints,
-            processors,
-            healing: healing.and_then(|healing| healing.0.lock().take()),
+        let options = RequestOptions {
+            stop: patterns("stop", stop)?,
+            banned_strings: patterns("banned_strings", banned_strings)?,
+            banned_strings_ignore_case: ignores_case,
+            heal_prompt,
             logprobs: reports::request(logprobs, logprob_mode, survivors)?,
             rule: run(|| rule.parse())?,
             width: width.map(|width| convert::count("width", width)).transpose()?,
-            salt: convert::salt(cache_salt)?,
+            ..RequestOptions::default()
         };
-        let sampler = sampler.lock()?.clone();
-        let request = run(|| core::Request::new(sampler, options))?;
-        Ok(Self {
+        let bytes: usize =
+            options.stop.iter().chain(&options.banned_strings).map(String::len).sum();
+        let mut builder = run_long(py, bytes > 1 << 14, || request::RequestBuilder::new(options))?;
+        builder.salt = convert::salt(cache_salt)?;
+        Ok(Self(builder))
+    }
+
+    /// `model` is a backend or stands for one, and `tables` are those of its tokenizer.
+    fn build<'py>(
+        &self,
+        model: &Bound<'py, PyAny>,
+        tables: &Bound<PyAny>,
+        context_length: Option<usize>,
+        has_text: bool,
+        prompt: &Bound<PyAny>,
+        settings: Optional,
+        seed: Optional,
+        max_tokens: &Bound<PyAny>,
+        constraints: Vec<Bound<'py, PyAny>>,
+        processors: Vec<Bound<PyAny>>,
+        cache_salt: Optional,
+    ) -> PyResult<NewRequest> {
+        let py = model.py();
+        let tokenizer = model.getattr(intern!(py, "tokenizer"))?;
+        let tokenizer = HostTokenizer::new(tables, &tokenizer, has_text).map(Arc::new);
+        let info = ModelInfo {
+            vocab_size: convert::count("vocab_size", &model.getattr(intern!(py, "vocab_size"))?)?,
+            eos_tokens: convert::ids("eos_tokens", &model.getattr(intern!(py, "eos_tokens"))?)?,
+            context_length,
+            tokenizer: tokenizer.clone().map(|tokenizer| tokenizer as _),
+            detach: DETACH,
+        };
+        let prompt = Prompt::Tokens(convert::ids("prompt", prompt)?);
+        let plan = settings.map(Plan::of).transpose()?;
+        let settings = plan.map_or_else(Settings::default, |plan| plan.settings().clone());
+        let seed = seed.map(|seed| convert::word("seed", seed)).transpose()?;
+        let salt = cache_salt.map_or(Ok(self.0.salt), |salt| convert::salt(Some(salt)))?;
+        let max_tokens = convert::count("max_tokens", max_tokens)?;
+
+        let references = std::cell::RefCell::new(References::default());
+        let hold =
+            |(place, function)| HostProcessor::boxed(place, references.borrow_mut().hold(function));
+        let unstarted = |constraint: Bound<'py, PyAny>| {
+            let must_end =
+                constraint.getattr_opt("_must_end")?.map_or(Ok(false), |flag| flag.is_truthy())?;
+            Ok(Box::new(Unstarted { constraint, must_end, model, references: &references }) as _)
+        };
+        let callbacks = Callbacks {
+            constraints: constraints.into_iter().map(unstarted).collect::<PyResult<_>>()?,
+            processors: processors.iter().enumerate().map(hold).collect(),
+        };
+        let request =
+            run(|| self.0.build(&info, prompt, settings, (seed, salt), max_tokens, callbacks))?;
+        let mut references = references.take();
+        if let Some(tokenizer) = tokenizer {
+            references.append(&mut tokenizer.references.lock());
+        }
+        Ok(NewRequest {
             seed: request.seed(),
             has_room: request.remaining() > 0,
             prompt_tokens: request.tokens().len(),
             request: Shared::new(Some((request, references))),
         })
     }
+}
+
+#[pyfunction]
+pub fn check_prompt_length(length: usize, longest: Option<usize>) -> PyResult<()> {
+    run(|| request::check_prompt_length(length, longest.unwrap_or(usize::MAX)))
 }

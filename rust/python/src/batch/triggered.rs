@@ -6,7 +6,7 @@ use numpy::PyArray1;
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 use tokendraw_core::Result;
-use tokendraw_core::batch::{Constraint, LateStart, MaskBuffer, Trigger};
+use tokendraw_core::batch::{Constraint, LazyConstraint, MaskBuffer, Trigger};
 
 use super::callbacks::HostConstraint;
 use crate::convert;
@@ -16,14 +16,14 @@ use crate::references::References;
 use crate::text::vocabulary::Vocabulary;
 
 #[pyclass(frozen, module = "tokendraw._native")]
-pub struct Triggered(Mutex<LateStart<Trigger>>, References);
+pub struct Triggered(Mutex<LazyConstraint<Trigger>>, References);
 
 impl Triggered {
     fn call<T>(
         &self,
         name: &str,
         tokens: &Bound<PyAny>,
-        work: impl FnOnce(&mut LateStart<Trigger>, &[u32]) -> Result<T>,
+        work: impl FnOnce(&mut LazyConstraint<Trigger>, &[u32]) -> Result<T>,
     ) -> PyResult<T> {
         let (tokens, mut state) = (convert::ids(name, tokens)?, exclusive("grammar", &self.0)?);
         run(|| work(&mut state, &tokens))
@@ -43,7 +43,7 @@ impl Triggered {
         let inner = HostConstraint::start(start, &mut references)?;
         run(|| {
             let trigger = Trigger::new(vocabulary.inner.clone(), trigger)?;
-            Ok(Self(LateStart::new(trigger, inner, vocab_size).into(), references))
+            Ok(Self(LazyConstraint::new(trigger, inner, vocab_size).into(), references))
         })
     }
 

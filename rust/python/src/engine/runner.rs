@@ -6,29 +6,30 @@ use std::task::Wake;
 
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
-use tokendraw_core::batch::Batch;
-use tokendraw_core::engine::{self as core, CallOptions, Config, Queue};
+use tokendraw_core::engine::{
+    self as core, CallOptions, Config, EngineSnapshot, Learning, Queue, SingleCall,
+};
 use tokendraw_core::shared::Shared;
-use tokendraw_core::speculation::budget::CostModel;
-use tokendraw_core::speculation::speculator;
 
 use super::handle::RequestHandle;
 use super::model::Model;
 use crate::batch::request::NewRequest;
 use crate::calls::call;
-use crate::convert::count;
+use crate::convert::{Optional, count};
 use crate::errors::{call_back, run, run_long};
 use crate::locks::{DETACH, exclusive};
-use crate::speculation::speculator::{CostTable, Learnt, Speculator};
+use crate::speculation::config::{cost_source, speculation};
 
 #[pyclass(frozen, module = "tokendraw._native")]
 pub struct Engine {
-    /// Locked only by whoever has the model's turn.
+    /// Locked only by whoever has the model's lock.
     inner: Mutex<core::Engine>,
-    /// These three belong to `inner`, and can be reached while it steps.
+    /// These two belong to `inner`, and can be reached while it steps.
     queue: Queue,
-    timings: Shared<CostModel>,
-    speculator: speculator::Speculator,
+    learning: Learning,
+    /// Why the speculation that was asked for is off, if it is.
+    #[pyo3(get)]
+    reason: Option<String>,
     /// The ids of the watched requests that have had output since `step_watched` last returned.
     woken: Shared<Vec<u64>>,
     model: Py<Model>,
@@ -61,18 +62,18 @@ impl Engine {
         let (model, draft_model) = (self.model.get(), self.draft_model.as_ref().map(Py::get));
         // Every thread takes two backends in the same order, so that none waits for another for ever.
         let mut models: Vec<_> = [Some(model), draft_model].into_iter().flatten().collect();
-        models.sort_by_key(|model| model.cache.as_ptr());
-        models.dedup_by_key(|model| model.cache.as_ptr());
-        let mut turns = Vec::with_capacity(2);
+        models.sort_by_key(|model| model.lock.as_ptr());
+        models.dedup_by_key(|model| model.lock.as_ptr());
+        let mut guards = Vec::with_capacity(2);
         for model in &models {
-            let Some(turn) = model.turn(clock.py(), self.user(), &is_served)? else {
+            let Some(guard) = model.wait_for(clock.py(), self.user(), &is_served)? else {
                 return Ok(());
             };
-            turns.push(turn);
+            guards.push(guard);
         }
-        let turn = |model: &Model| &turns[usize::from(!model.cache.is(&models[0].cache))];
+        let guard = |model: &Model| &guards[usize::from(!model.lock.is(&models[0].lock))];
         let (target, draft) =
-            (model.runtime(turn(model)), draft_model.map(|model| model.runtime(turn(model))));
+            (model.runtime(guard(model)), draft_model.map(|model| model.runtime(guard(model))));
         let engine = &mut *exclusive("engine", &self.inner)?;
         run(|| engine.step(target, draft, &|| call_back(|_| call(clock, ())?.extract()), awaited))
     }
@@ -80,36 +81,40 @@ impl Engine {
 
 #[pymethods]
 impl Engine {
+    /// An engine for a `single_call` is told whether that has its own clock, and its rule.
     #[new]
     fn new(
         model: Py<Model>,
         draft_model: Option<Py<Model>>,
-        speculator: &Speculator,
-        table: &CostTable,
-        learnt: &Learnt,
+        speculate: &Bound<PyAny>,
+        costs: Optional,
+        single_call: Option<(bool, String)>,
         max_sequences: &Bound<PyAny>,
         max_waiting: &Bound<PyAny>,
         reuses_prefix: bool,
     ) -> PyResult<Self> {
+        let call = |(has_own_clock, rule): (bool, String)| {
+            run(|| Ok(SingleCall { has_own_clock, rule: rule.parse()? }))
+        };
         let config = Config {
+            speculation: speculation(speculate, draft_model.is_some())?,
+            costs: cost_source(costs)?,
             max_sequences: count("max_sequences", max_sequences)?,
             max_waiting: count("max_waiting", max_waiting)?,
             reuses_prefix,
-            table: table.0.clone(),
-            timings: learnt.costs.clone(),
+            single_call: single_call.map(call).transpose()?,
         };
-        let vocab_size = model.get().abilities.vocab_size;
-        let engine = run(|| {
-            core::Engine::new(Batch::new(vocab_size, speculator.0.clone(), DETACH)?, config)
-        })?;
+        let profile = |model: &Py<Model>| model.get().profile(speculate.py());
+        let (target, draft) = (profile(&model)?, draft_model.as_ref().map(profile).transpose()?);
+        let engine = run(|| core::Engine::new(config, &target, draft.as_ref(), DETACH))?;
         Ok(Self {
             queue: engine.queue().clone(),
+            learning: engine.learning(),
+            reason: engine.reason().map(Into::into),
+            draft_model: draft_model.filter(|_| engine.uses_draft_model()),
             inner: engine.into(),
-            timings: learnt.costs.clone(),
-            speculator: speculator.0.clone(),
             woken: Shared::default(),
             model,
-            draft_model,
         })
     }
 
@@ -118,11 +123,12 @@ impl Engine {
         &self,
         requests: Vec<PyRef<NewRequest>>,
         is_stream: bool,
-        is_timed: bool,
+        has_own_clock: bool,
     ) -> PyResult<Vec<RequestHandle>> {
         let (requests, references): (Vec<_>, Vec<_>) =
             requests.iter().map(|request| request.take()).collect::<PyResult<_>>()?;
-        let handles = run(|| self.queue.submit(requests, CallOptions { is_stream, is_timed }))?;
+        let handles =
+            run(|| self.queue.submit(requests, CallOptions { is_stream, has_own_clock }))?;
         let pairs = handles.into_iter().zip(references);
         Ok(pairs.map(|(inner, references)| RequestHandle { inner, references }).collect())
     }
@@ -155,7 +161,7 @@ impl Engine {
 
     /// Frees the running requests that were aborted. If a step is under way, it does that itself.
     fn prune(&self) {
-        if let Some(_turn) = self.model.get().cache.get().try_turn(None)
+        if let Some(_guard) = self.model.get().lock.get().try_acquire(None)
             && let Ok(mut engine) = self.inner.try_lock()
         {
             engine.prune();
@@ -164,21 +170,21 @@ impl Engine {
 
     fn clear_cache(&self, py: Python) -> PyResult<()> {
         for model in [Some(&self.model), self.draft_model.as_ref()].into_iter().flatten() {
-            if let Some(turn) = model.get().turn(py, self.user(), || false)? {
-                run(|| model.get().runtime(&turn).clear())?;
+            if let Some(guard) = model.get().wait_for(py, self.user(), || false)? {
+                run(|| model.get().runtime(&guard).clear())?;
             }
         }
         Ok(())
     }
 
     fn save(&self, py: Python, path: PathBuf) -> PyResult<()> {
-        let learnt = core::Learnt::snapshot(&self.timings, &self.speculator);
-        run_long(py, true, || learnt.save(&path))
+        let snapshot = EngineSnapshot::of(&self.learning);
+        run_long(py, true, || snapshot.save(&path))
     }
 
     fn load(&self, py: Python, path: PathBuf) -> PyResult<()> {
-        let learnt = run_long(py, true, || core::Learnt::load(&path))?;
-        run(|| learnt.replace(&self.timings, &self.speculator))
+        let snapshot = run_long(py, true, || EngineSnapshot::load(&path))?;
+        run(|| snapshot.replace(&self.learning))
     }
 
     fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {

@@ -24,10 +24,10 @@ impl Scoring {
         pairs: Vec<(Vec<u32>, Vec<u32>)>,
         budget: usize,
     ) -> PyResult<Self> {
-        let abilities = model.get().abilities;
+        let capabilities = model.get().capabilities;
         Ok(Self {
             inner: run_long(py, pairs.len() > 256, || {
-                core::Scoring::new(&pairs, abilities, budget)
+                core::Scoring::new(&pairs, capabilities, budget)
             })?,
             model,
         })
@@ -36,8 +36,8 @@ impl Scoring {
     /// Runs the next pass, and returns whether there was one.
     fn step(&mut self, py: Python) -> PyResult<bool> {
         let (user, model) = (std::ptr::from_ref(self).addr(), self.model.get());
-        let Some(turn) = model.turn(py, user, || false)? else { return Ok(false) };
-        run(|| self.inner.step(model.runtime(&turn), DETACH))
+        let Some(guard) = model.wait_for(py, user, || false)? else { return Ok(false) };
+        run(|| self.inner.step(model.runtime(&guard), DETACH))
     }
 
     fn progress(&self) -> (usize, usize) {
@@ -70,16 +70,17 @@ impl PromptScoring {
         stride: Option<usize>,
         budget: usize,
     ) -> PyResult<Self> {
-        let abilities = model.get().abilities;
-        let inner = run(|| core::PromptScoring::new(text, abilities, top, window, stride, budget))?;
+        let capabilities = model.get().capabilities;
+        let inner =
+            run(|| core::PromptScoring::new(text, capabilities, top, window, stride, budget))?;
         Ok(Self { inner, model })
     }
 
     /// Runs the next pass, and returns whether there was one.
     fn step(&mut self, py: Python) -> PyResult<bool> {
         let (user, model) = (std::ptr::from_ref(self).addr(), self.model.get());
-        let Some(turn) = model.turn(py, user, || false)? else { return Ok(false) };
-        run(|| self.inner.step(model.runtime(&turn), DETACH))
+        let Some(guard) = model.wait_for(py, user, || false)? else { return Ok(false) };
+        run(|| self.inner.step(model.runtime(&guard), DETACH))
     }
 
     fn scored(&self) -> usize {

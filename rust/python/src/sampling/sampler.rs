@@ -1,7 +1,6 @@
 use std::sync::{Mutex, MutexGuard};
 
 use numpy::PyArray1;
-use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList, PyType};
 use tokendraw_core::sampling::{self as core, LogprobRequest};
@@ -9,7 +8,7 @@ use tokendraw_core::sampling::{self as core, LogprobRequest};
 use crate::arrays::rows::{Step, Steps};
 use crate::convert::{self, Optional};
 use crate::errors::{MANY_TOKENS, run, run_long};
-use crate::locks::exclusive;
+use crate::locks::{DETACH, exclusive};
 use crate::sampling::distribution::{Distribution, id_array};
 use crate::sampling::reports::{Explanation, Logprobs};
 use crate::sampling::settings::Plan;
@@ -29,6 +28,10 @@ pub struct Sampler {
 }
 
 impl Sampler {
+    pub fn of(inner: core::Sampler, settings: Py<PyAny>) -> Self {
+        Self { inner: inner.into(), settings }
+    }
+
     pub fn lock(&self) -> PyResult<MutexGuard<'_, core::Sampler>> {
         exclusive("sampler", &self.inner)
     }
@@ -58,11 +61,10 @@ impl Sampler {
         prompt: Optional,
         vocabulary: Optional,
     ) -> PyResult<Self> {
-        let (py, plan) = (settings.py(), Plan::of(&settings)?);
+        let plan = Plan::of(&settings)?;
         let seed = match seed {
             Some(seed) => convert::word("seed", seed)?,
-            None => getrandom::u64()
-                .map_err(|error| PyOSError::new_err(format!("the OS gave no seed: {error}")))?,
+            None => run(core::noise::random_seed)?,
         };
         let prompt = prompt.map_or(Ok(Vec::new()), |prompt| convert::ids("prompt", prompt))?;
         let vocabulary = vocabulary
@@ -70,17 +72,14 @@ impl Sampler {
                 convert::instance::<Vocabulary>("vocabulary", "a tokendraw.Vocabulary", value)
             })
             .transpose()?;
-        let tags = vocabulary.as_ref().filter(|_| plan.settings().reasoning_budget.is_some());
-        let tags =
-            tags.map(|vocabulary| vocabulary.get().reasoning_tags(plan.settings())).transpose()?;
-        let needed = vocabulary.filter(|_| plan.settings().has_dry());
-        let breakers = needed
-            .map(|vocabulary| vocabulary.get().breakers(py, &plan.settings().dry_breakers))
-            .transpose()?;
-        let inner = run_long(py, prompt.len() > MANY_TOKENS, || {
-            core::Sampler::with_tags(plan, seed, &prompt, breakers, tags)
+        let make = |tables: Option<(&_, Option<core::Encode>)>| {
+            core::Sampler::with_tables(plan, seed, &prompt, tables, DETACH)
+        };
+        let inner = run(|| match vocabulary {
+            Some(known) => known.get().with_tables(|tables, encode| make(Some((tables, encode)))),
+            None => make(None),
         })?;
-        Ok(Self { inner: inner.into(), settings: settings.unbind() })
+        Ok(Self::of(inner, settings.unbind()))
     }
 
     /// Draws the next token from one row of logits, commits it and returns it.

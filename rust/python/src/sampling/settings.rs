@@ -1,16 +1,19 @@
+//! `tokendraw.Settings` in the core's form.
+
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use pyo3::types::PyString;
-use tokendraw_core::limits::MAX_HISTORY;
-use tokendraw_core::sampling::{self as core, Phrase, PromptScope, Settings};
+use pyo3::types::PyDict;
+use tokendraw_core::Value;
+use tokendraw_core::limits::MAX_IDS;
+use tokendraw_core::sampling::{self as core, Settings};
 
-use crate::convert::{count, each, id, ids, integer, real};
-use crate::errors::{require, run, wrong_type};
+use crate::errors::{run, wrong_type};
+use crate::value::{Copier, to_object};
 
 /// The validated form of a `tokendraw.Settings`.
 #[pyclass(frozen, module = "tokendraw._native")]
-pub struct Plan(Arc<core::Plan>);
+pub struct Plan(pub Arc<core::Plan>);
 
 impl Plan {
     pub fn of(settings: &Bound<PyAny>) -> PyResult<Arc<core::Plan>> {
@@ -20,105 +23,49 @@ impl Plan {
     }
 }
 
-fn optional<T>(
-    convert: fn(&str, &Bound<PyAny>) -> PyResult<T>,
-) -> impl Fn(&str, &Bound<PyAny>) -> PyResult<Option<T>> {
-    move |name, value| (!value.is_none()).then(|| convert(name, value)).transpose()
-}
-
-fn list<T>(
-    convert: impl Fn(&str, &Bound<PyAny>) -> PyResult<T>,
-) -> impl Fn(&str, &Bound<PyAny>) -> PyResult<Vec<T>> {
-    move |name, value| each(name, "a sequence", value, MAX_HISTORY, |item| convert(name, item))
-}
-
-fn window(name: &str, value: &Bound<PyAny>) -> PyResult<Option<usize>> {
-    let length = optional(integer)(name, value)?.unwrap_or(-1);
-    require!(length >= -1, "{name} must be None, -1, or 0 or more, got {length}");
-    Ok(usize::try_from(length).ok())
-}
-
-fn flag(name: &str, value: &Bound<PyAny>) -> PyResult<bool> {
-    value.extract().map_err(|_| wrong_type(name, "True or False", value))
-}
-
-fn top_k(name: &str, value: &Bound<PyAny>) -> PyResult<usize> {
-    Ok(usize::try_from(integer(name, value)?).unwrap_or(0))
-}
-
-fn ids_or_none(name: &str, value: &Bound<PyAny>) -> PyResult<Vec<u32>> {
-    optional(ids)(name, value).map(Option::unwrap_or_default)
-}
-
-fn text(name: &str, value: &Bound<PyAny>) -> PyResult<String> {
-    value
-        .cast::<PyString>()
-        .map_err(|_| wrong_type(&format!("each of {name}"), "a string", value))?
-        .extract()
-}
-
-fn phrase(name: &str, value: &Bound<PyAny>) -> PyResult<Phrase> {
-    if value.is_instance_of::<PyString>() {
-        text(name, value).map(Phrase::Text)
-    } else {
-        ids(name, value).map(Phrase::Tokens)
+/// The fields that are not at their defaults.
+pub fn changes<'py>(py: Python<'py>, settings: &Settings) -> PyResult<Bound<'py, PyDict>> {
+    let fields = PyDict::new(py);
+    for (name, value) in settings.changes() {
+        fields.set_item(name, to_object(py, &value, true)?)?;
     }
+    Ok(fields)
 }
 
-fn bias(name: &str, value: &Bound<PyAny>) -> PyResult<Vec<(u32, f64)>> {
-    list(|name, pair| Ok((id(name, &pair.get_item(0)?)?, real(name, &pair.get_item(1)?)?)))(
-        name,
-        &value.call_method0("items")?,
-    )
-}
-
-fn scope(name: &str, value: &Bound<PyAny>) -> PyResult<PromptScope> {
-    const KNOWN: [&str; 4] = ["repeat", "frequency", "presence", "dry"];
-    let given = list(text)(name, value)?;
-    for item in &given {
-        require!(
-            KNOWN.contains(&item.as_str()),
-            "{name} must hold names among {KNOWN:?}, got {item:?}"
-        );
+/// Returns the plan, and a plain, frozen copy of each of `fields`. No limit on size applies to `stored`.
+#[pyfunction]
+pub fn read_settings<'py>(
+    fields: &Bound<'py, PyDict>,
+    stored: &Bound<'py, PyDict>,
+) -> PyResult<(Plan, Bound<'py, PyDict>)> {
+    let (py, mut settings) = (fields.py(), Settings::default());
+    for (name, given) in stored {
+        let (name, value) = (name.extract()?, Copier::new(usize::MAX).copy(&given, 0)?);
+        run(|| settings.restore(name, name, &value))?;
     }
-    let [repeat, frequency, presence, dry] =
-        KNOWN.map(|known| given.iter().any(|item| item == known));
-    Ok(PromptScope { repeat, frequency, presence, dry })
-}
-
-#[pymethods]
-impl Plan {
-    #[new]
-    fn new(settings: &Bound<PyAny>) -> PyResult<Self> {
-        macro_rules! read {
-            ($($convert:expr => $($field:ident)+),+ $(,)?) => {
-                Settings { $($($field: $convert(stringify!($field), &settings.getattr(stringify!($field))?)?,)+)+ }
-            };
+    let frozen = PyDict::new(py);
+    for (key, given) in fields.copy()? {
+        let (name, value) = (key.extract()?, Copier::new(MAX_IDS).copy(&given, 0)?);
+        run(|| settings.set(name, name, &value))?;
+        match value {
+            _ if name == "logit_bias" => frozen.set_item(&key, &settings.logit_bias)?,
+            // It was saturated.
+            Value::Int(i128::MIN | i128::MAX) => frozen.set_item(&key, given)?,
+            _ => frozen.set_item(&key, to_object(py, &value, true)?)?,
         }
-        let stage = |name: &str, value: &Bound<PyAny>| {
-            text(name, value).and_then(|name| run(|| name.parse()))
-        };
-        let mut read = read! {
-            real => temperature dynatemp_range dynatemp_exponent top_n_sigma top_p min_p typical_p
-                epsilon_cutoff eta_cutoff xtc_probability xtc_threshold repeat_penalty
-                frequency_penalty presence_penalty dry_multiplier dry_base mirostat_tau mirostat_eta
-                adaptive_decay smoothing_factor smoothing_curve tail_free top_a,
-            count => min_keep dry_allowed_length no_repeat_ngram min_tokens mirostat loop_repeats
-                loop_min_length loop_max_length,
-            window => penalty_window dry_window,
-            top_k => top_k,
-            flag => min_tokens_holds_stops,
-            optional(count) => vocab_size reasoning_budget,
-            optional(real) => adaptive_target top_h,
-            list(phrase) => dry_breakers,
-            phrase => reasoning_start reasoning_end reasoning_message,
-            list(ids) => banned_sequences,
-            list(stage) => order,
-            bias => logit_bias,
-            scope => prompt_counts_for,
-            ids_or_none => eos_tokens,
-        };
-        read.eos_tokens.extend(ids("stop_tokens", &settings.getattr("stop_tokens")?)?);
-        run(|| core::Plan::new(read)).map(Self)
     }
+    Ok((Plan(run(|| core::Plan::new(settings))?), frozen))
+}
+
+type FieldRow<'py> = (&'static str, &'static str, &'static str, String, Bound<'py, PyAny>);
+
+/// Each setting's name, family, meaning, kind and default.
+#[pyfunction]
+pub fn setting_fields(py: Python<'_>) -> PyResult<Vec<FieldRow<'_>>> {
+    let rows =
+        Settings::FIELDS.iter().zip(Settings::default().values()).map(|(field, (_, default))| {
+            let kind = format!("{:?}", field.kind);
+            Ok((field.name, field.family, field.help.trim(), kind, to_object(py, &default, true)?))
+        });
+    rows.collect()
 }

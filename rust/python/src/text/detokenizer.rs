@@ -1,4 +1,4 @@
-//! Decoding, stop strings and banned strings, for requests to share. These are private to the package.
+//! Decoding, and the strings that a request watches for. These are private to the package.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use tokendraw_core::{Error, Result};
 use super::vocabulary::Vocabulary;
 use crate::calls::{call_method, call_with};
 use crate::convert;
-use crate::errors::{call_back, require, run, run_long, wrong_type};
+use crate::errors::{call_back, require, run};
 use crate::references::{Borrowed, References};
 
 struct OwnDecode {
@@ -108,56 +108,24 @@ impl Detokenizer {
     }
 }
 
-/// Reads the option `name`, and makes its automaton with `build`.
-fn patterns<T: Send>(
-    name: &str,
-    value: &Bound<PyAny>,
-    build: impl FnOnce(Vec<String>) -> Result<T> + Send,
-) -> PyResult<Arc<T>> {
+/// Reads an option that is a string, or several.
+pub fn patterns(name: &str, value: convert::Optional) -> PyResult<Vec<String>> {
     let mut bytes = 0;
-    let texts =
-        convert::each(name, "a string or a list of them", value, MAX_PATTERN_BYTES, |item| {
-            let text = item
-                .cast::<PyString>()
-                .map_err(|_| wrong_type(&format!("each of {name}"), "a string", item))?
-                .to_str()?;
-            bytes += text.len();
-            require!(
-                bytes <= MAX_PATTERN_BYTES,
-                "{name} may hold {MAX_PATTERN_BYTES} bytes in all, got more"
-            );
-            Ok(text.to_owned())
-        })?;
-    Ok(run_long(value.py(), bytes > 1 << 14, || build(texts))?.into())
-}
-
-#[pyclass(frozen, module = "tokendraw._native")]
-pub struct StopStrings(pub Arc<core::StopStrings>);
-
-#[pymethods]
-impl StopStrings {
-    #[new]
-    fn new(stops: &Bound<PyAny>) -> PyResult<Self> {
-        patterns("stop", stops, core::StopStrings::new).map(Self)
-    }
-
-    fn __bool__(&self) -> bool {
-        !self.0.is_empty()
-    }
-}
-
-#[pyclass(frozen, module = "tokendraw._native")]
-pub struct BannedStrings(pub Arc<core::BannedStrings>);
-
-#[pymethods]
-impl BannedStrings {
-    #[new]
-    fn new(strings: &Bound<PyAny>, ignores_case: bool) -> PyResult<Self> {
-        let build = |texts| core::BannedStrings::new(texts, ignores_case);
-        patterns("banned_strings", strings, build).map(Self)
-    }
-
-    fn __bool__(&self) -> bool {
-        !self.0.is_empty()
+    let mut text = |item: &Bound<PyAny>| {
+        let text = convert::instance::<PyString>(&format!("each of {name}"), "a string", item)?;
+        let text = text.to_str()?;
+        bytes += text.len();
+        require!(
+            bytes <= MAX_PATTERN_BYTES,
+            "{name} may hold {MAX_PATTERN_BYTES} bytes in all, got more"
+        );
+        Ok(text.to_owned())
+    };
+    match value {
+        None => Ok(Vec::new()),
+        Some(value) if value.is_instance_of::<PyString>() => Ok(vec![text(value)?]),
+        Some(value) => {
+            convert::each(name, "a string or a list of them", value, MAX_PATTERN_BYTES, text)
+        }
     }
 }

@@ -1,4 +1,5 @@
 //! Between token ids and text.
 
 pub mod detokenizer;
+pub mod tokenizer;
 pub mod vocabulary;

@@ -5,7 +5,7 @@ use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyString;
 use pyo3::{PyTraverseError, PyVisit};
 use tokendraw_core::limits::MAX_VOCABULARY;
-use tokendraw_core::sampling::{Breaker, BreakerTables, Breakers, Encode, ReasoningTags, Settings};
+use tokendraw_core::sampling::{BreakerTables, Encode};
 use tokendraw_core::text as core;
 
 use crate::convert;
@@ -19,27 +19,14 @@ pub struct Vocabulary {
 }
 
 impl Vocabulary {
-    /// The cache's lock is only taken under the GIL, so that no `os.fork` can copy it while held.
-    pub fn breakers(&self, py: Python, breakers: &[Breaker]) -> PyResult<Arc<Breakers>> {
-        let build = |vocabulary: &core::Vocabulary| {
-            self.with_encode(|encode| Breakers::new(vocabulary, breakers, encode))
-        };
-        run(|| self.breakers.get_or_build(breakers, |vocabulary| py.detach(|| build(vocabulary))))
-    }
-
-    pub fn reasoning_tags(&self, settings: &Settings) -> PyResult<Arc<ReasoningTags>> {
-        let vocabulary = Some(self.inner.clone());
-        run(|| self.with_encode(|encode| ReasoningTags::new(settings, vocabulary, encode)))
-            .map(Arc::new)
-    }
-
-    fn with_encode<T>(&self, work: impl FnOnce(Option<Encode>) -> T) -> T {
+    /// The lock of the tables is only taken under the GIL, so that no `os.fork` can copy it while held.
+    pub fn with_tables<T>(&self, work: impl FnOnce(&BreakerTables, Option<Encode>) -> T) -> T {
         let encode = self.encode.as_ref().map(|encode| {
             move |text: &str| {
                 Python::attach(|py| encoded(encode.bind(py), text)).map_err(from_python)
             }
         });
-        work(encode.as_ref().map(|encode| encode as Encode))
+        work(&self.breakers, encode.as_ref().map(|encode| encode as Encode))
     }
 }
 

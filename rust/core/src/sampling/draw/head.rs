@@ -46,7 +46,7 @@ impl Rest {
     }
 }
 
-pub struct Head<'a> {
+pub struct TopTokens<'a> {
     pub survivors: Survivors<'a>,
     rest: Rest,
     /// Whether a cut may have dropped some of the rest, and not all.
@@ -59,7 +59,7 @@ pub struct Head<'a> {
     weighed: Option<(RestMass, f64)>,
 }
 
-impl<'a> Head<'a> {
+impl<'a> TopTokens<'a> {
     pub fn new(survivors: Survivors<'a>, rest: Rest) -> Self {
         Self {
             survivors,

@@ -1,7 +1,7 @@
 //! Drawing among the tokens above min_p, which are a head that needs no search.
 //!
 //! A cut only removes tokens, so a winner that the other cuts keep is the winner after them too. This
-//! is the commonest chain, and running its stages on a [`Head`](super::head::Head) is 6% slower.
+//! is the commonest chain, and running its stages on a [`TopTokens`](super::head::TopTokens) is 6% slower.
 
 use super::deferred::surely_keeps;
 use super::race;

@@ -15,7 +15,7 @@ pub enum FirstCut {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Opening {
+pub struct FirstTruncation {
     pub cut: FirstCut,
     /// One over the temperature there.
     pub scale: f64,
@@ -23,7 +23,7 @@ pub struct Opening {
     pub only_lowers: bool,
 }
 
-impl Opening {
+impl FirstTruncation {
     /// `None` if a stage that needs the whole row comes first.
     pub fn of(stages: &[Active]) -> Option<Self> {
         let mut opening = Self { cut: FirstCut::None, scale: 1.0, only_lowers: true };

@@ -10,7 +10,7 @@ use crate::sampling::noise::Noise;
 const MARGIN: f64 = 1e-3;
 
 /// `lower(token, logit)` gives an entrant's true logit, which is never a higher one.
-struct Race<F> {
+struct GumbelMax<F> {
     noise: Noise,
     best: f64,
     scale: f64,
@@ -21,7 +21,7 @@ struct Race<F> {
     bar: f64,
 }
 
-impl<F: Fn(u32, f32) -> f32> Race<F> {
+impl<F: Fn(u32, f32) -> f32> GumbelMax<F> {
     /// The best token starts as the leader, which sets a high bar at once.
     fn new(noise: Noise, scale: f64, favourite: Candidate, lower: F) -> Self {
         let best = favourite.logit.into();
@@ -104,7 +104,7 @@ fn over_list(
     if entrants.len() == 1 {
         return favourite;
     }
-    let mut race = Race::new(noise, scale, favourite, |_, logit| logit);
+    let mut race = GumbelMax::new(noise, scale, favourite, |_, logit| logit);
     entrants.filter(|entrant| entrant.logit >= floor).for_each(|entrant| race.offer(entrant));
     race.leader
 }
@@ -122,9 +122,8 @@ pub fn run_at(scale: f64, survivors: &mut Survivors, noise: Noise) -> Candidate 
             let entrant = |(index, (token, logit))| Candidate { token, index: index as u32, logit };
             over_list(list.iter().enumerate().map(entrant), view.floor, noise, scale)
         }
-        None => {
-            Race::new(noise, scale, favourite(view, best), |_, logit| logit).over_row(survivors)
-        }
+        None => GumbelMax::new(noise, scale, favourite(view, best), |_, logit| logit)
+            .over_row(survivors),
     }
 }
 
@@ -173,7 +172,7 @@ pub fn lowered(
     scale: f64,
     lower: impl Fn(u32, f32) -> f32,
 ) -> Option<Candidate> {
-    let race = Race::new(noise, scale, favourite(survivors.view(), survivors.best), lower);
+    let race = GumbelMax::new(noise, scale, favourite(survivors.view(), survivors.best), lower);
     (race.bar > -100.0).then(|| race.over_row(survivors))
 }
 

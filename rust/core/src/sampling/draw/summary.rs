@@ -1,6 +1,6 @@
 //! A device's summary as the head of a row, and what to ask for when it is not enough.
 
-use super::head::{Head, Rest, RestMass};
+use super::head::{Rest, RestMass, TopTokens};
 use super::race::Bar;
 use crate::device::{DeviceRow, Fetched, MASS_TOLERANCE, Probe, Query};
 use crate::error::Result;
@@ -23,12 +23,12 @@ pub enum Lack {
 /// What `attempt` makes of a summary of `row`, or `None` if it takes the whole row.
 ///
 /// After `first`, the device is asked for a wider head once at most, and for challengers once at most.
-/// `asker` tells those answers from any that others get of the same row. For a draw it stands for
+/// `noise_key` tells those answers from any that others get of the same row. For a draw it stands for
 /// the noise.
 pub fn prove<T>(
     row: DeviceRow,
     first: &Query,
-    asker: u64,
+    noise_key: u64,
     mut attempt: impl FnMut(&Fetched, SimdLevel) -> Result<T, Lack>,
 ) -> Result<Option<T>> {
     let level = SimdLevel::current()?;
@@ -36,8 +36,8 @@ pub fn prove<T>(
         return Ok(None);
     }
     loop {
-        let fetched = row.summary(first, asker)?;
-        let Query { top, asker: asked_again, .. } = fetched.query;
+        let fetched = row.summary(first, noise_key)?;
+        let Query { top, noise_key: asked_again, .. } = fetched.query;
         // The whole row's error names the token that is NaN.
         let again = match fetched.is_sound.then(|| attempt(&fetched, level)) {
             Some(Ok(value)) => return Ok(Some(value)),
@@ -50,7 +50,7 @@ pub fn prove<T>(
         if !is_worth_asking(&again) || (1..=top).contains(&again.top) {
             return Ok(None);
         }
-        row.ask_again(again, asker)?;
+        row.ask_again(again, noise_key)?;
     }
 }
 
@@ -66,7 +66,7 @@ pub fn head_of<'a>(
     level: SimdLevel,
     is_unadjusted: bool,
     buffers: &'a mut Buffers,
-) -> Result<Head<'a>, Lack> {
+) -> Result<TopTokens<'a>, Lack> {
     let survivors = Survivors::of_list(level, fetched.sent.iter(), 1.0, buffers);
     let (value, terms) = (fetched.mass, fetched.query.len);
     let mass = fetched.query.scale.map(|scale| RestMass {
@@ -78,23 +78,23 @@ pub fn head_of<'a>(
     if survivors.best == f32::NEG_INFINITY {
         return Err(Lack::Width);
     }
-    Ok(Head::new(survivors, Rest { ceiling: fetched.ceiling, is_unadjusted, mass }))
+    Ok(TopTokens::new(survivors, Rest { ceiling: fetched.ceiling, is_unadjusted, mass }))
 }
 
 /// The winner of the whole row, from a head that has been through all the stages.
 ///
 /// The noise is known before the logits, so only a few tokens of the rest can beat the head's leader
 /// with a logit up to the ceiling. This is the lazy Gumbel draw of Mussmann, Levy and Ermon (2017).
-pub fn winner(head: &mut Head, fetched: &Fetched, noise: Noise) -> Result<Candidate, Lack> {
+pub fn winner(head: &mut TopTokens, fetched: &Fetched, noise: Noise) -> Result<Candidate, Lack> {
     let leader = head.leader(noise).ok_or(Lack::Width)?;
     if head.is_closed() {
         return Ok(leader);
     }
     let (bar, len) = (Bar::new(leader, noise, head.survivors.scale), fetched.query.len);
-    let (luck, most) = (bar.most_noise(fetched.ceiling), len / LARGEST_SHARE / 4);
+    let (noise_bound, most) = (bar.most_noise(fetched.ceiling), len / LARGEST_SHARE / 4);
     let mut unseen = Vec::new();
-    if luck > fetched.query.luck {
-        let challengers = noise.luckier_than(luck, len);
+    if noise_bound > fetched.query.noise_bound {
+        let challengers = noise.luckier_than(noise_bound, len);
         unseen.extend(challengers.filter(|&token| fetched.logit(token).is_none()).take(most + 1));
     }
     if unseen.len() > most {
@@ -108,11 +108,11 @@ pub fn winner(head: &mut Head, fetched: &Fetched, noise: Noise) -> Result<Candid
     if let Some(winner) = unseen.is_empty().then(|| head.winner(noise, probed)).flatten() {
         return Ok(winner);
     }
-    Err(Lack::Challengers(Query { luck, ..ask_for(unseen, head, fetched, bar) }.into()))
+    Err(Lack::Challengers(Query { noise_bound, ..ask_for(unseen, head, fetched, bar) }.into()))
 }
 
 /// A query for all that was sent before, and the `unseen` challengers.
-fn ask_for(unseen: Vec<u32>, head: &Head, fetched: &Fetched, bar: Bar) -> Query {
+fn ask_for(unseen: Vec<u32>, head: &TopTokens, fetched: &Fetched, bar: Bar) -> Query {
     let mut named = [&fetched.sent.indices[..], &unseen].concat();
     named.sort();
     let mut probes = Vec::new();

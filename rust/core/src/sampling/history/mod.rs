@@ -178,7 +178,11 @@ impl History {
     }
 
     /// The tokens that may not come next. One may be named twice.
-    pub fn banned<'a>(&'a self, settings: &'a Settings) -> impl Iterator<Item = u32> + Clone + 'a {
+    pub fn banned<'a>(
+        &'a self,
+        settings: &'a Settings,
+        end_tokens: &'a [u32],
+    ) -> impl Iterator<Item = u32> + Clone + 'a {
         let sequences = settings.banned_sequences.iter().filter_map(|sequence| {
             let (&last, rest) = sequence.split_last()?;
             self.tokens.ends_with(rest).then_some(last)
@@ -186,8 +190,7 @@ impl History {
         let repeats = self.ngrams.iter().flat_map(|matches| self.continuations(matches));
         let repeats =
             repeats.filter(|&(_, length)| length as usize + 1 >= settings.no_repeat_ngram);
-        let early_ends =
-            settings.eos_tokens.iter().filter(|_| self.generated() < settings.min_tokens);
+        let early_ends = end_tokens.iter().filter(|_| self.generated() < settings.min_tokens);
         sequences
             .chain(repeats.map(|(token, _)| token))
             .chain(self.unigrams.iter().flat_map(|seen| seen.as_slice().keys().copied()))

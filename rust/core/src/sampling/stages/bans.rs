@@ -4,19 +4,20 @@ use crate::Result;
 use crate::math::saturate;
 use crate::sampling::candidates::survivors::Survivors;
 use crate::sampling::history::History;
-use crate::sampling::settings::Settings;
+use crate::sampling::plan::Plan;
 
 /// Each token with what is added to it. A ban comes after any bias on its token, and so overrides it.
 pub fn biases<'a>(
-    settings: &'a Settings,
+    plan: &'a Plan,
     history: &'a History,
 ) -> impl Iterator<Item = (u32, f64)> + Clone {
-    let bans = history.banned(settings).map(|token| (token, f64::NEG_INFINITY));
-    settings.logit_bias.iter().copied().chain(bans)
+    let bans =
+        history.banned(&plan.settings, &plan.banned_early).map(|token| (token, f64::NEG_INFINITY));
+    plan.settings.logit_bias.iter().copied().chain(bans)
 }
 
-pub fn apply(settings: &Settings, history: &History, survivors: &mut Survivors) -> Result<()> {
-    survivors.edit(biases(settings, history), |logit, bias| {
+pub fn apply(plan: &Plan, history: &History, survivors: &mut Survivors) -> Result<()> {
+    survivors.edit(biases(plan, history), |logit, bias| {
         if bias == f64::NEG_INFINITY {
             f32::NEG_INFINITY
         } else {

@@ -23,7 +23,8 @@ use std::sync::Arc;
 use rule::{Adjustment, Context, Effect, Rule};
 
 use super::candidates::survivors::Survivors;
-use super::settings::{Settings, Stage};
+use super::order::Stage;
+use super::settings::Settings;
 
 /// A stage that is on.
 #[derive(Clone, Debug)]

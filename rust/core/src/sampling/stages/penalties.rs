@@ -3,8 +3,8 @@
 use super::rule::{Adjustment, Built, Context, Effect, Rule, built};
 use crate::math::saturate;
 use crate::sampling::candidates::survivors::Survivors;
+use crate::sampling::fields::PromptScope;
 use crate::sampling::history::counts::Count;
-use crate::sampling::settings::PromptScope;
 use crate::sampling::settings::Settings;
 
 #[derive(Clone, Copy, Debug)]

@@ -34,6 +34,7 @@ pub struct Drafter {
 }
 
 impl Drafter {
+    pub const DEFAULT_BYTES: usize = 1 << 28;
     pub const LEAST_BYTES: usize = 1 << 16;
     pub const MOST_BYTES: u64 = 1 << 36;
 

@@ -38,6 +38,13 @@ fn remove(phrases: &mut Vec<u32>, phrase: &[u32]) {
 }
 
 impl CandidatePool {
+    pub const DEFAULT_WINDOW: usize = 20;
+    pub const DEFAULT_PHRASE_LENGTH: usize = 6;
+
+    pub fn with_default_sizes(vocab_size: usize) -> Result<Self> {
+        Self::new(vocab_size, Self::DEFAULT_WINDOW, Self::DEFAULT_PHRASE_LENGTH)
+    }
+
     pub fn new(vocab_size: usize, window: usize, phrase_length: usize) -> Result<Self> {
         check_size("vocab_size", vocab_size, MAX_VOCABULARY)?;
         check_size("window", window, MAX_POOL_SIDE)?;

@@ -1,7 +1,7 @@
 //! Drawing a chain for each text from a draft model, in passes that the texts share.
 
 use super::ouroboros::{DraftPass, Ouroboros, Space};
-use super::text::{Chain, Text};
+use super::sequence::{Chain, SequenceState};
 use crate::sampling::{Input, LogprobMode, LogprobRequest, top_tokens};
 use crate::shared::Shared;
 use crate::speculation::budget::{Costs, DraftModelStats};
@@ -16,7 +16,7 @@ use crate::{Error, Result, Salt};
 
 /// A text's place in a draft model's cache.
 #[derive(Clone, Copy)]
-pub struct Seat {
+pub struct DraftSlot {
     /// How many of its tokens the next pass must feed.
     pub missing: usize,
     /// How many nodes fit after them.
@@ -36,14 +36,14 @@ pub trait DraftModel {
 
     /// Makes a place for `text` and up to `nodes` more, if there is one. Its first `unchanged` tokens
     /// are as they were in its last pass.
-    fn seat(
+    fn allocate_slot(
         &mut self,
         id: u64,
         salt: Salt,
         text: &[u32],
         unchanged: usize,
         nodes: usize,
-    ) -> Result<Option<Seat>>;
+    ) -> Result<Option<DraftSlot>>;
 
     /// Feeds each seated text and then its tree. Each has a row for its end, and one for each node.
     fn forward(&mut self, texts: &[(u64, &[u32], &Tree)]) -> Result<Box<dyn Logits>>;
@@ -60,7 +60,7 @@ pub struct DraftModelSpeculator {
 
 /// A chain that is being drawn. Until it is dropped, its tokens are in the text's sampler.
 struct Drawing<'a, 'b> {
-    text: &'a mut Text<'b>,
+    text: &'a mut SequenceState<'b>,
     start: usize,
     seed: u64,
     longest: usize,
@@ -107,7 +107,7 @@ pub(super) fn unless_bad_row<T>(result: Result<T>) -> Result<Option<T>> {
 }
 
 impl<'a, 'b> Drawing<'a, 'b> {
-    fn new(text: &'a mut Text<'b>, has_branches: bool) -> Self {
+    fn new(text: &'a mut SequenceState<'b>, has_branches: bool) -> Self {
         let start = text.sampler.history().len();
         // Under `match` the draft shares the target's noise. Other rules need it fresh at each step.
         let seed = match text.drafting.rule {
@@ -154,8 +154,7 @@ impl<'a, 'b> Drawing<'a, 'b> {
             self.chain.tokens.push(report.token);
             self.chain.own.push(own);
         }
-        let is_ended =
-            verified.tokens.last().is_some_and(|last| sampler.settings().eos_tokens.contains(last));
+        let is_ended = verified.tokens.last().is_some_and(|&last| sampler.is_end(last));
         self.is_over = is_ended || self.chain.tokens.len() == self.longest;
         Ok(verified)
     }
@@ -166,10 +165,10 @@ impl<'a, 'b> Drawing<'a, 'b> {
 pub(super) fn catch_up<'a, 'b: 'a>(
     model: &dyn DraftModel,
     costs: Costs,
-    texts: impl Iterator<Item = &'a Text<'b>>,
+    texts: impl Iterator<Item = &'a SequenceState<'b>>,
 ) -> f64 {
     let (mut missing, mut to_come) = (0, 0);
-    for Text { sampler, drafting, room, .. } in texts {
+    for SequenceState { sampler, drafting, room, .. } in texts {
         let history = sampler.history();
         let seen = match drafting.drafted_at {
             0 => model.cached_length(drafting.salt, history),
@@ -253,7 +252,7 @@ impl<'a, 'b> Chains<'a, 'b> {
         target: Costs<'a>,
         own: Costs<'a>,
         pass_texts: usize,
-        texts: impl Iterator<Item = &'a mut Text<'b>>,
+        texts: impl Iterator<Item = &'a mut SequenceState<'b>>,
     ) -> Self {
         let has_branches =
             speculator.ouroboros.as_ref().is_some_and(|ouroboros| ouroboros.parts.branches > 0);
@@ -279,14 +278,14 @@ impl<'a, 'b> Chains<'a, 'b> {
             if drawing.is_over {
                 continue;
             }
-            let Text { id, sampler, drafting, .. } = &mut *drawing.text;
+            let SequenceState { id, sampler, drafting, .. } = &mut *drawing.text;
             let unchanged =
                 if drawing.chain.tokens.is_empty() { drafting.drafted_at } else { usize::MAX };
             let guesses = drawing.longest - drawing.chain.tokens.len() - 1;
             let wanted =
                 ouroboros.as_ref().map_or(0, |ouroboros| guesses + ouroboros.window_nodes());
-            let Some(Seat { missing, room }) =
-                model.seat(*id, drafting.salt, sampler.history(), unchanged, wanted)?
+            let Some(DraftSlot { missing, room }) =
+                model.allocate_slot(*id, drafting.salt, sampler.history(), unchanged, wanted)?
             else {
                 drawing.is_over = true;
                 continue;
@@ -353,7 +352,7 @@ impl DraftModelSpeculator {
     }
 
     /// The draft that the text's chain makes, which is empty if it has none.
-    pub(super) fn draft(&self, text: &mut Text) -> Result<Draft> {
+    pub(super) fn draft(&self, text: &mut SequenceState) -> Result<Draft> {
         let (mut chain, stats) =
             (text.drafting.chain.take().unwrap_or_default(), self.stats.lock());
         chain.extended = self

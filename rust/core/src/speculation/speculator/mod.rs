@@ -4,10 +4,10 @@ mod chains;
 mod ouroboros;
 mod policy;
 mod recycling;
+mod sequence;
 mod sources;
-mod text;
 
-pub use chains::{DraftModel, Seat};
+pub use chains::{DraftModel, DraftSlot};
 pub use policy::{DraftModelConfig, Speculator};
 pub use recycling::Recycling;
-pub(crate) use text::{Drafting, Text};
+pub(crate) use sequence::{Drafting, SequenceState};

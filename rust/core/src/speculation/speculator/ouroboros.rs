@@ -1,6 +1,6 @@
 //! Ouroboros (Zhao et al. 2024): a pool speeds up the draft model and lengthens its drafts.
 
-use super::text::{Chain, Text};
+use super::sequence::{Chain, SequenceState};
 use crate::Result;
 use crate::shared::Shared;
 use crate::speculation::budget::{Budget, Costs, DraftModelStats, Sizing};
@@ -40,11 +40,10 @@ impl Ouroboros {
     pub(super) fn extend(
         &self,
         stats: &DraftModelStats,
-        text: &Text,
+        text: &SequenceState,
         chain: &Chain,
     ) -> Result<ExtendedDraft> {
-        let ends = &text.sampler.settings().eos_tokens;
-        let is_ended = chain.tokens.last().is_some_and(|last| ends.contains(last));
+        let is_ended = chain.tokens.last().is_some_and(|&last| text.sampler.is_end(last));
         let branches = if is_ended {
             0
         } else {
@@ -67,11 +66,11 @@ impl Ouroboros {
         &self,
         stats: &DraftModelStats,
         costs: Costs,
-        texts: &mut [(&mut Text, Space)],
+        texts: &mut [(&mut SequenceState, Space)],
     ) -> Result<Vec<DraftPass>> {
         let pool = self.pool.lock();
         let length = pool.phrase_length();
-        let phrases = |(text, space): &(&mut Text, Space)| {
+        let phrases = |(text, space): &(&mut SequenceState, Space)| {
             let count =
                 usize::from(self.parts.phrases) * if space.may_branch { DRAFT_PHRASES } else { 1 };
             ExtendedDraft::new(&pool, stats, text.last_tokens(length), &[], &[], count)?

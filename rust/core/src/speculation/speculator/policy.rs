@@ -8,8 +8,8 @@
 use super::chains::{self, Chains, DraftModel, DraftModelSpeculator};
 use super::ouroboros::Ouroboros;
 use super::recycling::Recycling;
+use super::sequence::SequenceState;
 use super::sources::{Sources, Supply};
-use super::text::Text;
 use crate::shared::{Detach, Shared};
 use crate::speculation::budget::{Budget, CostModel, CostTable, Costs, DraftModelStats};
 use crate::speculation::draft::Draft;
@@ -44,7 +44,7 @@ pub struct DraftModelConfig {
 struct Group<'a, 'b> {
     sources: Sources,
     budget: Budget<'a>,
-    texts: &'a mut [Text<'b>],
+    texts: &'a mut [SequenceState<'b>],
     supplies: Vec<Supply>,
     /// How many of each text's nodes go in, whatever they cost.
     fixed: Vec<usize>,
@@ -75,7 +75,7 @@ impl Speculator {
     /// Their samplers end as they began.
     pub(crate) fn propose(
         &self,
-        texts: &mut [Text],
+        texts: &mut [SequenceState],
         budget: Budget,
         model: Option<&mut dyn DraftModel>,
         vocab_size: usize,
@@ -148,7 +148,7 @@ impl<'b> Group<'_, 'b> {
         };
         let rival_rate = if self.sources.drafter.is_some() { self.spend().1 } else { 0.0 };
         let (speculator, pass_texts) = (self.sources.draft_model.as_ref()?, self.budget.texts);
-        let may_run = |text: &Text| text.is_open() && !text.drafting.skips_draft_model;
+        let may_run = |text: &SequenceState| text.is_open() && !text.drafting.skips_draft_model;
         let open = || self.texts.iter().filter(|text| may_run(text));
         let pays = open().any(|text| text.drafting.width.is_none()) && {
             let catch_up = chains::catch_up(model, own, open());

@@ -1,7 +1,7 @@
 //! The stores of one cache salt: what they draft, and what they learn from each step.
 
 use super::chains::DraftModelSpeculator;
-use super::text::{Drafting, Text};
+use super::sequence::{Drafting, SequenceState};
 use crate::Result;
 use crate::sampling::{Sampler, top_tokens};
 use crate::shared::{Detach, Shared};
@@ -39,7 +39,12 @@ impl Sources {
     }
 
     /// Shows the drafter and the pool what they have not seen of a text: at first, its prompt.
-    pub(super) fn catch_up(&self, texts: &mut [Text], place: usize, detach: Detach) -> Result<()> {
+    pub(super) fn catch_up(
+        &self,
+        texts: &mut [SequenceState],
+        place: usize,
+        detach: Detach,
+    ) -> Result<()> {
         let text = &texts[place];
         if let (Some(drafter), None, 1..) = (&self.drafter, &text.drafting.request, text.room) {
             let (prompt, output) = text.sampler.history().split_at(text.sampler.prompt_len());
@@ -72,7 +77,7 @@ impl Sources {
         pool.observe(&history[start.max(history.len().saturating_sub(INDEXED_PROMPT))..])
     }
 
-    pub(super) fn supply(&self, text: &Text) -> Result<Supply> {
+    pub(super) fn supply(&self, text: &SequenceState) -> Result<Supply> {
         let draft = if !text.forced.is_empty() {
             Draft::of_one_source(
                 Tree::chain(text.forced.clone())?,

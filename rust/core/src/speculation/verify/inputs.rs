@@ -6,9 +6,10 @@ use crate::error::{Error, Result};
 use crate::sampling::{Distribution, Input, LogprobRequest};
 use crate::speculation::tree::Tree;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Rule {
     /// Draws as `sample` would and follows the child that holds that token.
+    #[default]
     Match,
     /// Leviathan et al. 2023, for a chain that was sampled from known distributions.
     Rejection,

@@ -81,7 +81,7 @@ fn follow(
         let Some(child) = verification.draft.child(node, token) else { break };
         node = child;
         verified.path.push(child as usize);
-        if sampler.settings().eos_tokens.contains(&token) || sampler.is_looping() {
+        if sampler.is_end(token) || sampler.is_looping() {
             break;
         }
     }

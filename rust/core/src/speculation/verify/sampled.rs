@@ -37,7 +37,7 @@ pub fn rejection_sample(
 fn first_ending(sampler: &mut Sampler, draft: &[u32]) -> Option<usize> {
     let (start, finds_loops) = (sampler.history().len(), sampler.settings().loop_repeats > 0);
     let end = draft.iter().position(|&token| {
-        sampler.settings().eos_tokens.contains(&token)
+        sampler.is_end(token)
             || (finds_loops && sampler.accept(&[token]).is_ok() && sampler.is_looping())
     });
     sampler.restore(start);

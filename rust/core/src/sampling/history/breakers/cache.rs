@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use super::spelling::Encode;
 use super::table::Breakers;
 use crate::Result;
-use crate::sampling::settings::Breaker;
+use crate::sampling::fields::Breaker;
 use crate::text::Vocabulary;
 
 #[derive(Debug)]
@@ -30,6 +30,10 @@ impl BreakerTables {
 
     pub fn new(vocabulary: Arc<Vocabulary>) -> Self {
         Self { vocabulary, entries: Mutex::default() }
+    }
+
+    pub fn vocabulary(&self) -> &Arc<Vocabulary> {
+        &self.vocabulary
     }
 
     fn entries(&self) -> MutexGuard<'_, VecDeque<Entry>> {

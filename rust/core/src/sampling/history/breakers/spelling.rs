@@ -9,11 +9,11 @@ use super::prefixes::prefixes;
 use super::table::{Breakers, Head, Tail};
 use crate::error::{Result, ensure};
 use crate::limits::{MAX_REMAINDERS, check_ids};
-use crate::sampling::settings::Breaker;
+use crate::sampling::fields::Breaker;
 use crate::text::Vocabulary;
 
 /// Tokenises a text, adding no special tokens.
-pub type Encode<'a> = &'a dyn Fn(&str) -> Result<Vec<u32>>;
+pub type Encode<'a> = &'a (dyn Fn(&str) -> Result<Vec<u32>> + Sync);
 
 /// A number of bytes that some token ends with, and the breakers that start so and go on.
 type Split = (usize, Range<usize>);

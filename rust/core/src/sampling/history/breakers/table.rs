@@ -4,7 +4,7 @@ use foldhash::HashMap;
 use indexmap::IndexSet;
 
 use crate::error::{Result, ensure};
-use crate::sampling::settings::Breaker;
+use crate::sampling::fields::Breaker;
 use crate::storage::{Reader, Writer};
 
 /// What follows the first token of a sequence. It is never empty.

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use crate::error::{Error, Result, ensure};
 use crate::limits::{MAX_VOCABULARY, check_ids};
+use crate::sampling::fields::Phrase;
 use crate::sampling::history::breakers::Encode;
-use crate::sampling::settings::{Phrase, Settings};
+use crate::sampling::settings::Settings;
 use crate::storage::{Reader, Writer};
 use crate::text::{Needle, Vocabulary};
 

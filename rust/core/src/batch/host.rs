@@ -1,0 +1,162 @@
+//! The batch that a host drives: it adds requests, runs each step's pass itself, and hands back the logits.
+
+use super::request::Request;
+use super::step::{Entry, Output, ScheduledRequest, Step, accepted_nodes};
+use super::stepping::Requests;
+use crate::error::{Result, ensure};
+use crate::model::ModelInfo;
+use crate::request::{Callbacks, RequestSpec};
+use crate::shared::Shared;
+use crate::speculation::budget::{Budget, CostModel, Costs, Sizing};
+use crate::speculation::{Logits, Mode, Speculation};
+
+/// What a step may hold. The default is every request, with no drafts.
+#[derive(Clone, Copy, Default)]
+pub struct StepLimits<'a> {
+    /// The most draft nodes, for all its requests together.
+    pub max_nodes: usize,
+    /// Whether a draft may branch.
+    pub tree: bool,
+    pub requests: Option<&'a [u64]>,
+    /// What the step costs with each number of nodes from 0 to `max_nodes`, in any unit.
+    pub costs: Option<&'a [f64]>,
+}
+
+pub struct Batch {
+    model: ModelInfo,
+    requests: Requests,
+    /// There once the host has reported a time.
+    timings: Option<Shared<CostModel>>,
+}
+
+impl Batch {
+    pub fn new(model: ModelInfo, speculation: Speculation) -> Result<Self> {
+        model.validate()?;
+        let mode = speculation.mode;
+        ensure!(
+            !matches!(mode, Mode::Model | Mode::Ouroboros),
+            "a batch runs no draft model, so it has no mode {:?}",
+            mode.name()
+        );
+        let speculator = speculation.into_speculator(model.vocab_size, None, false)?;
+        Ok(Self {
+            requests: Requests::new(model.vocab_size, speculator, model.detach),
+            model,
+            timings: None,
+        })
+    }
+
+    pub fn model(&self) -> &ModelInfo {
+        &self.model
+    }
+
+    /// The number of unfinished requests.
+    pub fn len(&self) -> usize {
+        self.requests.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Returns the request's id. It joins the next step.
+    pub fn add(&mut self, spec: RequestSpec) -> Result<u64> {
+        Ok(self.insert(spec.build(&self.model, Callbacks::default())?))
+    }
+
+    /// The same for a request that was built for this batch's model, perhaps on another thread.
+    pub fn insert(&mut self, request: Request) -> u64 {
+        self.requests.add(request)
+    }
+
+    /// Takes a request out, unless it has finished. It teaches the drafter nothing.
+    pub fn cancel(&mut self, id: u64) {
+        self.requests.remove(id);
+    }
+
+    pub fn get(&self, id: u64) -> Option<&Request> {
+        self.requests.get(id)
+    }
+
+    /// The tokens to run before the entry's draft, after cutting its cache to `entry.keep`.
+    pub fn feed(&self, entry: &Entry) -> &[u32] {
+        let tokens =
+            self.get(entry.id).and_then(|request| request.tokens().get(entry.keep..entry.position));
+        tokens.unwrap_or_default()
+    }
+
+    /// What to run next. No request changes, so a step whose pass fails can be proposed again.
+    pub fn propose(
+        &mut self,
+        StepLimits { max_nodes, tree, requests, costs }: StepLimits,
+    ) -> Result<Step> {
+        let ids = requests.map_or_else(|| self.requests.ids(), Into::into);
+        let table;
+        let sizing = match (costs, &self.timings) {
+            (Some(costs), _) => {
+                ensure!(
+                    costs.len() > max_nodes,
+                    "costs must have an entry for each number of nodes from 0 to {max_nodes}, got {}",
+                    costs.len()
+                );
+                ensure!(costs.iter().all(|&cost| cost > 0.0), "each of costs must be above 0");
+                Sizing::Given(costs)
+            }
+            (None, Some(timings)) if self.any_is_salted(ids.iter().copied()) => {
+                table = timings.lock().table(ids.len());
+                let by_cost =
+                    |table| Sizing::ByCost { costs: Costs::from(table), may_probe: false };
+                table.as_ref().map_or(Sizing::Given(&[]), by_cost)
+            }
+            (None, Some(timings)) => {
+                let feeds: Vec<_> =
+                    ids.iter().filter_map(|&id| self.get(id)).map(Request::unfed).collect();
+                Sizing::ByCost {
+                    costs: Costs::Measured(timings),
+                    may_probe: CostModel::is_step(&feeds),
+                }
+            }
+            (None, None) => Sizing::Whole,
+        };
+        let scheduled: Vec<_> =
+            ids.iter().map(|&id| ScheduledRequest::new(id, max_nodes, tree)).collect();
+        self.requests.propose(&scheduled, Budget::new(max_nodes, sizing, scheduled.len()), None)
+    }
+
+    /// An output for each request of `step` that has not been cancelled since. Those that are finished
+    /// leave the batch. `seconds` is how long the pass took, from which later drafts are sized.
+    ///
+    /// A bad row or a callback's error ends its own request. If the call itself fails, nothing changes.
+    pub fn verify(
+        &mut self,
+        step: &Step,
+        logits: &dyn Logits,
+        threads: usize,
+        seconds: Option<f64>,
+    ) -> Result<Vec<Output>> {
+        ensure!(threads > 0, "threads must be 1 or more, got 0");
+        ensure!(
+            seconds.is_none_or(|seconds| seconds >= 0.0 && seconds.is_finite()),
+            "seconds must be a finite number, 0 or more"
+        );
+        let is_salted =
+            seconds.is_some() && self.any_is_salted(step.entries.iter().map(|entry| entry.id));
+        let outputs = self.requests.verify(step, logits, threads)?;
+        if let Some(seconds) = seconds.filter(|_| !step.entries.is_empty()) {
+            let feeds: Vec<_> =
+                step.entries.iter().map(|entry| entry.position - entry.keep).collect();
+            let accepted = (!is_salted).then(|| accepted_nodes(&outputs));
+            self.timings.get_or_insert_default().lock().record_pass(
+                &feeds,
+                step.nodes(),
+                accepted,
+                seconds,
+            );
+        }
+        Ok(outputs)
+    }
+
+    fn any_is_salted(&self, ids: impl Iterator<Item = u64>) -> bool {
+        ids.filter_map(|id| self.get(id)).any(|request| !request.salt().is_none())
+    }
+}

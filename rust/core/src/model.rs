@@ -1,0 +1,143 @@
+//! What a request needs to know of a model.
+
+use std::sync::Arc;
+
+use crate::error::{Error, Result, ensure};
+use crate::limits::{
+    MAX_HISTORY, MAX_PROMPT_WITHOUT_CONTEXT, MAX_VOCABULARY, check_ids, check_size,
+};
+use crate::sampling::{BreakerTables, Encode};
+use crate::shared::Detach;
+use crate::text::{Detokenizer, Vocabulary};
+
+/// How a text is to be tokenised.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Encoding {
+    /// With the model's start token, if it has one. Special tokens are parsed.
+    Prompt,
+    /// With no token added.
+    Fragment,
+    /// The same, and nothing in it is taken for a special token.
+    Plain,
+}
+
+/// A model's tokenizer. Each table is asked for only when a request needs it, so a host may build it then.
+pub trait Tokenizer: Send + Sync {
+    fn encode(&self, text: &str, encoding: Encoding) -> Result<Vec<u32>>;
+
+    /// With none, outputs have no text.
+    fn detokenizer(&self) -> Result<Option<Detokenizer>>;
+
+    /// Runs `work` on the bytes of every token with the tables made from them, and on an encoder if there
+    /// is one that adds no space before a text. Does nothing if the bytes cannot be had.
+    fn with_tables(
+        &self,
+        work: &mut dyn FnMut(&BreakerTables, Option<Encode>) -> Result<()>,
+    ) -> Result<()>;
+
+    /// What each token adds to a text.
+    fn spellings(&self) -> Result<Arc<Vocabulary>>;
+
+    /// Each special token with its spelling.
+    fn special_tokens(&self) -> Result<Vec<(u32, String)>>;
+
+    /// What stands in for an empty prompt.
+    fn start_token(&self) -> Result<Option<u32>>;
+}
+
+pub type EncodeText = Box<dyn Fn(&str, Encoding) -> Result<Vec<u32>> + Send + Sync>;
+
+/// A tokenizer whose text is its tokens' bytes, joined.
+pub struct TokenTable {
+    tables: BreakerTables,
+    pub special_tokens: Vec<u32>,
+    pub start_token: Option<u32>,
+    /// The host's own tokenising. Without it prompts must be ids, and other texts are split into their
+    /// longest tokens.
+    pub encode: Option<EncodeText>,
+}
+
+impl TokenTable {
+    pub fn new(vocabulary: Vocabulary) -> Self {
+        let tables = BreakerTables::new(vocabulary.into());
+        Self { tables, special_tokens: Vec::new(), start_token: None, encode: None }
+    }
+}
+
+impl Tokenizer for TokenTable {
+    fn encode(&self, text: &str, encoding: Encoding) -> Result<Vec<u32>> {
+        if let Some(encode) = &self.encode {
+            return encode(text, encoding);
+        }
+        let tokens = (encoding == Encoding::Fragment)
+            .then(|| self.tables.vocabulary().longest_tokens(text.as_bytes()));
+        tokens.flatten().ok_or_else(|| {
+            Error::Invalid(format!(
+                "the tokenizer has no encode for {text:.60?}, so give token ids"
+            ))
+        })
+    }
+
+    fn detokenizer(&self) -> Result<Option<Detokenizer>> {
+        Ok(Some(Detokenizer::Bytes(self.spellings()?)))
+    }
+
+    fn with_tables(
+        &self,
+        work: &mut dyn FnMut(&BreakerTables, Option<Encode>) -> Result<()>,
+    ) -> Result<()> {
+        let encode = |text: &str| self.encode(text, Encoding::Fragment);
+        work(&self.tables, self.encode.is_some().then_some(&encode))
+    }
+
+    fn spellings(&self) -> Result<Arc<Vocabulary>> {
+        Ok(self.tables.vocabulary().clone())
+    }
+
+    fn special_tokens(&self) -> Result<Vec<(u32, String)>> {
+        let spelling =
+            |token| String::from_utf8_lossy(self.tables.vocabulary().piece(token)).into();
+        Ok(self.special_tokens.iter().map(|&token| (token, spelling(token))).collect())
+    }
+
+    fn start_token(&self) -> Result<Option<u32>> {
+        Ok(self.start_token)
+    }
+}
+
+/// A clone shares the tokenizer.
+#[derive(Clone)]
+pub struct ModelInfo {
+    /// A row has at least this many logits.
+    pub vocab_size: usize,
+    pub eos_tokens: Vec<u32>,
+    /// The most tokens in a sequence, if there is a limit.
+    pub context_length: Option<usize>,
+    /// Without one, prompts must be ids and outputs have no text.
+    pub tokenizer: Option<Arc<dyn Tokenizer>>,
+    pub detach: Detach,
+}
+
+impl ModelInfo {
+    pub fn new(vocab_size: usize) -> Self {
+        let (eos_tokens, context_length, tokenizer, detach) = Default::default();
+        Self { vocab_size, eos_tokens, context_length, tokenizer, detach }
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        check_size("vocab_size", self.vocab_size, MAX_VOCABULARY)?;
+        ensure!(self.context_length != Some(0), "context_length must be 1 or more, got 0");
+        check_ids("eos_tokens", &self.eos_tokens, self.vocab_size)
+    }
+
+    /// The most tokens that a sequence may reach.
+    pub fn longest_sequence(&self) -> usize {
+        self.context_length.unwrap_or(MAX_HISTORY).min(MAX_HISTORY)
+    }
+
+    pub fn longest_prompt(&self) -> usize {
+        self.context_length
+            .filter(|&length| length < MAX_HISTORY)
+            .unwrap_or(MAX_PROMPT_WITHOUT_CONTEXT)
+    }
+}
