@@ -59,7 +59,7 @@ def test_a_flag_replaces_a_key_and_explain_names_what_it_cannot_use(capsys):
         ({"response_format": {"type": "json_object"}}, {"json_schema": '{"type": "object"}'}),
         (
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"const": "A"}}}},
-            {"json_schema": '{"const": "A"}'},
+            {"json_schema": '{"const":"A"}'},
         ),
         ({"structured_outputs": {"choice": ["a"], "regex": None}}, {"choice": ["a"]}),
     ],
