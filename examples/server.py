@@ -8,7 +8,6 @@ server does not check: there is no authentication.
 import argparse
 import asyncio
 import codecs
-import dataclasses
 import json
 import logging
 import os
@@ -16,20 +15,19 @@ import re
 import sys
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from typing import Annotated, Any
+from typing import Any
 
 import tokendraw as td
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel, Field, StrictInt, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-MAX_BODY_BYTES, MAX_MESSAGES, MAX_CHOICES = 1 << 20, 8192, 128
+MAX_BODY_BYTES, MAX_CHOICES = 1 << 20, 128
 # Over all choices, since each gets its own copy of the grammar, the stop strings and the settings.
 MAX_OPTION_BYTES = 4 << 20
 KEY_HEADERS = (b"authorization", b"api-key", b"x-api-key")
@@ -37,87 +35,10 @@ KEY_HEADERS = (b"authorization", b"api-key", b"x-api-key")
 LEAST_LOGPROB = -9999.0
 
 Json = dict[str, Any]
-FAIL_FAST = Field(fail_fast=True)  # An error for each of a list's items would take seconds.
-Texts, Ids = Annotated[list[str], FAIL_FAST], Annotated[list[StrictInt], FAIL_FAST]
-IdLists = Annotated[list[Ids], Field(fail_fast=True, max_length=MAX_CHOICES)]
-
-# A field that is not in `Body` or in these tables is refused, so none can be dropped by oversight.
-SETTINGS = [field.name for field in dataclasses.fields(td.Settings)]
-DEFAULTS = td.Settings.from_openai({}, prompt_counts_for=("repeat", "dry"))
-# `Settings.from_openai` reads these, and holds them to OpenAI's ranges.
-PRESET = """temperature top_p top_k min_p frequency_penalty presence_penalty repetition_penalty
-    logit_bias min_tokens ignore_eos stop_token_ids thinking_token_budget repetition_detection
-    best_of tfs tfs_z top_a smoothing_factor smoothing_curve"""
-ALIASES = {
-    "repeat_last_n": "penalty_window", "dry_penalty_last_n": "dry_window", "typ_p": "typical_p",
-    "dry_sequence_breakers": "dry_breakers", "mirostat_mode": "mirostat", "n_cmpl": "n",
-    "no_repeat_ngram_size": "no_repeat_ngram", "min_new_tokens": "min_tokens",
-    "reasoning_budget_tokens": "reasoning_budget", "thinking_budget_tokens": "reasoning_budget",
-    "reasoning_budget_start_tag": "reasoning_start", "reasoning_budget_end_tag": "reasoning_end",
-    "reasoning_budget_message": "reasoning_message", "token_healing": "heal_prompt",
-}  # fmt: skip
-# Labels, and hints on how to compute or show an answer.
-IGNORED = """model user metadata store service_tier safety_identifier prediction parallel_tool_calls
-    prompt_cache_key prompt_cache_retention prompt_cache_options request_id session_id cache_prompt
-    id_slot n_cache_reuse n_keep stream_interval stream_options.include_obfuscation
-    skip_special_tokens spaces_between_special_tokens guided_decoding_backend mm_payload
-    structured_outputs.disable_any_whitespace response_format.json_schema.name
-    response_format.json_schema.description response_format.json_schema.strict"""
-# Clients send these at the values that turn them off. Python counts False as 0, and True as 1.
-OFF_AT: dict[str, list[Any]] = {
-    """echo continue_final_message use_beam_search include_stop_str_in_output priority n_probs
-    return_token_ids return_tokens_as_token_ids return_prompt_text return_tokens return_progress
-    timings_per_token post_sampling_probs grammar_lazy n_indent n_discard penalty_alpha min_length
-    watermarking stream_options.continuous_usage_stats structured_outputs.json_object
-    structured_outputs.disable_additional_properties min_new_tokens mirostat_mode token_healing
-    return_weight_versions return_token_offsets routed_experts_prompt_start""": [0],
-    """add_generation_prompt include_reasoning length_penalty num_beams guidance_scale top_h
-    encoder_repetition_penalty typ_p""": [1],
-    "adaptive_target reasoning_budget_tokens thinking_budget_tokens t_max_predict_ms": [-1],
-    """tools functions documents allowed_token_ids logits_processors lora grammar grammar_triggers
-    preserved_tokens response_fields chat_template_kwargs vllm_xargs suffix""": [[], {}, ""],
-    "tool_choice function_call verbosity modalities": ["none", "auto", "medium", ["text"]],
-}
-# The keys of these objects count as fields, under names such as "stream_options.include_usage".
-NESTED = ("stream_options", "structured_outputs", "response_format", "response_format.json_schema")
-GRAMMARS = """response_format.json_schema.schema response_format.schema json_schema grammar
-    guided_json guided_regex guided_choice guided_grammar structured_outputs.json
-    structured_outputs.regex structured_outputs.choice structured_outputs.grammar"""
-# Chat templates know OpenAI's developer as the system.
-ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-# What client libraries keep on a message for their own use. The model is not meant to see it.
-MESSAGE_LABELS = "name id type parsed annotations cache_control provider_specific_fields"
-
-
-class Body(BaseModel):
-    """The fields that are neither settings nor grammars. A description words the field's error."""
-
-    prompt: str | Ids | Texts | IdLists = Field(
-        "", description=f"a text, a list of token ids, or up to {MAX_CHOICES} of either in a list"
-    )
-    messages: list[Any] = Field(
-        [], min_length=1, max_length=MAX_MESSAGES, description=f"1 to {MAX_MESSAGES} messages"
-    )
-    n: int = Field(1, ge=1, le=MAX_CHOICES, description=f"an integer from 1 to {MAX_CHOICES}")
-    seed: int | None = Field(None, description="an integer")
-    max_completion_tokens: int | None = Field(None, ge=0, description="an integer from 0 up")
-    max_tokens: int | None = Field(None, ge=0, description="an integer from 0 up")
-    n_predict: int | None = Field(None, ge=-1, description="an integer from -1 up")
-    stream: bool = Field(False, description="true or false")
-    has_usage: bool = Field(False, alias="stream_options.include_usage", description="a boolean")
-    logprobs: bool | int = Field(False, ge=0, le=20, description="true, false or from 0 to 20")
-    top_logprobs: int = Field(0, ge=0, le=20, description="an integer from 0 to 20")
-    logprob_mode: str = Field("raw", description='"raw", "adjusted" or "final"')
-    stop: str | Texts = Field([], description="a text or a list of texts")
-    bad_words: Texts = Field([], max_length=1024, description="a list of up to 1024 texts")
-    banned_strings: str | Texts = Field([], description="a text or a list of texts")
-    banned_strings_ignore_case: bool = Field(False, description="true or false")
-    heal_prompt: bool = Field(False, description="true or false")
-    cache_salt: str | None = Field(None, description="a text")
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, message: str, **details: str) -> None:
+    def __init__(self, status: int, message: str, **details: str | None) -> None:
         kind = "server_error" if status >= 500 else "invalid_request_error"
         error = {"message": message[:1000], "type": kind, "param": None, "code": None} | details
         self.status, self.json = status, json.dumps({"error": error})
@@ -131,150 +52,35 @@ def busy(message: str) -> ApiError:
     return ApiError(429, message, type="rate_limit_error", code="rate_limit_exceeded")
 
 
-def read_fields(data: bytearray, chat: bool) -> Json:
-    """The fields that ask for something, each under one name."""
-    try:
-        given = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"the body cannot be read as JSON: {error}") from None
-    if not isinstance(given, dict):
-        raise ValueError("the body must be a JSON object")
-    for name in NESTED:
-        if not isinstance(inner := given.pop(name, None), dict | None):
-            raise refusal(name, "must be an object")
-        if name == "response_format.json_schema" and inner is not None:
-            given[name] = True  # It may come with no schema.
-        given |= {f"{name}.{key}": value for key, value in (inner or {}).items()}
-    off = {name: values for names, values in OFF_AT.items() for name in names.split()}
-    off["add_special_tokens"] = [not chat]
-    fields, ignored = {}, set(IGNORED.split())
-    for name, value in given.items():
-        if value is not None and name not in ignored and value not in off.get(name, ()):
-            if fields.get(ours := ALIASES.get(name, name), value) not in [value]:
-                raise refusal(ours, "is given under two names, with different values")
-            fields[ours] = value
-    return fields
-
-
-def take(fields: Json, names: Iterable[str]) -> Json:
-    return {name: fields.pop(name) for name in names if name in fields}
-
-
-def take_body(fields: Json) -> Body:
-    rules = {field.alias or name: field for name, field in Body.model_fields.items()}
-    try:
-        return Body.model_validate(take(fields, rules))
-    except ValidationError as error:
-        name = str(error.errors()[0]["loc"][0])
-        raise refusal(name, f"must be {rules[name].description}") from None
-
-
-def take_settings(fields: Json, body: Body, tokenizer: Any) -> td.Settings:
-    """OpenAI's defaults and order, with each of our own fields that is given on top."""
-    preset = td.Settings.from_openai(
-        take(fields, PRESET.split()) | {"n": body.n},
-        prompt_counts_for=DEFAULTS.prompt_counts_for,
-        banned_sequences=td.Settings.from_vllm(
-            {"bad_words": body.bad_words}, tokenizer=tokenizer
-        ).banned_sequences,
-    )
-    if samplers := take(fields, ["samplers"]):
-        preset = preset.replace(order=td.Settings.from_llamacpp(samplers).order)
-    given = take(fields, SETTINGS)
-    own = {name: value for name, value in given.items() if value != getattr(DEFAULTS, name)}
-    settings = preset.replace(**own)
-    for name in own:
-        if getattr(preset, name) not in (getattr(DEFAULTS, name), getattr(settings, name)):
-            raise refusal(name, "is given under two names, with different values")
-    return settings
-
-
-def take_grammar(fields: Json) -> td.Constraint | None:
-    given, kind = take(fields, GRAMMARS.split()), fields.pop("response_format.type", "text")
-    is_wrapped = fields.pop("response_format.json_schema", False)
-    has_schema = any(name.startswith("response_format") for name in given)
-    if kind not in ("text", "json_object", "json_schema") or (kind == "text" and has_schema):
-        raise refusal("response_format.type", "must be json_schema, json_object or, alone, text")
-    if kind == "json_schema" and not (is_wrapped or has_schema):
-        raise refusal("response_format", "of the type json_schema needs a json_schema")
-    if kind != "text" and not has_schema:
-        given["response_format"] = {"type": "object"}
-    given |= dict.fromkeys(take(fields, ["structured_outputs.json_object"]), '{"type": "object"}')
-    if len(given) > 1:
-        raise ValueError(f"a request may have one grammar, got {' and '.join(given)}")
-    if not given and "grammar_after" in fields:
-        raise refusal("grammar_after", "needs a grammar")
-    if not given:
-        return None
-    [(name, source)] = given.items()
-    is_gbnf = re.search(r"(?m)^[ \t]*root[ \t]*::=", str(source))
-    makers = {"regex": td.grammar.regex, "choice": td.grammar.choice}
-    makers["grammar"] = td.grammar.gbnf if is_gbnf else td.grammar.lark
-    make = makers.get(re.split("[._]", name)[-1], td.grammar.json_schema)
-    try:
-        return make(source, after=fields.pop("grammar_after", None))
-    except (TypeError, ValueError) as error:
-        raise refusal(name, f"is not valid: {error}") from None
-
-
-def read_message(where: str, message: Any) -> Json:
-    """Only a known role and a text reach the template, and the engine keeps that text as text.
-    A `name` stays behind, since a template may write it where the role goes."""
-    if not isinstance(message, dict):
-        raise refusal(where, "must be an object with a role and content")
-    for key, value in message.items():
-        if key not in ("role", "content", *MESSAGE_LABELS.split()) and value not in (None, [], ""):
-            raise refusal(f"{where}.{key}", "is not supported by this server")
-    role, content = message.get("role"), message.get("content")
-    if not (isinstance(role, str) and role in ROLES):
-        raise refusal(f"{where}.role", f"must be one of {', '.join(ROLES)}")
-    if isinstance(content, list):
-        texts = [isinstance(p, dict) and p.get("type") == "text" and p.get("text") for p in content]
-        content = "".join(texts) if all(isinstance(text, str) for text in texts) else None
-    if not isinstance(content, str):
-        raise refusal(f"{where}.content", "must be text, and not null, audio, an image or a file")
-    return {"role": ROLES[role], "content": content}
-
-
-def cache_salt(scope: Scope, own: str | None) -> bytes | None:
+def cache_salt(scope: Scope, own: bytes | None) -> bytes | None:
     """The client's API key and the body's salt. No header holds a NUL, so no two pairs meet."""
     keys = [value for name, value in scope["headers"] if name in KEY_HEADERS]
     parts = [b"\n".join(re.sub(b"(?i)^bearer +", b"", key) for key in keys)]
-    return b"\0".join(parts if own is None else [*parts, own.encode()]) or None
+    return b"\0".join(parts if own is None else [*parts, own]) or None
 
 
 class Job:
     """A request, read and checked. That can take long, so it is made off the event loop."""
 
     def __init__(self, data: bytearray, scope: Scope, model: td.Backend) -> None:
-        chat = scope["path"].endswith("/chat/completions")
-        fields = read_fields(data, chat)
-        needed, other = ("messages", "prompt") if chat else ("prompt", "messages")
-        if needed not in fields or other in fields:
+        self.chat = scope["path"].endswith("/chat/completions")
+        defaults = getattr(model, "sampling_defaults", None)
+        self.body = td.parse_request(
+            data, "tokendraw", tokenizer=model.tokenizer, defaults=defaults
+        )
+        self.prompts, self.options = self.body.prompts, self.body.arguments
+        needed, other = ("messages", "prompt") if self.chat else ("prompt", "messages")
+        if (given := json.loads(data)).get(needed) is None:
             raise refusal(needed, f"is required here, and {other} is for the other route")
-        self.option_bytes = len(json.dumps(fields | {needed: None}))
-        self.chat, self.body = chat, (body := take_body(fields))
-        self.settings = take_settings(fields, body, model.tokenizer)
-        self.options = {"constraint": take_grammar(fields), "logprob_mode": body.logprob_mode}
-        if fields:
-            first, *others = fields
+        # A field that nothing read is refused, so none can be dropped by oversight.
+        if self.body.unread:
+            first, *others = self.body.unread
             also = f", and nor is {', '.join(others)}" if others else ""
             raise refusal(first, f"is not supported by this server{also}")
-        for name in ("stop", "banned_strings", "banned_strings_ignore_case", "heal_prompt"):
-            self.options[name] = getattr(body, name)
-        self.options["cache_salt"] = cache_salt(scope, body.cache_salt)
-        top = body.top_logprobs if body.logprobs is True else body.logprobs
-        self.options["logprobs"] = None if top is False else top
-        if body.top_logprobs not in (0, top):
-            raise refusal("top_logprobs", "needs logprobs to be true")
-        limits = body.max_completion_tokens, body.max_tokens, body.n_predict, -1 if chat else 16
-        limit = next(limit for limit in limits if limit is not None)
-        self.max_tokens = (model.context_length or 4096) if limit == -1 else limit
-        messages = [read_message(f"messages[{i}]", each) for i, each in enumerate(body.messages)]
-        is_several = (
-            isinstance(body.prompt, list) and body.prompt and type(body.prompt[0]) is not int
-        )
-        self.prompts: Any = body.prompt if is_several else [messages or body.prompt]
+        self.option_bytes = len(json.dumps(given | {needed: None}))
+        self.options.pop("prompt", None)
+        self.options["seeds"] = self.options.pop("seed", None)
+        self.options["cache_salt"] = cache_salt(scope, self.options.get("cache_salt"))
 
 
 class Choice:
@@ -286,11 +92,11 @@ class Choice:
         self.index, self.chat, self.token_bytes = index, job.chat, server.token_bytes
         self.unsent: list[td.Chunk] = []
         self.decoder, self.characters = codecs.getincrementaldecoder("utf-8")("replace"), 0
-        if not job.chat and job.options["logprobs"] is not None:
+        if not job.chat and "logprobs" in job.options:
             self.characters = len(prompt if isinstance(prompt, str) else tokenizer.decode(prompt))
             ids = tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
             # The output spells a healed token again. A lone one leaves the start token behind.
-            if job.body.heal_prompt and (
+            if "heal_prompt" in job.options and (
                 self.stream.stats.prompt_tokens < len(ids) or len(ids) == 1
             ):
                 self.characters = max(self.characters - len(tokenizer.decode(ids[-1:])), 0)
@@ -404,7 +210,7 @@ class Server:
         try:
             return await asyncio.shield(result)
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
-            raise ApiError(400, str(error)) from None
+            raise ApiError(400, str(error), param=getattr(error, "param", None)) from None
         except td.QueueFull as error:
             raise busy(str(error)) from None
         finally:
@@ -418,8 +224,7 @@ class Server:
 
     def start(self, job: Job) -> list[Choice]:
         prompts = [prompt for prompt in job.prompts for _ in range(job.body.n)]
-        seed = None if job.body.seed is None else job.body.seed % 2**64
-        streams = self.engine.streams(prompts, job.settings, seed, job.max_tokens, **job.options)
+        streams = self.engine.streams(prompts, **job.options)
         return [Choice(self, job, *each) for each in enumerate(streams)]
 
     async def answer(self, data: bytearray, scope: Scope, send: Send) -> None:
@@ -455,7 +260,7 @@ class Server:
         return self.dumps(reply, job.chat).encode()
 
     async def events(self, job: Job, choices: list[Choice], held: ExitStack) -> AsyncIterator[str]:
-        head = self.head(job) | ({"usage": None} if job.body.has_usage else {})
+        head = self.head(job) | ({"usage": None} if job.body.include_usage else {})
 
         def event(*parts: Json, **more: Json) -> str:
             return f"data: {self.dumps(head | {'choices': parts} | more, job.chat)}\n\n"
@@ -465,7 +270,7 @@ class Server:
         try:
             async for choice, is_last in progress(choices, held):
                 yield event(choice.take_part("delta", is_last))
-            if job.body.has_usage:
+            if job.body.include_usage:
                 yield event(usage=usage(choices, job.body.n))
         except ApiError as error:
             yield f"data: {error.json}\n\n"

@@ -408,3 +408,12 @@ def test_fields_that_ask_for_nothing_change_nothing(client):
         "length_penalty": 1.0, "stream_options": {"include_obfuscation": False}, "unknown": None,
     }  # fmt: skip
     assert ask(client, seed=1, **idle).choices == ask(client, seed=1).choices
+
+
+def test_what_a_request_leaves_out_is_the_models_own(tiny):
+    model = td.backends.from_transformers(tiny.model, tiny.tokenizer)
+    model.sampling_defaults = {"top_k": 1}
+    with serving(model) as client:
+        greedy = complete(client, temperature=0, max_tokens=8).choices[0].text
+        assert complete(client, seed=1, max_tokens=8).choices[0].text == greedy
+        assert complete(client, seed=1, max_tokens=8, top_k=0).choices[0].text != greedy
