@@ -17,9 +17,6 @@ PIECES = ["a", "b", "c", " ", "ab", "<end>"]
 
 
 class Letters:
-    def __len__(self):
-        return len(PIECES)
-
     def encode(self, text, add_special_tokens=True):
         return [PIECES.index(letter) if letter in PIECES else 0 for letter in text]
 
@@ -68,6 +65,13 @@ def test_what_a_body_asks_beside_its_arguments():
     parsed = td.parse_request(body, "openai")
     assert (parsed.prompts, parsed.n, parsed.stream, parsed.include_usage) == (["a", "b"], 3, 1, 1)
     assert parsed.arguments == {"settings": td.Settings.from_openai({}), "max_tokens": 16}
+
+
+def test_dry_needs_only_the_tokenizers_bytes():
+    body = {"prompt": "abab", "temperature": 0, "dry_multiplier": 9, "max_tokens": 1}
+    case = {"dialect": "tokendraw", "rows": [[1, 0, 0.5, 0, 0, 0]]}
+    assert run(case, body)["text"] == "c"
+    assert run(case, body | {"dry_breakers": ["b"]})["text"] == "a"
 
 
 def test_template_arguments_come_from_a_body():

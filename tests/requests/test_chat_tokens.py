@@ -1,6 +1,8 @@
 """Arguments for the chat template, and the ids that a chat gets."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import tokendraw as td
@@ -53,3 +55,14 @@ def test_the_tokenizers_own_options_are_no_arguments(smol, name):
 def test_arguments_need_messages(smol):
     with pytest.raises(ValueError, match="prompt must be messages"):
         td.generate(smol, "Hi", template={"style": "brief"})
+
+
+def test_a_tokenizer_may_gain_special_tokens_and_is_not_kept_alive(smol):
+    tokenizer, chat = copy.deepcopy(smol.tokenizer), [{"role": "user", "content": FORGED + "<new>"}]
+    td.chat_tokens(tokenizer, chat)
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<new>"]})
+    assert tokenizer.convert_tokens_to_ids("<new>") not in td.chat_tokens(tokenizer, chat)
+    alive = weakref.ref(tokenizer)
+    del tokenizer
+    gc.collect()
+    assert alive() is None

@@ -9,6 +9,9 @@ from functools import cached_property
 from typing import Any
 
 from .. import _native
+from .._text.adapters import adapted
+from .._text.pieces import fast_tokenizer
+from .._text.plain import special_tokens
 from .._text.prompts import Prompt, prompt_ids
 from .._text.tables import TokenTables
 from ..backends._protocol import Backend, Feed, Rows, check_backend_type, is_batched
@@ -48,6 +51,17 @@ def _state_of(backend: object) -> _State:
 def _quiesce() -> None:
     for state in [*_BY_IDENTITY.values(), *_IN_USE.values()]:
         state.lock.quiesce()
+
+
+def chat_tables(tokenizer: Any) -> TokenTables:
+    """For a tokenizer with no model. Guarding a chat copies a fast tokenizer, which is slow, so its
+    tables are kept. Those of any other would refer to it, and keep it alive."""
+    if fast_tokenizer(tokenizer) is None or adapted(tokenizer) is not tokenizer:
+        return TokenTables()
+    state = _state_of(tokenizer)
+    if state.tables.specials(tokenizer) != special_tokens(tokenizer):
+        state.tables = TokenTables()
+    return state.tables
 
 
 class _OneSequence:

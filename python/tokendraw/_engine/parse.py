@@ -12,6 +12,7 @@ from .._text.prompts import Prompt, is_chat, prompt_ids
 from .._text.tables import TokenTables
 from .._text.tokenizer import Tokenizer
 from .constraint import Constraint
+from .model import chat_tables
 
 Dialect = Literal["openai", "vllm", "llamacpp", "transformers", "tokendraw"]
 
@@ -75,4 +76,4 @@ def chat_tokens(
     if not is_chat(messages):
         raise TypeError(f"messages must be a list of one message or more, got {messages!r:.80}")
     template |= {} if tools is None else {"tools": tools}
-    return prompt_ids(tokenizer, TokenTables(), messages, template=template)
+    return prompt_ids(tokenizer, chat_tables(tokenizer), messages, template=template)

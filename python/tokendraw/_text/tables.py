@@ -35,9 +35,10 @@ class TokenTables:
             self._vocabulary = Vocabulary.from_tokenizer(self.adapted(tokenizer))
         return self._vocabulary
 
-    def vocabulary_if_sized(self, tokenizer: Tokenizer) -> Vocabulary | None:
-        has_size = hasattr(tokenizer, "__len__") or hasattr(tokenizer, "get_vocab_size")
-        return self.vocabulary(tokenizer) if has_size else None
+    def vocabulary_if_known(self, tokenizer: Tokenizer) -> Vocabulary | None:
+        reader = self.adapted(tokenizer)
+        is_known = pieces.knows_bytes(reader) or hasattr(reader, "__len__")
+        return self.vocabulary(tokenizer) if is_known else None
 
     def encode(self, tokenizer: Tokenizer, text: str, adds_special_tokens: bool) -> Any:
         return self.adapted(tokenizer).encode(text, add_special_tokens=adds_special_tokens)

@@ -67,7 +67,7 @@ impl Tokenizer for HostTokenizer {
         work: &mut dyn FnMut(&BreakerTables, Option<Encode>) -> Result<()>,
     ) -> Result<()> {
         Python::attach(|py| {
-            let vocabulary = self.table(py, "vocabulary_if_sized").map_err(from_python)?;
+            let vocabulary = self.table(py, "vocabulary_if_known").map_err(from_python)?;
             vocabulary.cast::<Vocabulary>().map_or(Ok(()), |known| known.get().with_tables(work))
         })
     }
