@@ -1,4 +1,8 @@
 //! One request: its sampler, its text, its grammar and its limits.
+//!
+//! A step first draws along the draft's tree, which changes only the sampler and can be rewound. The drawn tokens
+//! then enter the output one at a time. Each may end the request or complete a banned string, so the result
+//! never depends on how many came in one step.
 
 use super::constraint::{AllOf, Constraint};
 use super::lazy_constraint::LazyConstraint;

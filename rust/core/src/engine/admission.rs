@@ -3,7 +3,7 @@
 //! A free place goes to the cache salt with the fewest running requests, and within it to the call with
 //! the fewest. If there is no place, and another salt or call runs at least two more, its youngest
 //! request is preempted. So a large call takes the whole batch while it is alone, and a call that comes
-//! later never waits for it. When the texts outgrow the KV cache, the youngest are preempted too. A
+//! later never waits for it. When the sequences outgrow the KV cache, the youngest are preempted too. A
 //! preempted request waits again, and recomputes whatever the cache has lost by the time it resumes.
 
 use foldhash::HashMap;
@@ -73,7 +73,7 @@ impl Scheduler {
         }
     }
 
-    /// Settles who runs in the next pass: at most `most` requests, whose texts fit `cache_tokens`.
+    /// Settles who runs in the next pass: at most `most` requests, whose sequences fit `cache_tokens`.
     pub fn admit(&mut self, most: usize, cache_tokens: usize, awaited: Option<&RequestHandle>) {
         let queue = self.queue.waiting.clone();
         let waiting = &mut *queue.lock();

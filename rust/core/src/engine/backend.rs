@@ -6,9 +6,9 @@ use crate::speculation::Logits;
 #[derive(Clone, Copy, Debug)]
 pub struct Capabilities {
     pub vocab_size: usize,
-    /// The longest text.
+    /// The longest sequence.
     pub context_length: usize,
-    /// How many texts its KV cache holds, and how many tokens in all, with the nodes of a pass.
+    /// How many sequences its KV cache holds, and how many tokens in all, with the nodes of a pass.
     pub sequences: usize,
     pub cache_tokens: usize,
     pub can_branch: bool,

@@ -1,11 +1,16 @@
 //! What a backend's KV cache holds, and for whom. All the engines on that backend share this record.
+//!
+//! Each of the backend's sequences is a slot, whose tokens are recorded here. A slot outlives its request, so
+//! that a later one with the same owner and salt can take it over or copy its prefix. When slots or tokens run
+//! out, idle slots are evicted first, and then the least recently used. A slot that is reserved for the step
+//! under way is never evicted.
 
 use std::sync::{Arc, Weak};
 
 use crate::Salt;
 
 /// One engine's use of a cache. A prefix is reused only within an owner and a cache salt.
-/// The texts of an owner go when it does.
+/// The sequences of an owner go when it does.
 pub struct CacheOwner {
     pub max_sequences: usize,
     pub reuses_prefix: bool,
@@ -18,7 +23,7 @@ pub struct Slot {
     cache_owner: Weak<CacheOwner>,
     salt: Salt,
     /// The request that is still using it.
-    pub owner: Option<u64>,
+    pub request: Option<u64>,
     last_used: u64,
     /// How long it may get in the step under way. While this is not 0, nothing takes its place.
     pub reserved: usize,
@@ -32,7 +37,7 @@ impl Slot {
     }
 
     fn is_vacant(&self) -> bool {
-        self.tokens.is_empty() && self.owner.is_none()
+        self.tokens.is_empty() && self.request.is_none()
     }
 
     /// Whether it takes room in the cache, and can be of use to no one.
@@ -40,13 +45,13 @@ impl Slot {
         let is_wanted = self
             .cache_owner
             .upgrade()
-            .is_some_and(|cache_owner| self.owner.is_some() || cache_owner.reuses_prefix);
+            .is_some_and(|cache_owner| self.request.is_some() || cache_owner.reuses_prefix);
         self.is_changing || !(is_wanted || self.is_vacant())
     }
 
-    /// Texts that no request is using make way first, and then the least recently used.
+    /// Sequences that no request is using make way first, and then the least recently used.
     fn claim_to_stay(&self) -> (bool, u64) {
-        (self.owner.is_some(), self.last_used)
+        (self.request.is_some(), self.last_used)
     }
 }
 
@@ -79,29 +84,29 @@ impl KvCache {
         self.hold_steps = self.hold_steps.saturating_sub(1);
     }
 
-    pub(super) fn find(&self, cache_owner: &Arc<CacheOwner>, owner: u64) -> Option<usize> {
-        self.slots.iter().position(|slot| slot.owner == Some(owner) && slot.is_of(cache_owner))
+    pub(super) fn find(&self, cache_owner: &Arc<CacheOwner>, request: u64) -> Option<usize> {
+        self.slots.iter().position(|slot| slot.request == Some(request) && slot.is_of(cache_owner))
     }
 
-    /// The owner's slot that holds the most of the start of `text`, and how much. Of equals, it is one
+    /// The owner's slot that holds the most of the start of `ids`, and how much. Of equals, it is one
     /// that is free, and then the shortest.
     pub(super) fn best_prefix(
         &self,
         cache_owner: &Arc<CacheOwner>,
         salt: Salt,
-        text: &[u32],
+        ids: &[u32],
         sequences: usize,
     ) -> Option<(usize, usize)> {
         let own = self.slots.iter().enumerate().take(sequences).filter(|(_, slot)| {
             cache_owner.reuses_prefix && slot.is_of(cache_owner) && slot.salt == salt
         });
         let found = own.map(|(index, slot)| {
-            (shared_length(&slot.tokens, text), slot.owner.is_none(), !slot.tokens.len(), index)
+            (shared_length(&slot.tokens, ids), slot.request.is_none(), !slot.tokens.len(), index)
         });
         found.max().filter(|best| best.0 > 0).map(|(shared, .., index)| (index, shared))
     }
 
-    /// A slot for one more of the owner's texts.
+    /// A slot for one more of the owner's sequences.
     pub(super) fn allocate_slot(
         &mut self,
         cache_owner: &Arc<CacheOwner>,
@@ -122,7 +127,7 @@ impl KvCache {
         let may_go = |slot: &Slot| {
             slot.reserved == 0
                 && if slot.is_of(cache_owner) {
-                    slot.owner.is_none() && !slot.is_vacant()
+                    slot.request.is_none() && !slot.is_vacant()
                 } else {
                     !is_full
                 }
@@ -161,14 +166,14 @@ impl KvCache {
         &mut self,
         index: usize,
         cache_owner: &Arc<CacheOwner>,
-        owner: u64,
+        request: u64,
         salt: Salt,
         reserved: usize,
     ) {
         self.uses += 1;
         let slot = &mut self.slots[index];
         slot.salt = salt;
-        (slot.cache_owner, slot.owner, slot.last_used, slot.reserved) =
-            (Arc::downgrade(cache_owner), Some(owner), self.uses, reserved);
+        (slot.cache_owner, slot.request, slot.last_used, slot.reserved) =
+            (Arc::downgrade(cache_owner), Some(request), self.uses, reserved);
     }
 }

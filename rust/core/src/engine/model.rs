@@ -32,7 +32,7 @@ impl Runtime<'_> {
     }
 }
 
-/// One text's part of a pass: some of its tokens, and then a tree.
+/// One sequence's part of a pass: some of its tokens, and then a tree.
 pub struct Part<'a> {
     pub slot: usize,
     pub tokens: &'a [u32],
@@ -112,7 +112,7 @@ impl<'a> Model<'a> {
 
     fn empty(&mut self, index: usize) -> Result<()> {
         let old = self.with_slot(index, std::mem::take);
-        if old.owner.is_some() && !old.is_waste() && !old.is_of(self.cache_owner) {
+        if old.request.is_some() && !old.is_waste() && !old.is_of(self.cache_owner) {
             self.runtime.cache.borrow_mut().hold_steps = STEPS_AFTER_EVICTION;
         }
         self.cut(index, 0)
@@ -127,11 +127,11 @@ impl<'a> Model<'a> {
     }
 
     /// Empties idle sequences now, if `tokens` more would else displace them later. Where a runtime reuses
-    /// their cells in the middle of a text, the order of its sums changes, and with that its logits.
+    /// their cells in the middle of a sequence, the order of its sums changes, and with that its logits.
     pub fn make_room(&mut self, tokens: usize) -> Result<()> {
         let (cache, most) = (self.runtime.cache, self.capabilities().cache_tokens);
         while let Some(index) = { cache.borrow().to_evict(tokens, most, None) }
-            && self.with_slot(index, |slot| slot.owner.is_none())
+            && self.with_slot(index, |slot| slot.request.is_none())
         {
             self.empty(index)?;
         }
@@ -164,7 +164,7 @@ impl<'a> Model<'a> {
             .iter_mut()
             .filter(|slot| slot.is_of(self.cache_owner))
         {
-            (slot.owner, slot.reserved) = (slot.owner.filter(|&owner| goes_on(owner)), 0);
+            (slot.request, slot.reserved) = (slot.request.filter(|&request| goes_on(request)), 0);
         }
     }
 
@@ -173,35 +173,35 @@ impl<'a> Model<'a> {
         self.capabilities().cache_tokens - self.runtime.cache.borrow().reserved()
     }
 
-    pub fn holds(&self, owner: u64) -> bool {
-        self.runtime.cache.borrow().find(self.cache_owner, owner).is_some()
+    pub fn holds(&self, request: u64) -> bool {
+        self.runtime.cache.borrow().find(self.cache_owner, request).is_some()
     }
 
-    /// How much of the start of `text` could be had without feeding it.
-    pub fn cached_length(&self, salt: Salt, text: &[u32]) -> usize {
+    /// How much of the start of `ids` could be had without feeding it.
+    pub fn cached_length(&self, salt: Salt, ids: &[u32]) -> usize {
         let best = self.runtime.cache.borrow().best_prefix(
             self.cache_owner,
             salt,
-            text,
+            ids,
             self.capabilities().sequences,
         );
         best.map_or(0, |(_, shared)| shared)
     }
 
-    /// Gives `owner` a slot with as much of the start of `text` as the cache has, and room for `reserved`
+    /// Gives `request` a slot with as much of the start of `ids` as the cache has, and room for `reserved`
     /// tokens in all. Returns the slot and its length, or `None` if there is no room.
     ///
-    /// If it has a slot already, the first `unchanged` tokens of that are known to be the text's.
+    /// If it has a slot already, the first `unchanged` tokens of that are known to be the sequence's.
     pub fn place(
         &mut self,
-        owner: u64,
+        request: u64,
         salt: Salt,
-        text: &[u32],
+        ids: &[u32],
         unchanged: usize,
         reserved: usize,
     ) -> Result<Option<(usize, usize)>> {
         let cache = self.runtime.cache;
-        let own = cache.borrow().find(self.cache_owner, owner);
+        let own = cache.borrow().find(self.cache_owner, request);
         let others =
             cache.borrow().reserved() - own.map_or(0, |index| cache.borrow().slots[index].reserved);
         if others + reserved > self.capabilities().cache_tokens {
@@ -209,35 +209,35 @@ impl<'a> Model<'a> {
         }
         let (index, shared) = match own {
             Some(index) => self.with_slot(index, |slot| {
-                let known = unchanged.min(slot.tokens.len()).min(text.len());
-                (index, known + shared_length(&slot.tokens[known..], &text[known..]))
+                let known = unchanged.min(slot.tokens.len()).min(ids.len());
+                (index, known + shared_length(&slot.tokens[known..], &ids[known..]))
             }),
-            None => match self.find_slot(salt, text, others)? {
+            None => match self.find_slot(salt, ids, others)? {
                 Some(found) => found,
                 None => return Ok(None),
             },
         };
-        cache.borrow_mut().assign(index, self.cache_owner, owner, salt, reserved);
+        cache.borrow_mut().assign(index, self.cache_owner, request, salt, reserved);
         if shared < self.with_slot(index, |slot| slot.tokens.len()) {
             self.cut(index, shared)?;
         }
         Ok(Some((index, self.with_slot(index, |slot| slot.tokens.len()))))
     }
 
-    /// A slot for a new text, and how much of what it then holds is that text's.
+    /// A slot for a new sequence, and how much of what it then holds is that sequence's.
     fn find_slot(
         &mut self,
         salt: Salt,
-        text: &[u32],
+        ids: &[u32],
         reserved: usize,
     ) -> Result<Option<(usize, usize)>> {
         let (cache, Capabilities { sequences, cache_tokens, .. }) =
             (self.runtime.cache, self.capabilities());
-        let best = cache.borrow().best_prefix(self.cache_owner, salt, text, sequences);
+        let best = cache.borrow().best_prefix(self.cache_owner, salt, ids, sequences);
         if let Some((source, shared)) = best {
             let (length, is_free) =
-                self.with_slot(source, |slot| (slot.tokens.len(), slot.owner.is_none()));
-            // A text that goes on where another ended takes its place, as does one with no room for a copy.
+                self.with_slot(source, |slot| (slot.tokens.len(), slot.request.is_none()));
+            // A sequence that goes on where another ended takes its place, as does one with no room for a copy.
             if is_free && (shared == length || reserved + length + shared > cache_tokens) {
                 return Ok(best);
             }
@@ -257,7 +257,7 @@ impl<'a> Model<'a> {
         }
         self.change(
             index,
-            |tokens| tokens.extend(&text[..shared]),
+            |tokens| tokens.extend(&ids[..shared]),
             |backend, length| backend.copy_prefix(source, index, length),
         )?;
         Ok(Some((index, shared)))
@@ -336,31 +336,31 @@ impl DraftModel for Model<'_> {
         self.seconds
     }
 
-    fn cached_length(&self, salt: Salt, text: &[u32]) -> usize {
-        Model::cached_length(self, salt, text)
+    fn cached_length(&self, salt: Salt, ids: &[u32]) -> usize {
+        Model::cached_length(self, salt, ids)
     }
 
     fn allocate_slot(
         &mut self,
         id: u64,
         salt: Salt,
-        text: &[u32],
+        ids: &[u32],
         unchanged: usize,
         nodes: usize,
     ) -> Result<Option<DraftSlot>> {
-        let Some(room) = self.capabilities().context_length.checked_sub(text.len()) else {
+        let Some(room) = self.capabilities().context_length.checked_sub(ids.len()) else {
             return Ok(None);
         };
         let room = room.min(nodes);
-        let placed = self.place(id, salt, &text[..text.len() - 1], unchanged, text.len() + room)?;
-        Ok(placed.map(|(_, held)| DraftSlot { missing: text.len() - held, room }))
+        let placed = self.place(id, salt, &ids[..ids.len() - 1], unchanged, ids.len() + room)?;
+        Ok(placed.map(|(_, held)| DraftSlot { missing: ids.len() - held, room }))
     }
 
     fn forward(&mut self, texts: &[(u64, &[u32], &Tree)]) -> Result<Box<dyn Logits>> {
         let cache = self.runtime.cache.borrow();
-        let parts = texts.iter().filter_map(|&(id, text, tree)| {
+        let parts = texts.iter().filter_map(|&(id, ids, tree)| {
             let slot = cache.find(self.cache_owner, id)?;
-            Some(Part::to_verify(slot, &text[cache.slots[slot].tokens.len()..], tree))
+            Some(Part::to_verify(slot, &ids[cache.slots[slot].tokens.len()..], tree))
         });
         let parts = parts.collect();
         drop(cache);

@@ -1,4 +1,9 @@
 //! The one decode loop's step: schedule, draft, forward, verify, keep, deliver.
+//!
+//! A step admits waiting requests, and gives each running one a KV cache slot and its part of the prefill.
+//! Those that feed their last token get drafts, from one budget. One forward pass serves them all, and the
+//! cache then keeps only the draft tokens that were accepted. After a failed pass its requests are run one at a
+//! time, so that the error goes to the one that causes it.
 
 use std::ops::Range;
 use std::sync::Arc;

@@ -84,9 +84,9 @@ pub const DRIFT_BOUNDS: (f64, f64) = (0.7, 1.4);
 pub const DRIFT_POWER: f64 = 0.3;
 /// A measured time may be too high by this share over the square of its samples, and by one part in
 /// this many for each step since, up to the last. Fake clock: a dip in the curve is found.
-pub const FIRST_DOUBT: f64 = 0.25;
-pub const DOUBT_STEPS: f64 = 2000.0;
-pub const MOST_DOUBT: f64 = 0.6;
+pub const FIRST_UNCERTAINTY: f64 = 0.25;
+pub const UNCERTAINTY_STEPS: f64 = 2000.0;
+pub const MOST_UNCERTAINTY: f64 = 0.6;
 /// Past the widest measured pass, time grows as the rows to a power: this one if nothing is known, and
 /// else the measured one plus a margin, within bounds. Fake clock.
 pub const UNKNOWN_POWER: f64 = 0.8;
@@ -113,8 +113,8 @@ pub const BATCH_PROBE_PRICE: usize = 8;
 pub const CAUTION: f64 = 0.5;
 /// A step may take this many plain steps longer than one with a single node, and this many more for each
 /// that drafts have just saved, of which this much is kept at each step. Replay.
-pub const FIRST_STAKE: f64 = 0.6;
-pub const STAKE_RAISE: f64 = 3.0;
+pub const FIRST_COST_CAP: f64 = 0.6;
+pub const COST_CAP_RAISE: f64 = 3.0;
 pub const STREAK_MEMORY: f64 = 0.9;
 /// A batch's step with at least this many nodes shows what a node costs, and moves the estimate by this
 /// share. By hand.
@@ -138,12 +138,12 @@ pub const ASSUMED_ACCEPTANCE: f64 = 0.85;
 pub const FIRST_TRIAL_WEIGHT: f64 = 5.0;
 pub const LATER_TRIAL_WEIGHT: f64 = 2.0;
 /// Steps between trials of a draft model that does not pay: at first, the factor, and at most. Fake clock.
-pub const PATIENCE: (u32, u32, u32) = (4, 4, 256);
+pub const BACK_OFF: (u32, u32, u32) = (4, 4, 256);
 /// A text is taken to have this many tokens to go, and as many more as it has had. By hand.
 pub const TOKENS_TO_COME: usize = 96;
 /// A trial waits while the draft model's prefill would add more than this share to their time. By hand.
 pub const TRIAL_CATCH_UP: f64 = 0.02;
-/// This many accepted tokens restore the first patience, and this many drafts in a row with none end a
+/// This many accepted tokens restore the first back-off, and this many drafts in a row with none end a
 /// trial. Fake clock.
 pub const CONVINCING_TOKENS: usize = 16;
 pub const MOST_MISSES: u32 = 4;
@@ -192,12 +192,12 @@ pub const NOVELTY_MEMORY: f32 = 0.97;
 pub const NOVELTY_RATE: f32 = 0.25;
 /// The count that the back-off rule leaves for a new token: as a multiple of a recycled row's by its
 /// context, with no context, with this request's longer contexts, and otherwise.
-pub const RECYCLED_DOUBT: [f32; 3] = [4.0, 2.5, 1.5];
-pub const EMPTY_CONTEXT_DOUBT: f32 = 40.0;
-pub const REQUEST_DOUBT: f32 = 1.5;
-pub const OTHER_DOUBT: f32 = 3.0;
+pub const RECYCLED_ESCAPE_COUNT: [f32; 3] = [4.0, 2.5, 1.5];
+pub const EMPTY_CONTEXT_ESCAPE_COUNT: f32 = 40.0;
+pub const REQUEST_ESCAPE_COUNT: f32 = 1.5;
+pub const OTHER_ESCAPE_COUNT: f32 = 3.0;
 /// The same for a pattern. Other text.
-pub const PATTERN_DOUBT: f32 = 12.0;
+pub const PATTERN_ESCAPE_COUNT: f32 = 12.0;
 /// A token that was seen fewer times than this is rare. Other text.
 pub const RARE_COUNT: u32 = 63;
 /// Patterns are not asked where a context of this level, which is 4 tokens, matches. Other text.

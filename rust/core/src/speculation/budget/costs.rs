@@ -1,4 +1,8 @@
 //! What a step costs on one backend, and so which width gives the most tokens a second.
+//!
+//! A width's expected tokens are one for each sequence, plus the acceptance probabilities of its nodes. Its time
+//! comes from the measured curve for that batch size. The best ratio wins, under a cap on the step's cost that
+//! rises while drafts save time. A small budget of time goes to exploring widths whose cost is still uncertain.
 
 use std::collections::BTreeMap;
 
@@ -17,7 +21,7 @@ struct Probe {
     break_even: f64,
 }
 
-/// The measured time of a step, by its number of texts and its width: the draft nodes of them all.
+/// The measured time of a step, by its number of sequences and its width: the draft nodes of them all.
 #[derive(Clone)]
 pub struct CostModel {
     /// Their times are relative to the slowdown when they were taken.
@@ -60,13 +64,13 @@ impl Default for CostModel {
 }
 
 /// Large batches within an eighth of each other share a curve.
-fn rounded(texts: usize) -> usize {
-    let dropped = texts.max(1).ilog2().saturating_sub(3);
-    texts >> dropped << dropped
+fn rounded(batch_size: usize) -> usize {
+    let dropped = batch_size.max(1).ilog2().saturating_sub(3);
+    batch_size >> dropped << dropped
 }
 
-fn probe_price(texts: usize) -> f64 {
-    texts.min(tuning::BATCH_PROBE_PRICE) as f64
+fn probe_price(batch_size: usize) -> f64 {
+    batch_size.min(tuning::BATCH_PROBE_PRICE) as f64
 }
 
 /// Of equal rates, the first.
@@ -78,22 +82,24 @@ pub(super) fn fastest<T: Copy>(
 }
 
 impl CostModel {
-    /// Notes how long a step of `texts` texts took, with `width` draft nodes of which some were `accepted`.
-    fn record(&mut self, texts: usize, width: usize, accepted: Option<usize>, seconds: f64) {
+    /// Notes how long a step of `sequences` sequences took, with `width` draft nodes of which some were `accepted`.
+    fn record(&mut self, batch_size: usize, width: usize, accepted: Option<usize>, seconds: f64) {
         if !(seconds > 0.0 && seconds.is_finite()) || width > WIDTHS[WIDTHS.len() - 1] {
             return;
         }
-        let expected = self.seconds(texts, width);
+        let expected = self.seconds(batch_size, width);
         if let Some(expected) = expected.filter(|_| self.is_loaded) {
             (self.slowdown, self.is_loaded) = ((seconds / expected).clamp(1e-6, 1e6), false);
         }
         // A stall says nothing of the width, which at that price would never be tried again.
-        let most = self.seconds(texts, 0).filter(|_| width > 0).map_or(seconds, |plain| {
-            plain * (tuning::STALL_MARGIN + (texts + width) as f64 / texts as f64)
+        let most = self.seconds(batch_size, 0).filter(|_| width > 0).map_or(seconds, |plain| {
+            plain * (tuning::STALL_MARGIN + (batch_size + width) as f64 / batch_size as f64)
         });
         let seconds = seconds.min(most);
-        let (curve, rows) =
-            (self.curves.entry(rounded(texts)).or_default(), (rounded(texts) + width) as f64);
+        let (curve, rows) = (
+            self.curves.entry(rounded(batch_size)).or_default(),
+            (rounded(batch_size) + width) as f64,
+        );
         if let Some(usual) = curve.usual(width, rows) {
             let (least, most) = tuning::DRIFT_BOUNDS;
             let drift =
@@ -103,7 +109,7 @@ impl CostModel {
         curve.record(width, Point { rows, seconds: seconds / self.slowdown });
 
         let (least_width, share) = tuning::NODE_TIMING;
-        if let Some(plain) = curve.plain().filter(|_| texts > 1 && width >= least_width) {
+        if let Some(plain) = curve.plain().filter(|_| batch_size > 1 && width >= least_width) {
             let new = (seconds / self.slowdown - plain) / width as f64;
             self.node_seconds =
                 Some(self.node_seconds.map_or(new, |old| old + share * (new - old)));
@@ -111,7 +117,7 @@ impl CostModel {
 
         if let (Some(plain), Some(accepted)) = (curve.plain(), accepted) {
             let saved = if width > 0 {
-                (texts + accepted) as f64 / texts as f64 - seconds / self.slowdown / plain
+                (batch_size + accepted) as f64 / batch_size as f64 - seconds / self.slowdown / plain
             } else {
                 0.0
             };
@@ -125,8 +131,8 @@ impl CostModel {
         let wasted = probe.map_or(0.0, |probe| (seconds - probe.break_even).max(0.0));
         let (slope, from, most) = tuning::PROBE_BONUS;
         let share = tuning::PROBE_SHARE + (slope * (self.possible_gain - from)).clamp(0.0, most);
-        let earned = (share * seconds - wasted * probe_price(texts))
-            / self.seconds(texts, 0).unwrap_or(seconds);
+        let earned = (share * seconds - wasted * probe_price(batch_size))
+            / self.seconds(batch_size, 0).unwrap_or(seconds);
         self.probe_budget = (self.probe_budget + earned)
             .clamp(-tuning::MOST_PROBE_BUDGET, tuning::MOST_PROBE_BUDGET);
     }
@@ -142,9 +148,9 @@ impl CostModel {
         }
     }
 
-    /// Notes a pass as a step or as a prefill, by how many tokens it fed each text before its draft.
+    /// Notes a pass as a step or as a prefill, by how many tokens it fed each sequence before its draft.
     ///
-    /// `accepted` is `None` where a salted request took part, whose text must not steer later drafts.
+    /// `accepted` is `None` where a salted request took part, whose sequence must not steer later drafts.
     pub fn record_pass(
         &mut self,
         feeds: &[usize],
@@ -164,8 +170,8 @@ impl CostModel {
         feeds.iter().all(|fed| (1..=tuning::LONGEST_DECODE_FEED).contains(fed))
     }
 
-    pub fn lacks_plain_step(&self, texts: usize) -> bool {
-        self.curves.get(&rounded(texts)).is_some_and(Curve::lacks_plain_step)
+    pub fn lacks_plain_step(&self, batch_size: usize) -> bool {
+        self.curves.get(&rounded(batch_size)).is_some_and(Curve::lacks_plain_step)
     }
 
     /// Whether the last width that was chosen was above 0.
@@ -173,23 +179,24 @@ impl CostModel {
         self.last_width > 0
     }
 
-    fn estimator(&self, texts: usize) -> Option<impl Fn(usize) -> Estimate> {
+    fn estimator(&self, batch_size: usize) -> Option<impl Fn(usize) -> Estimate> {
         // A prefill computes no logits, so its rows are cheaper than nodes.
-        let node_seconds = self.node_seconds.filter(|_| texts > 1).unwrap_or(0.0);
+        let node_seconds = self.node_seconds.filter(|_| batch_size > 1).unwrap_or(0.0);
         let prefill = self.prefill.map(|Point { rows, seconds }| Point {
             rows,
             seconds: seconds.max(rows * node_seconds),
         });
-        let estimate = self.curves.get(&rounded(texts))?.estimator(prefill);
+        let estimate = self.curves.get(&rounded(batch_size))?.estimator(prefill);
         Some(move |width| {
-            let Estimate { expected, least } = estimate(width, (rounded(texts) + width) as f64);
+            let Estimate { expected, least } =
+                estimate(width, (rounded(batch_size) + width) as f64);
             Estimate { expected: expected * self.slowdown, least: least * self.slowdown }
         })
     }
 
-    /// The expected time of a step, once any with that many texts has been measured.
-    pub fn seconds(&self, texts: usize, width: usize) -> Option<f64> {
-        Some(self.estimator(texts)?(width).expected)
+    /// The expected time of a step, once any with that many sequences has been measured.
+    pub fn seconds(&self, batch_size: usize, width: usize) -> Option<f64> {
+        Some(self.estimator(batch_size)?(width).expected)
     }
 
     /// How far chances should be doubted, from 0 to 1. It is more once drafts have lost time.
@@ -197,28 +204,30 @@ impl CostModel {
         (tuning::CAUTION - self.savings.min(0.0)).min(1.0)
     }
 
-    /// What is known of steps of that many texts, if any was measured.
-    pub fn table(&self, texts: usize) -> Option<CostTable> {
-        let estimate = self.estimator(texts)?;
-        CostTable::new(texts, WIDTHS.map(|width| (width, estimate(width).expected)).into()).ok()
+    /// What is known of steps of that many sequences, if any was measured.
+    pub fn table(&self, batch_size: usize) -> Option<CostTable> {
+        let estimate = self.estimator(batch_size)?;
+        CostTable::new(batch_size, WIDTHS.map(|width| (width, estimate(width).expected)).into())
+            .ok()
     }
 
     /// How many of the first nodes give the most tokens a second, and that rate.
     ///
     /// `probs` holds each node's chance of being accepted. With `may_probe`, now and then the answer is
     /// a width that only might be better.
-    pub fn choose(&mut self, texts: usize, probs: &[f64], may_probe: bool) -> (usize, f64) {
+    pub fn choose(&mut self, batch_size: usize, probs: &[f64], may_probe: bool) -> (usize, f64) {
         (self.probe, self.last_width) = (None, 0);
-        let Some(estimate) = self.estimator(texts) else { return (0, 0.0) };
+        let Some(estimate) = self.estimator(batch_size) else { return (0, 0.0) };
         let option = |&width: &usize| {
             let width = width.min(probs.len());
-            (width, texts as f64 + probs[..width].iter().sum::<f64>(), estimate(width))
+            (width, batch_size as f64 + probs[..width].iter().sum::<f64>(), estimate(width))
         };
         let options: Vec<_> = WIDTHS[..=width_index(probs.len())].iter().map(option).collect();
         // Chances err together, so a long draft is a large bet. It has to be earned by shorter ones,
         // or else be paid for as a probe.
-        let stake = tuning::FIRST_STAKE + tuning::STAKE_RAISE * self.streak;
-        let most = estimate(1).expected.max(options[0].2.expected) + stake * options[0].2.expected;
+        let cost_cap = tuning::FIRST_COST_CAP + tuning::COST_CAP_RAISE * self.streak;
+        let most =
+            estimate(1).expected.max(options[0].2.expected) + cost_cap * options[0].2.expected;
         drop(estimate);
         type Choice = (usize, f64, Estimate);
         let expected = |(_, tokens, time): Choice| tokens / time.expected;
@@ -230,7 +239,8 @@ impl CostModel {
         // The more there is to gain, the sooner it is worth finding out.
         self.possible_gain = all().map(at_best).fold(rate, f64::max) / rate - 1.0;
         let loss = |(_, tokens, time): Choice| {
-            (time.expected - most.min(tokens / rate)) / options[0].2.expected * probe_price(texts)
+            (time.expected - most.min(tokens / rate)) / options[0].2.expected
+                * probe_price(batch_size)
         };
         let affordable = all().filter(|&option| {
             may_probe && loss(option) <= (self.probe_budget + self.savings.min(0.0)).max(1e-9)
@@ -247,17 +257,17 @@ impl CostModel {
         self.prefill.map(|point| tokens as f64 * point.seconds / point.rows * self.slowdown)
     }
 
-    /// Its measured times. A prefill is filed under no texts.
+    /// Its measured times. A prefill is filed under no sequences.
     pub(crate) fn write(&self, writer: &mut Writer) {
         let steps = self
             .curves
             .iter()
-            .flat_map(|(&texts, curve)| curve.points().map(move |point| (texts, point)));
+            .flat_map(|(&batch_size, curve)| curve.points().map(move |point| (batch_size, point)));
         let passes: Vec<_> =
             self.prefill.map(|point| (0, point)).into_iter().chain(steps).collect();
         writer.size(passes.len());
-        for (texts, point) in passes {
-            writer.size(texts);
+        for (batch_size, point) in passes {
+            writer.size(batch_size);
             Point { seconds: point.seconds * self.slowdown, ..point }.write(writer);
         }
     }
@@ -265,14 +275,16 @@ impl CostModel {
     pub(crate) fn read(reader: &mut Reader) -> Result<Self> {
         let mut costs = Self::default();
         for _ in 0..reader.count()? {
-            let (texts, point) = (reader.size()?, Point::read(reader)?);
-            if texts == 0 {
+            let (batch_size, point) = (reader.size()?, Point::read(reader)?);
+            if batch_size == 0 {
                 costs.prefill = Some(point);
                 continue;
             }
-            let width = (point.rows as usize).checked_sub(texts).filter(|_| texts <= MAX_SEQUENCES);
-            ensure!(width.is_some(), "it has a step of {texts} texts in {} rows", point.rows);
-            costs.curves.entry(rounded(texts)).or_default().record(width.unwrap_or(0), point);
+            let width = (point.rows as usize)
+                .checked_sub(batch_size)
+                .filter(|_| batch_size <= MAX_SEQUENCES);
+            ensure!(width.is_some(), "it has a step of {batch_size} texts in {} rows", point.rows);
+            costs.curves.entry(rounded(batch_size)).or_default().record(width.unwrap_or(0), point);
             costs.is_loaded = true;
         }
         Ok(costs)

@@ -1,4 +1,4 @@
-//! The time of a step by its rows, for one number of texts.
+//! The time of a step by its rows, for one number of sequences.
 
 use crate::error::{Result, ensure};
 use crate::speculation::tuning::{self, WIDTHS};
@@ -115,8 +115,8 @@ impl Curve {
             let index = width_index(width);
             let Some(typical) = self.trusted(index) else { return interpolate(&known, rows) };
             let Timings { recent, last_step, .. } = &self.timings[index];
-            let doubt = tuning::FIRST_DOUBT / recent.len().pow(2) as f64
-                + (self.steps - last_step) as f64 / tuning::DOUBT_STEPS;
+            let uncertainty = tuning::FIRST_UNCERTAINTY / recent.len().pow(2) as f64
+                + (self.steps - last_step) as f64 / tuning::UNCERTAINTY_STEPS;
             let Estimate { expected, least } = if typical.rows == rows {
                 Estimate { expected: typical.seconds, least: typical.seconds }
             } else {
@@ -129,7 +129,7 @@ impl Curve {
                 wider.fold(least, |least, point| least.min(point.seconds * tuning::PLAIN_CHECK.1));
             Estimate {
                 expected,
-                least: least.min(expected * (1.0 - doubt.min(tuning::MOST_DOUBT))),
+                least: least.min(expected * (1.0 - uncertainty.min(tuning::MOST_UNCERTAINTY))),
             }
         }
     }

@@ -1,9 +1,12 @@
 //! Whether a draft model saves time, and for how many tokens.
+//!
+//! It runs while its best fixed chain length, at its running acceptance rate, beats both plain decoding and the
+//! drafter in tokens a second. Otherwise it gets a new trial now and then, with exponential back-off.
 
 use super::source::Costs;
 use crate::error::{Result, ensure};
 use crate::speculation::salted::Store;
-use crate::speculation::tuning::{self, ASSUMED_ACCEPTANCE, PATIENCE, WIDEST_DRAFT, WIDTHS};
+use crate::speculation::tuning::{self, ASSUMED_ACCEPTANCE, BACK_OFF, WIDEST_DRAFT, WIDTHS};
 use crate::storage::{Reader, Writer};
 
 const BANDS: usize = 8;
@@ -35,7 +38,7 @@ impl Average {
 pub struct DraftModelStats {
     /// How often a token is accepted, in each band of the draft model's own probability.
     bands: [Average; BANDS],
-    /// The same for the pool's tokens, by their overlap with the text.
+    /// The same for the pool's tokens, by their overlap with the sequence.
     phrases: [Average; BANDS],
     /// The draft model's over all bands, with a shorter memory.
     overall: Average,
@@ -45,7 +48,7 @@ pub struct DraftModelStats {
     passes: f64,
     /// Steps since it last ran, and how many may go by before it is tried again.
     idle: u32,
-    patience: u32,
+    back_off: u32,
     /// Tokens accepted since the last trial began.
     accepted: usize,
     /// Drafts in a row of which nothing was accepted.
@@ -66,7 +69,7 @@ impl Default for DraftModelStats {
             tokens: 0.0,
             passes: 0.0,
             idle: 0,
-            patience: PATIENCE.0,
+            back_off: BACK_OFF.0,
             accepted: 0,
             misses: 0,
         }
@@ -111,7 +114,7 @@ impl DraftModelStats {
         }
         self.accepted += accepted.min(own.len());
         if self.accepted >= tuning::CONVINCING_TOKENS {
-            self.patience = PATIENCE.0;
+            self.back_off = BACK_OFF.0;
         }
     }
 
@@ -129,14 +132,14 @@ impl DraftModelStats {
     }
 
     /// The tokens a second from chains of the best fixed length.
-    fn rate(&self, target: Costs, texts: usize) -> Option<f64> {
+    fn rate(&self, target: Costs, batch_size: usize) -> Option<f64> {
         let (acceptance, token_seconds) = (self.overall.share(), self.token_seconds()?);
         let rate = |&length: &usize| {
             let tokens: f64 = (0..=length).map(|depth| acceptance.powi(depth as i32)).sum();
-            let nodes = texts * length;
+            let nodes = batch_size * length;
             Some(
-                texts as f64 * tokens
-                    / (nodes as f64 * token_seconds + target.seconds(texts, nodes)?),
+                batch_size as f64 * tokens
+                    / (nodes as f64 * token_seconds + target.seconds(batch_size, nodes)?),
             )
         };
         WIDTHS[1..]
@@ -147,55 +150,59 @@ impl DraftModelStats {
     }
 
     /// Whether to draft this step: if that beats plain decoding and `rival_rate`, or ever more seldom to
-    /// see whether things have changed. `catch_up` is the time that the draft model first needs for text
+    /// see whether things have changed. `catch_up` is the time that the draft model first needs for sequence
     /// that it has not seen, for each token that is likely still to come.
     pub fn should_run(
         &mut self,
         target: Costs,
-        texts: usize,
+        batch_size: usize,
         rival_rate: f64,
         catch_up: f64,
     ) -> bool {
-        if target.measured().is_some_and(|costs| costs.lock().lacks_plain_step(texts)) {
+        if target.measured().is_some_and(|costs| costs.lock().lacks_plain_step(batch_size)) {
             return false;
         }
-        let plain = target.seconds(texts, 0).map_or(0.0, |seconds| texts as f64 / seconds);
+        let plain =
+            target.seconds(batch_size, 0).map_or(0.0, |seconds| batch_size as f64 / seconds);
         let beats_rivals = |rate: f64| 1.0 / (1.0 / rate + catch_up) > rival_rate.max(plain);
-        let pays = self.rate(target, texts).is_none_or(beats_rivals);
-        if pays && self.misses < tuning::MOST_MISSES * texts as u32 {
+        let pays = self.rate(target, batch_size).is_none_or(beats_rivals);
+        if pays && self.misses < tuning::MOST_MISSES * batch_size as u32 {
             return true;
         }
         self.idle = self.idle.saturating_add(1);
-        let is_due = self.idle > self.patience && catch_up * plain <= tuning::TRIAL_CATCH_UP;
+        let is_due = self.idle > self.back_off && catch_up * plain <= tuning::TRIAL_CATCH_UP;
         if is_due {
             self.begin_trial(
                 tuning::LATER_TRIAL_WEIGHT,
-                (self.patience * PATIENCE.1).min(PATIENCE.2),
+                (self.back_off * BACK_OFF.1).min(BACK_OFF.2),
             );
         }
         is_due
     }
 
-    /// A new text may suit the draft model, whatever the last one did.
+    /// A new sequence may suit the draft model, whatever the last one did.
     pub fn start_afresh(&mut self) {
         self.misses = 0;
-        self.begin_trial(tuning::FIRST_TRIAL_WEIGHT, PATIENCE.0);
+        self.begin_trial(tuning::FIRST_TRIAL_WEIGHT, BACK_OFF.0);
     }
 
-    fn begin_trial(&mut self, weight: f64, patience: u32) {
+    fn begin_trial(&mut self, weight: f64, back_off: u32) {
         self.overall = Average::assumed(ASSUMED_ACCEPTANCE, weight);
-        (self.idle, self.accepted, self.patience) = (0, 0, patience);
+        (self.idle, self.accepted, self.back_off) = (0, 0, back_off);
     }
 
     /// The chance at which one more token pays for its time, when the step has `nodes` so far.
-    pub fn break_even(&self, target: Costs, texts: usize, nodes: usize) -> f64 {
+    pub fn break_even(&self, target: Costs, batch_size: usize, nodes: usize) -> f64 {
         let measured = || {
             // Measured times are bumpy, so one more node costs the slope over the next several.
-            let more = nodes + 2 * texts;
-            let node_seconds =
-                (target.seconds(texts, nodes + more)? - target.seconds(texts, nodes)?).max(0.0)
-                    / more as f64;
-            let rate = self.rate(target, texts)?.max(texts as f64 / target.seconds(texts, 0)?);
+            let more = nodes + 2 * batch_size;
+            let node_seconds = (target.seconds(batch_size, nodes + more)?
+                - target.seconds(batch_size, nodes)?)
+            .max(0.0)
+                / more as f64;
+            let rate = self
+                .rate(target, batch_size)?
+                .max(batch_size as f64 / target.seconds(batch_size, 0)?);
             Some((self.token_seconds()? + node_seconds) * rate)
         };
         measured().unwrap_or(tuning::UNTIMED_BREAK_EVEN)

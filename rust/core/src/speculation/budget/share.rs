@@ -1,4 +1,8 @@
-//! One budget of draft nodes for all the texts of a step, spent on the likeliest nodes first.
+//! One budget of draft nodes for all the sequences of a step, spent on the likeliest nodes first.
+//!
+//! A heap holds each sequence's next node by its acceptance probability. Popping it ranks all the nodes, and the
+//! cost of a pass decides how long a prefix of that ranking is taken. Where drafts have not been paying, only a
+//! few nodes are ranked at first, so that a step with no draft stays cheap.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -22,52 +26,52 @@ pub enum Sizing<'a> {
 pub struct Budget<'a> {
     pub max_nodes: usize,
     pub sizing: Sizing<'a>,
-    /// How many texts the pass has, those that take no draft included.
-    pub texts: usize,
-    /// The share of the pass that those texts are. It is less than 1 for one salt's part of a budget.
+    /// How many sequences the pass has, those that take no draft included.
+    pub batch_size: usize,
+    /// The share of the pass that those sequences are. It is less than 1 for one salt's part of a budget.
     pub share: f64,
 }
 
-/// The nodes of all texts in the order in which they are worth a row.
+/// The nodes of all sequences in the order in which they are worth a row.
 struct Ranking<F> {
     chance: F,
-    /// For each node so far: its chance, and its text.
+    /// For each node so far: its chance, and its sequence.
     probs: Vec<f64>,
     owners: Vec<usize>,
-    /// Each text's next node, by its chance as bits. Equal chances take turns.
+    /// Each sequence's next node, by its chance as bits. Equal chances take turns.
     next: BinaryHeap<(u64, Reverse<usize>, Reverse<usize>)>,
 }
 
 impl<F: FnMut(usize, usize) -> Option<f64>> Ranking<F> {
-    fn offer(&mut self, text: usize, node: usize) {
+    fn offer(&mut self, sequence: usize, node: usize) {
         self.next.extend(
-            (self.chance)(text, node)
-                .map(|chance| (chance.to_bits(), Reverse(node), Reverse(text))),
+            (self.chance)(sequence, node)
+                .map(|chance| (chance.to_bits(), Reverse(node), Reverse(sequence))),
         );
     }
 
     fn extend_to(&mut self, count: usize) {
         while self.probs.len() < count
-            && let Some((chance, Reverse(node), Reverse(text))) = self.next.pop()
+            && let Some((chance, Reverse(node), Reverse(sequence))) = self.next.pop()
         {
             self.probs.push(f64::from_bits(chance));
-            self.owners.push(text);
-            self.offer(text, node + 1);
+            self.owners.push(sequence);
+            self.offer(sequence, node + 1);
         }
     }
 }
 
 impl<'a> Budget<'a> {
-    pub fn new(max_nodes: usize, sizing: Sizing<'a>, texts: usize) -> Self {
-        Self { max_nodes, sizing, texts, share: 1.0 }
+    pub fn new(max_nodes: usize, sizing: Sizing<'a>, batch_size: usize) -> Self {
+        Self { max_nodes, sizing, batch_size, share: 1.0 }
     }
 
-    /// The part for the texts at `places`, among `count` that draft.
+    /// The part for the sequences at `places`, among `count` that draft.
     pub(crate) fn part(self, places: Range<usize>, count: usize) -> Self {
         if places.len() == count {
             return self;
         }
-        let share = places.len() as f64 / self.texts as f64;
+        let share = places.len() as f64 / self.batch_size as f64;
         let sizing = match self.sizing {
             Sizing::ByCost { costs, may_probe } => {
                 Sizing::ByCost { costs: costs.for_share(share), may_probe }
@@ -76,7 +80,7 @@ impl<'a> Budget<'a> {
         };
         let nodes_before = |place: usize| self.max_nodes * place / count;
         let max_nodes = nodes_before(places.end) - nodes_before(places.start);
-        Self { max_nodes, sizing, texts: places.len(), share }
+        Self { max_nodes, sizing, batch_size: places.len(), share }
     }
 
     pub(crate) fn costs(self) -> Option<Costs<'a>> {
@@ -86,9 +90,9 @@ impl<'a> Budget<'a> {
         }
     }
 
-    /// How many nodes each text gets, and the tokens a second that they promise, or 0 if that is unknown.
+    /// How many nodes each sequence gets, and the tokens a second that they promise, or 0 if that is unknown.
     ///
-    /// `chance(text, node)` is `None` past the end of that text's draft. The first `fixed[text]` nodes
+    /// `chance(sequence, node)` is `None` past the end of that sequence's draft. The first `fixed[sequence]` nodes
     /// go in whatever they cost.
     pub fn spend(
         self,
@@ -97,18 +101,18 @@ impl<'a> Budget<'a> {
     ) -> (Vec<usize>, f64) {
         let mut ranking =
             Ranking { chance, probs: Vec::new(), owners: Vec::new(), next: BinaryHeap::new() };
-        for (text, &count) in fixed.iter().enumerate() {
-            for chance in (0..count).map_while(|node| (ranking.chance)(text, node)) {
+        for (sequence, &count) in fixed.iter().enumerate() {
+            for chance in (0..count).map_while(|node| (ranking.chance)(sequence, node)) {
                 ranking.probs.push(chance);
-                ranking.owners.push(text);
+                ranking.owners.push(sequence);
             }
-            ranking.offer(text, count);
+            ranking.offer(sequence, count);
         }
         let least = ranking.probs.len();
         let (width, rate) =
             if ranking.next.is_empty() { (least, 0.0) } else { self.choose(&mut ranking) };
         let mut counts = vec![0; fixed.len()];
-        ranking.owners[..width.max(least)].iter().for_each(|&text| counts[text] += 1);
+        ranking.owners[..width.max(least)].iter().for_each(|&sequence| counts[sequence] += 1);
         (counts, rate)
     }
 
@@ -119,10 +123,10 @@ impl<'a> Budget<'a> {
         if let Sizing::ByCost { costs, may_probe } = self.sizing
             && !costs.measured().is_some_and(|costs| costs.lock().is_drafting())
         {
-            ranking.extend_to(self.max_nodes.min(PREVIEW_NODES * self.texts));
-            let choice = costs.choose(self.texts, &ranking.probs, may_probe);
+            ranking.extend_to(self.max_nodes.min(PREVIEW_NODES * self.batch_size));
+            let choice = costs.choose(self.batch_size, &ranking.probs, may_probe);
             if choice.0 == 0
-                && ranking.probs.iter().sum::<f64>() < PREVIEW_TOKENS * self.texts as f64
+                && ranking.probs.iter().sum::<f64>() < PREVIEW_TOKENS * self.batch_size as f64
             {
                 return choice;
             }
@@ -131,10 +135,10 @@ impl<'a> Budget<'a> {
         match self.sizing {
             Sizing::Whole => (ranking.probs.len(), 0.0),
             Sizing::ByCost { costs, may_probe } => {
-                costs.choose(self.texts, &ranking.probs, may_probe)
+                costs.choose(self.batch_size, &ranking.probs, may_probe)
             }
             Sizing::Given(costs) => {
-                let tokens = [self.texts as f64]
+                let tokens = [self.batch_size as f64]
                     .into_iter()
                     .chain(ranking.probs.iter().copied())
                     .scan(0.0, |sum, more| {

@@ -40,11 +40,11 @@ impl<'a> Costs<'a> {
     }
 
     /// The expected time of a step with `width` draft nodes in all, if that is known.
-    pub fn seconds(self, texts: usize, width: usize) -> Option<f64> {
+    pub fn seconds(self, batch_size: usize, width: usize) -> Option<f64> {
         match self {
-            Self::Measured(costs) => costs.lock().seconds(texts, width),
+            Self::Measured(costs) => costs.lock().seconds(batch_size, width),
             Self::Table { table, share } => {
-                Some(share * table.seconds((texts + width) as f64 / share))
+                Some(share * table.seconds((batch_size + width) as f64 / share))
             }
         }
     }
@@ -58,15 +58,18 @@ impl<'a> Costs<'a> {
     }
 
     /// The share of a plain step's time that its rows take. The rest is the same for any pass.
-    pub fn rows_share(self, texts: usize) -> Option<f64> {
-        Some((self.seconds(texts, texts)? / self.seconds(texts, 0)? - 1.0).clamp(0.0, 1.0))
+    pub fn rows_share(self, batch_size: usize) -> Option<f64> {
+        Some(
+            (self.seconds(batch_size, batch_size)? / self.seconds(batch_size, 0)? - 1.0)
+                .clamp(0.0, 1.0),
+        )
     }
 
     /// The widest width whose step takes at most `tolerance` longer, as a share, than `width`'s.
-    pub fn widest_free(self, texts: usize, width: usize, tolerance: f64) -> usize {
-        let Some(seconds) = self.seconds(texts, width) else { return width };
+    pub fn widest_free(self, batch_size: usize, width: usize, tolerance: f64) -> usize {
+        let Some(seconds) = self.seconds(batch_size, width) else { return width };
         let is_free =
-            |&other: &usize| self.seconds(texts, other) <= Some(seconds * (1.0 + tolerance));
+            |&other: &usize| self.seconds(batch_size, other) <= Some(seconds * (1.0 + tolerance));
         WIDTHS
             .into_iter()
             .filter(|&other| other > width)
@@ -82,14 +85,14 @@ impl<'a> Costs<'a> {
 
     /// How many of the first nodes give the most tokens a second, and that rate. `probs` holds each node's
     /// chance of being accepted.
-    pub fn choose(self, texts: usize, probs: &[f64], may_probe: bool) -> (usize, f64) {
+    pub fn choose(self, batch_size: usize, probs: &[f64], may_probe: bool) -> (usize, f64) {
         if let Self::Measured(costs) = self {
-            return costs.lock().choose(texts, probs, may_probe);
+            return costs.lock().choose(batch_size, probs, may_probe);
         }
         let rates = WIDTHS[..=width_index(probs.len())].iter().filter_map(|&width| {
             let width = width.min(probs.len());
-            let tokens = texts as f64 + probs[..width].iter().sum::<f64>();
-            Some((width, tokens / self.seconds(texts, width)?))
+            let tokens = batch_size as f64 + probs[..width].iter().sum::<f64>();
+            Some((width, tokens / self.seconds(batch_size, width)?))
         });
         fastest(rates, |option| option.1).unwrap_or_default()
     }

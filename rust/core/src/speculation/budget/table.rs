@@ -16,8 +16,8 @@ impl Default for CostTable {
 }
 
 impl CostTable {
-    /// Each entry is a number of draft nodes, and the seconds of a pass of `texts` sequences with as many.
-    pub fn new(texts: usize, mut entries: Vec<(usize, f64)>) -> Result<Self> {
+    /// Each entry is a number of draft nodes, and the seconds of a pass of `sequences` sequences with as many.
+    pub fn new(batch_size: usize, mut entries: Vec<(usize, f64)>) -> Result<Self> {
         entries.sort_by_key(|entry| entry.0);
         entries.dedup_by_key(|entry| entry.0);
         ensure!(
@@ -31,7 +31,9 @@ impl CostTable {
                 "each of costs must be finite and above 0, got {seconds}"
             );
         }
-        Ok(Self(entries.into_iter().map(|(nodes, cost)| ((texts + nodes) as f64, cost)).collect()))
+        Ok(Self(
+            entries.into_iter().map(|(nodes, cost)| ((batch_size + nodes) as f64, cost)).collect(),
+        ))
     }
 
     /// Past the last entry, a row costs what it did on average, or at the end if that is more.

@@ -1,11 +1,11 @@
-//! What a token is worth to texts that are awaited together.
+//! What a token is worth to sequences that are awaited together.
 //!
-//! A token that comes early always saves its own row later. It saves a whole pass only if its text is the
-//! last to end, so drafts should go to the texts that lag.
+//! A token that comes early always saves its own row later. It saves a whole pass only if its sequence is the
+//! last to end, so drafts should go to the sequences that lag.
 
 use crate::speculation::tuning::{LAG_SCALE, LAG_WORTH};
 
-/// For each text, by how many tokens it has to go: a token's worth, where 1 is its share of a pass.
+/// For each sequence, by how many tokens it has to go: a token's worth, where 1 is its share of a pass.
 /// `rows_share` is the share of a pass's time that its rows take.
 pub fn token_worths(remaining: &[usize], rows_share: f64) -> Vec<f64> {
     let most = remaining.iter().copied().max().unwrap_or(0);

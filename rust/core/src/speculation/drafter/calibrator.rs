@@ -111,7 +111,7 @@ impl Calibrator {
             let (number, total, distinct) = (kind.number(), tally.total, tally.distinct());
             let other = bucket(total, &[2, 3, 5, 10, 30]) * 4 + bucket(distinct, &[2, 3, 7]);
             other_logit += weigh(None, OTHER_START + number * OTHER + other);
-            let unit = left / (total as f32 + kind.doubt(total, distinct));
+            let unit = left / (total as f32 + kind.escape_count(total, distinct));
             let shares = [total, total * 4, total * 10, total * 20, total * 30];
             for (rank, (token, count)) in tally.iter().enumerate() {
                 let gain = unit * count as f32;

@@ -73,15 +73,19 @@ impl Kind {
     }
 
     /// The count that is left for a new token: the more, the shorter the context and the more varied.
-    pub fn doubt(self, total: u32, distinct: u32) -> f32 {
+    pub fn escape_count(self, total: u32, distinct: u32) -> f32 {
         match (self.source, self.context) {
             (Source::Recycled, Context::Suffix(level)) => {
-                total as f32 * tuning::RECYCLED_DOUBT[level]
+                total as f32 * tuning::RECYCLED_ESCAPE_COUNT[level]
             }
-            (Source::Request | Source::Memory, Context::Suffix(0)) => tuning::EMPTY_CONTEXT_DOUBT,
-            (_, Context::Pattern(_)) => tuning::PATTERN_DOUBT + distinct as f32,
-            (Source::Request, Context::Suffix(2..)) => tuning::REQUEST_DOUBT + distinct as f32,
-            _ => tuning::OTHER_DOUBT + distinct as f32,
+            (Source::Request | Source::Memory, Context::Suffix(0)) => {
+                tuning::EMPTY_CONTEXT_ESCAPE_COUNT
+            }
+            (_, Context::Pattern(_)) => tuning::PATTERN_ESCAPE_COUNT + distinct as f32,
+            (Source::Request, Context::Suffix(2..)) => {
+                tuning::REQUEST_ESCAPE_COUNT + distinct as f32
+            }
+            _ => tuning::OTHER_ESCAPE_COUNT + distinct as f32,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Drawing a chain for each text from a draft model, in passes that the texts share.
+//! Drawing a chain for each sequence from a draft model, in passes that the sequences share.
 
 use super::ouroboros::{DraftPass, Ouroboros, Space};
 use super::sequence::{Chain, SequenceState};
@@ -14,7 +14,7 @@ use crate::speculation::tuning::{
 use crate::speculation::verify::{Rows, Rule, Verification, Verified, verify};
 use crate::{Error, Result, Salt};
 
-/// A text's place in a draft model's cache.
+/// A sequence's place in a draft model's cache.
 #[derive(Clone, Copy)]
 pub struct DraftSlot {
     /// How many of its tokens the next pass must feed.
@@ -31,10 +31,10 @@ pub trait DraftModel {
     /// The time in its calls so far.
     fn seconds(&self) -> f64;
 
-    /// How much of the start of a new text it could have without feeding it.
+    /// How much of the start of a new sequence it could have without feeding it.
     fn cached_length(&self, salt: Salt, text: &[u32]) -> usize;
 
-    /// Makes a place for `text` and up to `nodes` more, if there is one. Its first `unchanged` tokens
+    /// Makes a place for `sequence` and up to `nodes` more, if there is one. Its first `unchanged` tokens
     /// are as they were in its last pass.
     fn allocate_slot(
         &mut self,
@@ -45,7 +45,7 @@ pub trait DraftModel {
         nodes: usize,
     ) -> Result<Option<DraftSlot>>;
 
-    /// Feeds each seated text and then its tree. Each has a row for its end, and one for each node.
+    /// Feeds each seated sequence and then its tree. Each has a row for its end, and one for each node.
     fn forward(&mut self, texts: &[(u64, &[u32], &Tree)]) -> Result<Box<dyn Logits>>;
 
     /// Keeps a path of each tree of that pass.
@@ -58,7 +58,7 @@ pub struct DraftModelSpeculator {
     pub ouroboros: Option<Ouroboros>,
 }
 
-/// A chain that is being drawn. Until it is dropped, its tokens are in the text's sampler.
+/// A chain that is being drawn. Until it is dropped, its tokens are in the sequence's sampler.
 struct Drawing<'a, 'b> {
     text: &'a mut SequenceState<'b>,
     start: usize,
@@ -75,7 +75,7 @@ impl Drop for Drawing<'_, '_> {
     }
 }
 
-/// One text's rows of a draft model, widened with -inf where its vocabulary is the smaller.
+/// One sequence's rows of a draft model, widened with -inf where its vocabulary is the smaller.
 struct FittedRows<'a> {
     logits: &'a dyn Logits,
     first: usize,
@@ -98,7 +98,7 @@ impl Rows for FittedRows<'_> {
     }
 }
 
-/// Only rows that the text reaches may fail it, as in plain decoding.
+/// Only rows that the sequence reaches may fail it, as in plain decoding.
 pub(super) fn unless_bad_row<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(Error::Logits(_)) => Ok(None),
@@ -160,7 +160,7 @@ impl<'a, 'b> Drawing<'a, 'b> {
     }
 }
 
-/// The time for feeding what the draft model has not seen of these texts, for each token that is likely
+/// The time for feeding what the draft model has not seen of these sequences, for each token that is likely
 /// to come.
 pub(super) fn catch_up<'a, 'b: 'a>(
     model: &dyn DraftModel,
@@ -185,14 +185,14 @@ pub(super) fn catch_up<'a, 'b: 'a>(
 /// The chains of one cache salt, while they are drawn.
 pub(super) struct Chains<'a, 'b> {
     speculator: &'a DraftModelSpeculator,
-    /// What a pass costs: the target's, with that many texts, and the draft model's own.
+    /// What a pass costs: the target's, with that many sequences, and the draft model's own.
     target: Costs<'a>,
     pass_texts: usize,
     own: Costs<'a>,
     drawings: Vec<Drawing<'a, 'b>>,
 }
 
-/// One salt's part of a pass of the draft model. Each list has an entry for each of its texts.
+/// One salt's part of a pass of the draft model. Each list has an entry for each of its sequences.
 struct Part {
     /// Their places among the drawings.
     going: Vec<usize>,
@@ -201,7 +201,7 @@ struct Part {
     guesses: Vec<DraftPass>,
 }
 
-/// Gives each text a chain, which may be empty.
+/// Gives each sequence a chain, which may be empty.
 pub(super) fn draw(mut salts: Vec<Chains>, model: &mut dyn DraftModel) -> Result<()> {
     while salts.iter().flat_map(|chains| &chains.drawings).any(|drawing| !drawing.is_over) {
         pass(&mut salts, model)?;
@@ -324,7 +324,7 @@ impl<'a, 'b> Chains<'a, 'b> {
 }
 
 impl DraftModelSpeculator {
-    /// Takes in one text's rows of a pass. A row with no token left only ends its chain.
+    /// Takes in one sequence's rows of a pass. A row with no token left only ends its chain.
     fn read(
         &self,
         drawing: &mut Drawing,
@@ -351,7 +351,7 @@ impl DraftModelSpeculator {
         Ok(verified)
     }
 
-    /// The draft that the text's chain makes, which is empty if it has none.
+    /// The draft that the sequence's chain makes, which is empty if it has none.
     pub(super) fn draft(&self, text: &mut SequenceState) -> Result<Draft> {
         let (mut chain, stats) =
             (text.drafting.chain.take().unwrap_or_default(), self.stats.lock());

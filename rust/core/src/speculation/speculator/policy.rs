@@ -147,7 +147,7 @@ impl<'b> Group<'_, 'b> {
             Costs::Table { share, .. } => Costs::Table { table: &config.table, share },
         };
         let rival_rate = if self.sources.drafter.is_some() { self.spend().1 } else { 0.0 };
-        let (speculator, pass_texts) = (self.sources.draft_model.as_ref()?, self.budget.texts);
+        let (speculator, pass_texts) = (self.sources.draft_model.as_ref()?, self.budget.batch_size);
         let may_run = |text: &SequenceState| text.is_open() && !text.drafting.skips_draft_model;
         let open = || self.texts.iter().filter(|text| may_run(text));
         let pays = open().any(|text| text.drafting.width.is_none()) && {
@@ -176,7 +176,8 @@ impl<'b> Group<'_, 'b> {
     fn finish(mut self, vocab_size: usize) -> impl Iterator<Item = (Draft, Recycling)> {
         let (counts, _) = self.spend();
         let nodes = counts.iter().sum();
-        let seconds = self.budget.costs().and_then(|costs| costs.seconds(self.budget.texts, nodes));
+        let seconds =
+            self.budget.costs().and_then(|costs| costs.seconds(self.budget.batch_size, nodes));
         let affordable = Recycling::affordable(counts.len() + nodes, vocab_size, seconds);
         let has_drafter = self.sources.drafter.is_some();
         self.supplies.into_iter().zip(counts).zip(&*self.texts).map(

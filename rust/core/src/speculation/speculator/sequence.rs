@@ -1,4 +1,4 @@
-//! One text's side of speculation.
+//! One sequence's side of speculation.
 
 use crate::Salt;
 use crate::sampling::{Distribution, Sampler};
@@ -19,19 +19,19 @@ pub struct Chain {
     pub extended: Option<ExtendedDraft>,
 }
 
-/// What is kept for a text from step to step.
+/// What is kept for a sequence from step to step.
 pub struct Drafting {
     /// A fixed number of nodes, in place of sizing by cost.
     pub width: Option<usize>,
     pub rule: Rule,
     pub salt: Salt,
-    /// Set once the draft model has failed in a pass with this text.
+    /// Set once the draft model has failed in a pass with this sequence.
     pub skips_draft_model: bool,
-    /// It is made when the text first drafts.
+    /// It is made when the sequence first drafts.
     pub(super) request: Option<drafter::Request>,
-    /// How many of the text's tokens the pool has seen.
+    /// How many of the sequence's tokens the pool has seen.
     pub(super) pooled: usize,
-    /// How long the text was when the draft model last drafted for it.
+    /// How long the sequence was when the draft model last drafted for it.
     pub(super) drafted_at: usize,
     pub(super) window: JacobiWindow,
     pub(super) chain: Option<Chain>,
@@ -57,7 +57,7 @@ impl Drafting {
     }
 }
 
-/// A text in the step under way.
+/// A sequence in the step under way.
 pub struct SequenceState<'a> {
     pub id: u64,
     pub sampler: &'a mut Sampler,
@@ -65,7 +65,7 @@ pub struct SequenceState<'a> {
     /// The most nodes that it may get.
     pub room: usize,
     pub may_branch: bool,
-    /// A factor on its nodes' chances, where texts compete for the budget.
+    /// A factor on its nodes' chances, where sequences compete for the budget.
     pub worth: f64,
     /// Tokens that its grammar or its reasoning budget is sure of.
     pub forced: Vec<u32>,
