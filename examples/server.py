@@ -30,6 +30,8 @@ from starlette.types import Receive, Scope, Send
 MAX_BODY_BYTES, MAX_CHOICES = 1 << 20, 128
 # Over all choices, since each gets its own copy of the grammar, the stop strings and the settings.
 MAX_OPTION_BYTES = 4 << 20
+# What the parser gives a text that may fill the context, and what it gets where there is none.
+NO_LIMIT, TOKENS_WITHOUT_CONTEXT = 1 << 24, 4096
 KEY_HEADERS = (b"authorization", b"api-key", b"x-api-key")
 # JSON has no infinity, and this is OpenAI's stand-in.
 LEAST_LOGPROB = -9999.0
@@ -79,6 +81,8 @@ class Job:
             raise refusal(first, f"is not supported by this server{also}")
         self.option_bytes = len(json.dumps(given | {needed: None}))
         self.options.pop("prompt", None)
+        if not model.context_length and self.options["max_tokens"] == NO_LIMIT:
+            self.options["max_tokens"] = TOKENS_WITHOUT_CONTEXT
         self.options["seeds"] = self.options.pop("seed", None)
         self.options["cache_salt"] = cache_salt(scope, self.options.get("cache_salt"))
 

@@ -417,3 +417,9 @@ def test_what_a_request_leaves_out_is_the_models_own(tiny):
         greedy = complete(client, temperature=0, max_tokens=8).choices[0].text
         assert complete(client, seed=1, max_tokens=8).choices[0].text == greedy
         assert complete(client, seed=1, max_tokens=8, top_k=0).choices[0].text != greedy
+
+
+def test_a_text_ends_even_if_the_model_has_no_context_length(smol):
+    model = td.backends.from_function(lambda _: [0.0] * 99 + [9.0], 100, tokenizer=smol.tokenizer)
+    with serving(model) as client:
+        assert complete(client, [5], n_predict=-1, temperature=0).usage.completion_tokens == 4096
