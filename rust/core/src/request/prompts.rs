@@ -22,12 +22,12 @@ pub fn read_prompts(body: &mut Body) -> Result<Vec<Prompt>> {
         (Some(_), Some(_)) => {
             Err(refusal("messages", "make this a chat, and prompt is for the other route"))
         }
-        (Some(prompt), None) => completions(prompt.value),
+        (Some(prompt), None) => completions(prompt.value, is_ours),
         (None, Some(messages)) => Ok(vec![Prompt::Chat(chat(messages.value, is_ours)?)]),
     }
 }
 
-fn completions(given: Value) -> Result<Vec<Prompt>> {
+fn completions(given: Value, is_ours: bool) -> Result<Vec<Prompt>> {
     given.check_length("prompt", Scope::longest_list("prompt")).map_err(blame("prompt"))?;
     let one = |value: Value| match value {
         Value::Text(text) => Some(Prompt::Text(text)),
@@ -48,12 +48,13 @@ fn completions(given: Value) -> Result<Vec<Prompt>> {
         }
         other => one(other).map(|prompt| vec![prompt]),
     };
-    let expected = || {
-        format!(
-            "must be a text, a list of token ids, or a list of up to {MAX_TEXTS} texts or {MAX_CHOICES} lists"
-        )
+    let several = match is_ours {
+        true => format!("up to {MAX_CHOICES} of either in a list"),
+        false => format!("a list of up to {MAX_TEXTS} texts or {MAX_CHOICES} lists"),
     };
-    prompts.ok_or_else(|| refusal("prompt", expected()))
+    prompts.ok_or_else(|| {
+        refusal("prompt", format!("must be a text, a list of token ids, or {several}"))
+    })
 }
 
 /// Other dialects leave the meaning of a message's fields to the template.
@@ -61,6 +62,9 @@ fn chat(given: Value, is_ours: bool) -> Result<Vec<Value>> {
     let most = if is_ours { MAX_SERVER_MESSAGES } else { MAX_MESSAGES };
     let messages = match given {
         Value::List(messages) if (1..=most).contains(&messages.len()) => messages,
+        Value::List(_) | Value::Overlong(_) => {
+            return Err(refusal("messages", format!("must be 1 to {most} messages")));
+        }
         _ => return Err(refusal("messages", format!("must be 1 to {most} messages, in a list"))),
     };
     let checked = |(place, message): (usize, Value)| {
