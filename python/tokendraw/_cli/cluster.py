@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from functools import partial
 from typing import Any
 
 from .. import Backend
@@ -80,9 +81,17 @@ def mapper(arguments: argparse.Namespace) -> Iterator[Map]:
         for actor in actors:
             stack.callback(ray.kill, actor)
         pool = ray.util.ActorPool(actors)
+        latest: dict[Any, Any] = {}
+
+        def submit(work: Any, actor: Any, item: Any) -> Any:
+            latest[actor] = actor.run.remote(work, item)
+            return latest[actor]
+
         try:
-            yield lambda work, items: pool.map(lambda at, item: at.run.remote(work, item), items)
+            yield lambda work, items: pool.map(partial(submit, work), items)
         except ray.exceptions.RayTaskError as error:
+            # Ray would print a notice for each task whose actor is killed under it.
+            ray.wait(list(latest.values()), num_returns=len(latest))
             raise error.cause from None
         except ray.exceptions.RayError as error:
             raise RuntimeError(
