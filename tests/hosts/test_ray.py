@@ -201,6 +201,8 @@ ENCODED = {"input_ids": [5, 6]}, [None, {"input_ids": None}, {"input_ids": [None
     ],
 )
 def test_a_null_fails_its_own_row_only(gguf, block, stage, column, good, bad):
+    # Sequences that other tests left would move the last digits, whenever they are collected.
+    td.Engine(gguf).clear_cache()
     work, result, error = {
         "generate": (
             Generate(lambda: gguf, None, 0, 3, seed_column="n"),
