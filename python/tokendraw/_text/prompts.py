@@ -33,7 +33,6 @@ def prompt_ids(
     if template and not is_chat(prompt):
         raise ValueError("template has arguments for the chat template, so prompt must be messages")
     tokenizer = tables.adapted(tokenizer)
-    start = getattr(tokenizer, "bos_token_id", None)
     if isinstance(prompt, str) or is_chat(prompt):
         if tokenizer is None:
             raise ValueError("there is no tokenizer, so prompt must be token ids")
@@ -42,13 +41,14 @@ def prompt_ids(
         check_texts(name, [prompt])
         ids = encode_text(tokenizer, name, prompt, longest)
         # A template's text has the start token already, and the tokenizer has added another.
+        start = tables.start_token(tokenizer)
         if ids[:2] == [start] * 2 and list(tokenizer.encode(""))[:1] == [start]:
             del ids[0]
     elif isinstance(prompt, Mapping):
         ids = _encoded_ids(prompt, longest)
     else:
         ids = _one_row(name, prompt, longest)
-    return ids or ([] if start is None else [start])
+    return ids if ids or (start := tables.start_token(tokenizer)) is None else [start]
 
 
 def listed_ids(name: str, ids: Any, longest: int) -> list[int]:

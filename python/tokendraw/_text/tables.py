@@ -15,6 +15,7 @@ class TokenTables:
 
     def __init__(self) -> None:
         self._adapter: Any = None
+        self._has_tried_adapter = False
         self._vocabulary: Vocabulary | None = None
         self._spellings: Vocabulary | None = None
         self._table: Detokenizer | None = None
@@ -26,8 +27,10 @@ class TokenTables:
 
     def adapted(self, tokenizer: Tokenizer | None) -> Any:
         """The tokenizer, or a stand-in for it that can be called as a `Tokenizer`."""
-        if self._adapter is None and (adapter := adapters.adapted(tokenizer)) is not tokenizer:
-            self._adapter = adapter
+        if not self._has_tried_adapter:
+            adapter = adapters.adapted(tokenizer)
+            self._adapter = None if adapter is tokenizer else adapter
+            self._has_tried_adapter = True
         return tokenizer if self._adapter is None else self._adapter
 
     def vocabulary(self, tokenizer: Tokenizer) -> Vocabulary:
