@@ -9,6 +9,7 @@ from . import options
 from .readers.bodies import Body, flags_of, parse, read_body
 
 _PRESETS = ("llamacpp", "vllm", "openai", "transformers")
+_WITH_MODEL_DEFAULTS = ("llamacpp", "vllm")
 
 
 class AnyTokenizer:
@@ -42,7 +43,7 @@ def make_settings(
     if preset is None:
         return Settings(**fields)
     tokenizer = AnyTokenizer() if model is None else model.tokenizer
-    defaults = getattr(model, "sampling_defaults", None) if preset in _PRESETS[:2] else None
+    defaults = getattr(model, "sampling_defaults", None) if preset in _WITH_MODEL_DEFAULTS else None
     return Settings(**parse(body, preset, tokenizer, defaults).fields | fields)
 
 

@@ -48,7 +48,7 @@ def checked_prompt(backend: Any, prompt: Prompt, longest: int | None) -> list[in
 
 
 def _flag(name: str, value: Any) -> bool:
-    if type(value) is not bool and not isinstance(value, np.bool_):
+    if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
     return bool(value)
 
