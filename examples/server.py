@@ -7,14 +7,11 @@ server does not check: there is no authentication.
 
 import argparse
 import asyncio
-import codecs
 import json
 import logging
 import os
 import re
 import sys
-import time
-import uuid
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -26,6 +23,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
+from tokendraw.hosts.openai import Reply
 
 MAX_BODY_BYTES, MAX_CHOICES = 1 << 20, 128
 # Over all choices, since each gets its own copy of the grammar, the stop strings and the settings.
@@ -33,8 +31,6 @@ MAX_OPTION_BYTES = 4 << 20
 # What the parser gives a text that may fill the context, and what it gets where there is none.
 NO_LIMIT, TOKENS_WITHOUT_CONTEXT = 1 << 24, 4096
 KEY_HEADERS = (b"authorization", b"api-key", b"x-api-key")
-# JSON has no infinity, and this is OpenAI's stand-in.
-LEAST_LOGPROB = -9999.0
 
 Json = dict[str, Any]
 
@@ -61,111 +57,65 @@ def cache_salt(scope: Scope, own: bytes | None) -> bytes | None:
     return b"\0".join(parts if own is None else [*parts, own]) or None
 
 
-class Job:
-    """A request, read and checked. That can take long, so it is made off the event loop."""
-
-    def __init__(self, data: bytearray, scope: Scope, model: td.Backend) -> None:
-        self.chat = scope["path"].endswith("/chat/completions")
-        defaults = getattr(model, "sampling_defaults", None)
-        self.body = td.parse_request(
-            data, "tokendraw", tokenizer=model.tokenizer, defaults=defaults
-        )
-        self.prompts, self.options = self.body.prompts, self.body.arguments
-        needed, other = ("messages", "prompt") if self.chat else ("prompt", "messages")
-        if (given := json.loads(data)).get(needed) is None:
-            raise refusal(needed, f"is required here, and {other} is for the other route")
-        # A field that nothing read is refused, so none can be dropped by oversight.
-        if self.body.unread:
-            first, *others = self.body.unread
-            also = f", and nor is {', '.join(others)}" if others else ""
-            raise refusal(first, f"is not supported by this server{also}")
-        self.option_bytes = len(json.dumps(given | {needed: None}))
-        self.options.pop("prompt", None)
-        if not model.context_length and self.options["max_tokens"] == NO_LIMIT:
-            self.options["max_tokens"] = TOKENS_WITHOUT_CONTEXT
-        self.options["seeds"] = self.options.pop("seed", None)
-        self.options["cache_salt"] = cache_salt(scope, self.options.get("cache_salt"))
+def parse(data: bytearray, scope: Scope, model: td.Backend, most_texts: int) -> td.ParsedRequest:
+    """A request, read and checked. That can take long, so it is done off the event loop."""
+    defaults = getattr(model, "sampling_defaults", None)
+    request = td.parse_request(data, "tokendraw", tokenizer=model.tokenizer, defaults=defaults)
+    is_chat = scope["path"].endswith("/chat/completions")
+    needed, other = ("messages", "prompt") if is_chat else ("prompt", "messages")
+    if (given := json.loads(data)).get(needed) is None:
+        raise refusal(needed, f"is required here, and {other} is for the other route")
+    # A field that nothing read is refused, so none can be dropped by oversight.
+    if unread := request.unread or (["tools"] if given.get("tools") and not is_chat else []):
+        also = f", and nor is {', '.join(unread[1:])}" if unread[1:] else ""
+        raise refusal(unread[0], f"is not supported by this server{also}")
+    if (count := len(request.prompts) * request.n) > most_texts:
+        raise refusal("n", f"times the number of prompts may be {most_texts}, got {count}")
+    if count * len(json.dumps(given | {needed: None})) > MAX_OPTION_BYTES:
+        raise ApiError(400, f"all choices' options may be up to {MAX_OPTION_BYTES} bytes")
+    return request
 
 
-class Choice:
-    """One text of a request, and its part of the reply."""
-
-    def __init__(self, server: "Server", job: Job, index: int, stream: td.Stream) -> None:
-        prompt, tokenizer = job.prompts[index // job.body.n], server.model.tokenizer
-        self.stream = stream
-        self.index, self.chat, self.token_bytes = index, job.chat, server.token_bytes
-        self.unsent: list[td.Chunk] = []
-        self.decoder, self.characters = codecs.getincrementaldecoder("utf-8")("replace"), 0
-        if not job.chat and "logprobs" in job.options:
-            self.characters = len(prompt if isinstance(prompt, str) else tokenizer.decode(prompt))
-            ids = tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-            # The output spells a healed token again. A lone one leaves the start token behind.
-            if "heal_prompt" in job.options and (
-                self.stream.stats.prompt_tokens < len(ids) or len(ids) == 1
-            ):
-                self.characters = max(self.characters - len(tokenizer.decode(ids[-1:])), 0)
-
-    def offset(self, data: bytes) -> int:
-        """The character in which the next token begins, counted from the start of the prompt."""
-        self.characters += len(self.decoder.decode(data[:1]))
-        start = self.characters - (bool(data) and not self.decoder.getstate()[0])
-        self.characters += len(self.decoder.decode(data[1:]))
-        return start
-
-    def take_part(self, key: str, is_last: bool = False, **role: str) -> Json:
-        """What is not yet sent. `Server.dumps` spells out its reports."""
-        chunks, self.unsent = self.unsent, []
-        text = "".join(chunk.text for chunk in chunks)
-        reports = [report for chunk in chunks for report in chunk.logprobs]
-        part, logprobs = {key: role | {"content": text}}, {"content": reports, "refusal": None}
-        if not self.chat:
-            part, pieces = {"text": text}, [self.token_bytes(report.token) for report in reports]
-            logprobs = {
-                "tokens": [piece.decode(errors="replace") for piece in pieces],
-                "token_logprobs": [max(LEAST_LOGPROB, report.logprob) for report in reports],
-                "top_logprobs": reports,
-                "text_offset": [self.offset(piece) for piece in pieces],
-            }
-        part |= {"index": self.index, "logprobs": logprobs if reports else None}
-        return part | {"finish_reason": self.stream.finish_reason if is_last else None}
-
-
-def usage(choices: list[Choice], n: int) -> Json:
-    """A prompt counts once, however many choices it has."""
-    stats = [choice.stream.stats for choice in choices]
-    read, made = sum(each.prompt_tokens for each in stats[::n]), sum(each.tokens for each in stats)
-    cached = {"cached_tokens": sum(each.cached_tokens for each in stats[::n])}
-    counts = {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
-    return counts | {"prompt_tokens_details": cached}
-
-
-async def progress(choices: list[Choice], held: ExitStack) -> AsyncIterator[tuple[Choice, bool]]:
+async def progress(reply: Reply, held: ExitStack) -> AsyncIterator[tuple[int, bool]]:
     """Each choice whenever it has more to send, and whether that is its end. Tasks read ahead, so
     a text ends and gives up its sequence however slow its client is."""
-    news: asyncio.Queue[tuple[Choice, td.Chunk | Exception | None]] = asyncio.Queue()
+    news: asyncio.Queue[tuple[int, td.Chunk | Exception | None]] = asyncio.Queue()
 
-    async def read(choice: Choice) -> None:
+    async def read(index: int, stream: td.Stream) -> None:
         try:
-            async for chunk in choice.stream:
-                news.put_nowait((choice, chunk))
-            news.put_nowait((choice, None))
+            async for chunk in stream:
+                news.put_nowait((index, chunk))
+            news.put_nowait((index, None))
         except Exception as error:
-            news.put_nowait((choice, error))
+            news.put_nowait((index, error))
 
-    for choice in choices:
-        held.callback(asyncio.create_task(read(choice)).cancel)
-    going = len(choices)
+    for index, stream in enumerate(reply.streams):
+        held.callback(asyncio.create_task(read(index, stream)).cancel)
+    going = len(reply.streams)
     while going:
-        choice, item = await news.get()
+        index, item = await news.get()
+        if isinstance(item, td.DeadEndError):
+            raise ApiError(400, str(item))
         if isinstance(item, Exception):
-            if isinstance(item, td.DeadEndError):
-                raise ApiError(400, str(item))
             logging.getLogger("uvicorn.error").error("The model failed", exc_info=item)
             raise ApiError(500, f"the model failed: {type(item).__name__}: {item}")
-        choice.unsent += [item] if item else []
+        if item:
+            reply.add(index, item)
         going -= item is None
-        yield choice, item is None
+        yield index, item is None
         await asyncio.sleep(0)  # Or a backlog would keep the event loop to itself.
+
+
+async def events(reply: Reply, held: ExitStack) -> AsyncIterator[str]:
+    for event in reply.first_events():
+        yield f"data: {event}\n\n"
+    try:
+        async for index, is_last in progress(reply, held):
+            yield f"data: {reply.event(index, is_last)}\n\n"
+        ending = reply.last_events()
+    except ApiError as error:
+        ending = [error.json]
+    yield "".join(f"data: {event}\n\n" for event in [*ending, "[DONE]"])
 
 
 class Server:
@@ -173,7 +123,6 @@ class Server:
 
     def __init__(self, model: td.Backend, name: str, engine: td.Engine, max_texts: int) -> None:
         self.model, self.name, self.engine = model, name, engine
-        self.vocabulary = td.Vocabulary.from_tokenizer(model.tokenizer)
         self.max_texts, self.texts = max_texts, 0
         # Work on a thread counts as a text, so none ever waits for another's slow request.
         self.threads = ThreadPoolExecutor(max_texts)
@@ -226,79 +175,32 @@ class Server:
     def free_room(self, _: object) -> None:
         self.texts -= 1
 
-    def start(self, job: Job) -> list[Choice]:
-        prompts = [prompt for prompt in job.prompts for _ in range(job.body.n)]
-        streams = self.engine.streams(prompts, **job.options)
-        return [Choice(self, job, *each) for each in enumerate(streams)]
+    def start(self, request: td.ParsedRequest, scope: Scope) -> Reply:
+        options = request.arguments | {"reasoning": "auto"}
+        options.pop("prompt", None)
+        if not self.model.context_length and options["max_tokens"] == NO_LIMIT:
+            options["max_tokens"] = TOKENS_WITHOUT_CONTEXT
+        options["cache_salt"] = cache_salt(scope, options.get("cache_salt"))
+        prompts = [prompt for prompt in request.prompts for _ in range(request.n)]
+        streams = self.engine.streams(prompts, seeds=options.pop("seed", None), **options)
+        return Reply(request, streams, self.model, self.name)
 
     async def answer(self, data: bytearray, scope: Scope, send: Send) -> None:
         with ExitStack() as held:
             held.enter_context(self.room_for(1))
-            job = await self.checked(Job, data, scope, self.model)
-            count, most = len(job.prompts) * job.body.n, min(MAX_CHOICES, self.max_texts)
-            if count > most:
-                raise refusal("n", f"times the number of prompts may be {most}, got {count}")
-            if count * job.option_bytes > MAX_OPTION_BYTES:
-                raise ApiError(400, f"all choices' options may be up to {MAX_OPTION_BYTES} bytes")
-            held.enter_context(self.room_for(count - 1))
-            choices = await self.checked(self.start, job)
-            for choice in choices:
-                held.enter_context(choice.stream)
-            if job.body.stream:
-                reply, kind = self.events(job, choices, held), "text/event-stream"
-                await StreamingResponse(reply, media_type=kind).stream_response(send)
-                return
-            async for _ in progress(choices, held):
+            most = min(MAX_CHOICES, self.max_texts)
+            request = await self.checked(parse, data, scope, self.model, most)
+            held.enter_context(self.room_for(len(request.prompts) * request.n - 1))
+            reply = await self.checked(self.start, request, scope)
+            for stream in reply.streams:
+                held.enter_context(stream)
+            if request.stream:
+                response = StreamingResponse(events(reply, held), media_type="text/event-stream")
+                return await response.stream_response(send)
+            async for _ in progress(reply, held):
                 pass
-            whole = await self.checked(self.whole_reply, job, choices)
+            whole = await self.checked(reply.whole)
             await Response(whole, media_type="application/json")(scope, None, send)
-
-    def head(self, job: Job) -> Json:
-        kind = "chat.completion" + ".chunk" * job.body.stream if job.chat else "text_completion"
-        name = f"{'chatcmpl' if job.chat else 'cmpl'}-{uuid.uuid4().hex}"
-        return {"id": name, "object": kind, "created": int(time.time()), "model": self.name}
-
-    def whole_reply(self, job: Job, choices: list[Choice]) -> bytes:
-        parts = [choice.take_part("message", True, role="assistant") for choice in choices]
-        reply = self.head(job) | {"choices": parts, "usage": usage(choices, job.body.n)}
-        return self.dumps(reply, job.chat).encode()
-
-    async def events(self, job: Job, choices: list[Choice], held: ExitStack) -> AsyncIterator[str]:
-        head = self.head(job) | ({"usage": None} if job.body.include_usage else {})
-
-        def event(*parts: Json, **more: Json) -> str:
-            return f"data: {self.dumps(head | {'choices': parts} | more, job.chat)}\n\n"
-
-        for choice in choices if job.chat else ():
-            yield event(choice.take_part("delta", role="assistant"))
-        try:
-            async for choice, is_last in progress(choices, held):
-                yield event(choice.take_part("delta", is_last))
-            if job.body.include_usage:
-                yield event(usage=usage(choices, job.body.n))
-        except ApiError as error:
-            yield f"data: {error.json}\n\n"
-        yield "data: [DONE]\n\n"
-
-    def token_bytes(self, token: int) -> bytes:
-        return self.vocabulary.token_bytes(token) if token < len(self.vocabulary) else b""
-
-    def dumps(self, reply: Json, chat: bool) -> str:
-        """Calls back for each report, which lets other threads have the GIL in between."""
-
-        def entry(token: int, logprob: float) -> Json:
-            data, logprob = self.token_bytes(token), max(LEAST_LOGPROB, logprob)
-            return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
-
-        def spell(report: td.Logprobs) -> Json:
-            drawn = entry(report.token, report.logprob)
-            top = list(map(entry, report.top_tokens, report.top_logprobs))
-            if chat:
-                return drawn | {"top_logprobs": top}
-            # Of tokens with the same text, the drawn one counts, or else the likeliest.
-            return {each["token"]: each["logprob"] for each in (*top[::-1], drawn)}
-
-        return json.dumps(reply, default=spell)
 
 
 def make_app(model: td.Backend, name: str, *, max_texts: int = 256, **options: Any) -> FastAPI:

@@ -12,6 +12,7 @@ from scipy import stats
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parent.parent
+LLAMA_CPP_SOURCE = ROOT / "target" / "llama.cpp" / "source"
 GREEDY = td.Settings(temperature=0)
 inf = float("inf")
 

@@ -1,10 +1,12 @@
 """Schemas and patterns that could stop the process, or end a text too soon."""
 
+import functools
 import json
 
 import pytest
 import tokendraw as td
 from helpers import run_python
+from tools.scripted import Pieces, say
 
 
 def chain(length, wrap=lambda reference: reference, end=None, name="#/$defs/d{}", mark=None):
@@ -80,3 +82,55 @@ def test_a_special_tokens_text_in_a_grammar_is_plain_text(name, speculate, reque
     constraint = td.grammar.json_schema({"const": text})
     result = td.generate(model, "Hi", None, 1, 60, speculate, constraint=constraint)
     assert (result.text, result.finish_reason) == (json.dumps(text), "stop")
+
+
+def nested(depth):
+    return functools.reduce(
+        lambda inner, _: {"type": "array", "items": inner}, range(depth - 1), {"type": "null"}
+    )
+
+
+def test_the_stated_depth_is_the_true_one():
+    text = "[" * 511 + "null" + "]" * 511
+    assert say(text, constraint=td.grammar.json_schema(nested(512)), max_tokens=2000).text == text
+    with pytest.raises(ValueError, match="may be 512 levels deep"):
+        td.grammar.json_schema(nested(513))
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        (optional(1024), {f"p{number}": None for number in range(0, 1024, 100)}),
+        ({"anyOf": [in_object({"const": number}) for number in range(4096)]}, {"a": 4095}),
+        ({"type": "string", "maxLength": 20_000}, "\xe9a" * 4000),
+    ],
+    ids=range(3),
+)
+def test_a_schema_at_the_limits_does_not_fail_in_mid_text(schema, value):
+    text = json.dumps(value, ensure_ascii=False)
+    assert say(text, constraint=td.grammar.json_schema(schema), max_tokens=20_000).text == text
+
+
+@pytest.mark.parametrize(
+    ("kind", "source", "words"),
+    [
+        ("regex", r"\w" * 1025, "may hold 1024 classes"),
+        ("regex", "(?i)" + "[a-\U0010ffff]" * 1025, "may hold 1024 classes"),
+        ("json_schema", {"anyOf": [{"pattern": r"\p{L}" * 600}] * 2}, "may hold 1024 classes"),
+        ("regex", "((a{1000}){1000}){1000}", "too complex"),
+        (
+            "lark",
+            'start: A0\nA30: "a"\n' + "".join(f"A{n}: A{n + 1} A{n + 1}\n" for n in range(30)),
+            "too|limit|large",
+        ),
+        (
+            "lark",
+            'start: a0\na30: "a"\n' + "".join(f"a{n}: a{n + 1} a{n + 1}\n" for n in range(30)),
+            "too|limit|large",
+        ),
+    ],
+    ids=range(6),
+)
+def test_a_short_grammar_that_would_stall_a_step_is_refused_when_it_is_added(kind, source, words):
+    with pytest.raises(ValueError, match=words):
+        td.Batch(len(Pieces()), Pieces()).add("a", constraint=getattr(td.grammar, kind)(source))

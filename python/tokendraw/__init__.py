@@ -6,7 +6,7 @@ from ._engine.constraint import Constraint, ConstraintState
 from ._engine.engine import Engine
 from ._engine.generate import generate, stream
 from ._engine.parse import ParsedRequest, chat_tokens, parse_request
-from ._engine.results import Chunk, Generation, Stats
+from ._engine.results import Chunk, Generation, Stats, ToolCall
 from ._engine.score import prompt_logprobs, score
 from ._engine.stream import Stream
 from ._native import (
@@ -77,6 +77,7 @@ __all__ = [
     "Step",
     "Stream",
     "Tokenizer",
+    "ToolCall",
     "Verified",
     "Vocabulary",
     "__version__",

@@ -2,18 +2,22 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, Self, SupportsIndex, TypeAlias, final, overload
+from typing import Any, ClassVar, Literal, Self, SupportsIndex, TypeAlias, final, overload
 
 import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import disjoint_base
 
+from ._engine.results import ToolCall
 from ._sampling.settings import Settings
 
 __all__ = [
     "MAX_CALLBACKS",
+    "MAX_GRAMMAR_CHOICES",
     "MAX_HISTORY",
-    "MAX_TAG",
+    "MAX_MESSAGES",
+    "MAX_PROMPT_WITHOUT_CONTEXT",
+    "MAX_SCHEMA_DEPTH",
     "MAX_VOCABULARY",
     "SPECULATION_MODES",
     "Batch",
@@ -26,6 +30,9 @@ __all__ = [
     "Drafter",
     "Engine",
     "Explanation",
+    "Grammar",
+    "GrammarState",
+    "GrammarTables",
     "LogitsError",
     "Logprobs",
     "Model",
@@ -45,7 +52,8 @@ __all__ = [
     "StageReport",
     "Step",
     "Timings",
-    "Triggered",
+    "ToolFormat",
+    "Tools",
     "Verified",
     "Vocabulary",
     "__version__",
@@ -72,7 +80,7 @@ __all__ = [
 # A NumPy array, a CPU torch tensor, a buffer, a DLPack exporter, or a sequence of rows of those.
 _Array: TypeAlias = Any
 _Ids: TypeAlias = Iterable[SupportsIndex]
-_FinishReason: TypeAlias = Literal["stop", "length", "repetition", "error"]
+_FinishReason: TypeAlias = Literal["stop", "tool_calls", "length", "repetition", "error"]
 _Path: TypeAlias = str | os.PathLike[str]
 _Mode: TypeAlias = Literal["raw", "adjusted", "final"]
 _OnError: TypeAlias = Literal["raise", "skip"]
@@ -82,7 +90,10 @@ __version__: str
 SPECULATION_MODES: list[str]
 MAX_CALLBACKS: int
 MAX_HISTORY: int
-MAX_TAG: int
+MAX_GRAMMAR_CHOICES: int
+MAX_MESSAGES: int
+MAX_PROMPT_WITHOUT_CONTEXT: int
+MAX_SCHEMA_DEPTH: int
 MAX_VOCABULARY: int
 
 class LogitsError(ValueError):
@@ -430,6 +441,14 @@ class Output:
     @property
     def text(self) -> str: ...
     @property
+    def reasoning(self) -> str: ...
+    @property
+    def reasoning_tokens(self) -> int: ...
+    @property
+    def content(self) -> str: ...
+    @property
+    def tool_calls(self) -> list[ToolCall]: ...
+    @property
     def logprobs(self) -> list[Logprobs]: ...
     @property
     def finish_reason(self) -> _FinishReason | None: ...
@@ -470,7 +489,7 @@ class Parsed:
     plan: Plan
     fields: _Fields
     prompts: list[Any]
-    grammars: list[tuple[str, Any, str | None, str]]
+    grammars: list[Grammar]
     n: int
     stream: bool
     include_usage: bool
@@ -486,15 +505,40 @@ class Detokenizer:
     def text(self, prompt: list[int], tokens: list[int]) -> str: ...
 
 @final
-class Triggered:
-    def __new__(
-        cls, start: Callable[[], object], trigger: str, vocabulary: Vocabulary, vocab_size: int
-    ) -> Self: ...
+class GrammarTables:
+    def __new__(cls, spellings: Vocabulary, special_tokens: list[int]) -> Self: ...
+
+@final
+class Grammar:
+    def __new__(cls, kind: str, source: str | list[str], after: str | None) -> Self: ...
+    @property
+    def key(self) -> str | None: ...
+    def __getnewargs__(self) -> tuple[str, Any, str | None]: ...
+    def start(self, model: object, tables: object, eos_tokens: _Ids) -> GrammarState: ...
+
+@final
+class GrammarState:
     def mask(self, ahead: _Ids) -> _Array: ...
     def forced(self) -> list[int]: ...
     def accept(self, tokens: _Ids) -> None: ...
-    def _forced_after(self, ahead: _Ids) -> list[int]: ...
-    def _may_end_before(self, ahead: _Ids, tail: str) -> bool: ...
+
+@final
+class Tools:
+    def __new__(cls, definitions: object, choice: object, is_parallel: bool) -> Self: ...
+    @property
+    def definitions(self) -> list[Any] | None: ...
+
+@final
+class ToolFormat:
+    NAMES: ClassVar[list[str]]
+    def __new__(cls, format: object) -> Self: ...
+    @staticmethod
+    def probe() -> dict[str, Any]: ...
+    @staticmethod
+    def detect(prompt: str, with_call: str) -> ToolFormat | None: ...
+    @property
+    def name(self) -> str: ...
+    def write(self, tool_calls: object) -> str: ...
 
 @final
 class Timings: ...
@@ -513,6 +557,8 @@ class RequestBuilder:
         rule: str = "match",
         width: int | None = None,
         cache_salt: str | bytes | None = None,
+        tools: Tools | None = None,
+        tool_format: ToolFormat | None = None,
     ) -> Self: ...
     def build(
         self,
@@ -527,6 +573,8 @@ class RequestBuilder:
         constraints: list[Any],
         processors: list[Any],
         cache_salt: str | bytes | None,
+        reasoning: bool,
+        generation_prompt: str | None,
     ) -> NewRequest: ...
 
 @final
@@ -579,7 +627,7 @@ class RequestHandle:
     def has_output(self) -> bool: ...
     @property
     def is_finished(self) -> bool: ...
-    def take(self) -> tuple[list[int], str, bool, list[Logprobs], _FinishReason | None] | None: ...
+    def take(self) -> dict[str, Any] | None: ...
     def take_error(self) -> BaseException | None: ...
     def abort(self) -> None: ...
     def update(self, stats: object) -> None: ...

@@ -1,15 +1,20 @@
 """Each kind of grammar, triggers, and several at once."""
 
+import enum
 import json
+import pathlib
+import pickle
 import re
-from typing import Literal
+import uuid
+from typing import Annotated, Literal
 
 import numpy as np
 import pydantic
 import pytest
 import tokendraw as td
-from helpers import run_python
+from helpers import ROOT, hashing_model, run_python
 from tokendraw import grammar
+from tools.scripted import Pieces, say
 
 
 def texts(model, constraint, settings=None, count=6):
@@ -146,3 +151,137 @@ with concurrent.futures.ThreadPoolExecutor(1) as pool:
     print(len(list(pool.map(make, grammars))))
 """
     assert run_python(code) == "9"
+
+
+def test_a_stop_token_that_is_text_survives_a_backtrack(tiny):
+    pattern, settings = r"[1-3]\n[1-3]\n[1-3]", td.Settings(stop_tokens=tiny.tokenizer.encode("\n"))
+    options = {"constraint": grammar.regex(pattern), "banned_strings": ["1\n2", "2\n3", "3\n1"]}
+    for result in td.Engine(tiny).generate(["List:"] * 12, settings, 0, 20, **options):
+        assert re.fullmatch(pattern, result.text) and result.finish_reason == "stop"
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        grammar.choice(["<think>", "no"]),
+        grammar.lark('start: "<think>" | "no"'),
+        grammar.lark('start: <think> | "no"'),
+        grammar.gbnf('root ::= "<think>" [a-z]*'),
+        grammar.gbnf("root ::= <think>"),
+    ],
+)
+def test_a_tag_that_is_one_ordinary_token_matches_its_text_and_its_name(constraint):
+    tokenizer = Pieces(["<think>"])
+    result = say("<think>", tokenizer=tokenizer, constraint=constraint)
+    assert result.tokens == [*tokenizer.encode("<think>"), 256]
+
+
+@pytest.mark.parametrize("pieces", [[], ["</think>", "\n\n"], [">\n\n{"], ["\n\n{"], ["k> {1"]])
+def test_white_space_may_follow_a_trigger(pieces):
+    script = "So</think>" + (" {1}" if pieces == ["k> {1"] else "\n\n{1}")
+    tokenizer, constraint = Pieces(pieces), grammar.regex(r"\{[0-9]\}", after="</think>")
+    result = say(script, "Go.", tokenizer=tokenizer, constraint=constraint)
+    assert result.tokens[:-1] == tokenizer.encode(script)
+
+
+def test_a_prompt_that_ends_with_the_trigger_starts_the_grammar():
+    constraint = grammar.choice(["yo"], after="</think>")
+    for prompt, text in (("a</think>\n\n", "yo"), ("a</think>", "\nyo"), ("</think>a", "\nyo!")):
+        assert say("\nyo!", prompt, constraint=constraint).text == text
+
+
+def test_any_tokenizer_serves():
+    class Letters:
+        def encode(self, text, add_special_tokens=True):
+            return [ord(letter) - 96 for letter in text]
+
+        def decode(self, tokens):
+            return "".join(chr(96 + token) for token in tokens)
+
+    model = hashing_model(27, tokenizer=Letters(), eos_tokens=[0])
+    assert re.fullmatch(
+        "ab[x-z]", td.generate(model, "a", constraint=grammar.regex("ab[x-z]")).text
+    )
+
+
+def test_a_lexeme_that_cannot_roll_back_is_read_again():
+    constraint = grammar.lark('start: a "!"\na[stop="c"]: /[a-c]*/')
+    result = say("aabbc!", constraint=constraint, banned_strings="aab", max_tokens=30)
+    assert re.fullmatch("[ab]*c!", result.text) and "aab" not in result.text
+
+
+def test_an_error_of_the_tokenizer_in_forced_text_ends_that_request():
+    class Failing(Pieces):
+        def encode(self, text, **options):
+            return super().encode(text) if "boom" not in text else 1 / 0
+
+    with pytest.raises(ZeroDivisionError):
+        say([], "Go.", tokenizer=Failing(), constraint=grammar.regex("boom"))
+
+
+def test_nested_stop_strings_under_a_grammar():
+    stops = ["a" * length for length in range(1, 200)]
+    result = say("a" * 390, constraint=grammar.regex("a{150}[ab]*"), stop=stops)
+    assert (result.text, result.finish_reason) == ("a" * 150, "stop")
+
+
+class Size(enum.Enum):
+    small, large = "small", "large"
+
+
+class Box(pydantic.BaseModel):
+    size: Size
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (list[Box], '[{"size": "small"}]', '[{"size": "small", "x": 1}]'),
+        (pydantic.TypeAdapter(Box | None), "null", "{}"),
+        (dict[Size, int], '{"large": 1}', '{"huge": 1}'),
+        (dict[Annotated[str, pydantic.Field(max_length=2)], int], '{"ab": 1}', '{"abc": 1}'),
+        (dict[Annotated[str, pydantic.Field(pattern="^a")], int], '{"ab": 1}', '{"ab": "b"}'),
+        (tuple[pathlib.Path, bytes, pydantic.SecretStr], '["a/b", "c", "d"]', '["a/b", "c", 1]'),
+        (list[pydantic.UUID4], f'["{uuid.UUID(int=5, version=4)}"]', f'["{uuid.UUID(int=5)}"]'),
+        (
+            {"type": "array", "uniqueItems": False, "deprecated": True, "if": {"minItems": 1}},
+            "[1, 1]",
+            "1",
+        ),
+        (
+            {"properties": {"format": {"const": {"not": False}}}},
+            '{"format": {"not": false}}',
+            '{"format": {}}',
+        ),
+    ],
+    ids=range(9),
+)
+def test_types_and_keywords_that_llguidance_alone_would_refuse(tiny, schema, good, bad):
+    constraint = grammar.json_schema(schema)
+    assert allows(tiny, constraint, good) and not allows(tiny, constraint, bad)
+
+
+@pytest.mark.parametrize(
+    ("inner", "path"),
+    [
+        ({"uniqueItems": True}, "uniqueItems"),
+        ({"items": {"not": {"type": "null"}}}, "items/not"),
+        ({"type": "string", "pattern": "(?!a)"}, "pattern"),
+        ({"oneOf": [{"minimum": 1}, {"maximum": 3}]}, "oneOf"),
+    ],
+)
+def test_a_keyword_that_cannot_be_held_is_refused_with_its_path(inner, path):
+    with pytest.raises(ValueError, match=f"at #/properties/x/{path}: "):
+        grammar.json_schema({"properties": {"x": inner}})
+
+
+def test_grammars_are_pickled_and_so_were_those_of_the_last_release(tiny):
+    now = [
+        grammar.choice(["yes"], after=":"),
+        grammar.json_schema({"const": 1}),
+        grammar.gbnf('root ::= "a"'),
+    ]
+    stored = pickle.loads((ROOT / "tests" / "fixtures" / "grammars-v1.pickle").read_bytes())
+    for constraints in (pickle.loads(pickle.dumps(now)), stored):
+        for constraint, text in zip(constraints, ["So:yes", "1", "a"], strict=True):
+            assert allows(tiny, constraint, text) and not allows(tiny, constraint, text + "b")

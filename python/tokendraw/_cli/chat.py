@@ -8,10 +8,9 @@ from contextlib import suppress
 
 from .. import Backend, Engine, Sampler, Settings, Stream
 from .._engine.model import Model
-from .._engine.request import checked_prompt
 from .._engine.runner import Options
 from .._native import output_seed
-from . import decoding, display, models, options, prompt, settings
+from . import decoding, display, models, options, prompt, settings, tools
 from .readers.prompts import Messages
 
 USAGE = "[flags]"
@@ -22,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prompt.add_system(parser.add_argument_group("chat", _KEYS))
     models.add_arguments(parser)
     decoding.add_arguments(parser)
+    tools.add_arguments(parser, has_tools=False)
     settings.add_arguments(parser)
 
 
@@ -45,33 +45,31 @@ class _Chat:
         self._opening: Messages = [{"role": "system", "content": system}] if system else []
         self._turns: Messages = []
         # A template may refuse a system message, or that may fill the context alone.
-        self._ids("")
+        self._messages("")
         decoding.try_out(self._engine, sampling, keywords)
 
     def clear(self) -> None:
         self._turns = []
 
-    def _ids(self, text: str) -> list[int]:
+    def _messages(self, text: str) -> Messages:
         messages = [*self._opening, *self._turns, {"role": "user", "content": text}]
-        ids = checked_prompt(self._model, messages, None)
+        ids = Model(self._model).prompt_ids(messages, template=self._keywords["template"])
         if len(ids) >= self._longest:
             raise ValueError(
                 f"the context is full: with this turn the chat has {len(ids)} tokens, "
                 f"and the model holds {self._longest}"
             )
-        return ids
+        return messages
 
     def answer(self, text: str) -> bool:
         """Returns whether Ctrl-C ended the answer. After an error the chat is as it was."""
         seed = output_seed(self._seed, len(self._turns) // 2)
-        pieces, is_interrupted = [], False
+        pieces, is_interrupted = list[str](), False
         with self._engine.stream(
-            self._ids(text), self._settings, seed, self._max_tokens, **self._keywords
+            self._messages(text), self._settings, seed, self._max_tokens, **self._keywords
         ) as chunks:
             try:
-                for chunk in chunks:
-                    pieces.append(chunk.text)
-                    display.show(chunk)
+                display.show(chunks, pieces)
             except KeyboardInterrupt:
                 is_interrupted = True
             finally:

@@ -1,11 +1,12 @@
 """The flags of the commands that write text: limits, controls and speculation."""
 
 import argparse
+from functools import partial
 from typing import Any
 
 from .. import Constraint, Engine, Settings, _native, grammar
 from .._engine.runner import Options
-from . import display, models, options
+from . import display, models, options, tools
 
 _MAX_TOKENS = 256
 
@@ -29,9 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="token healing: drop the prompt's last token, and let the model spell it again",
     )
 
-    group = parser.add_argument_group(
-        "grammars", "The output must fit all that are given. They need the extra 'grammar'."
-    )
+    group = parser.add_argument_group("grammars", "The output must fit all that are given.")
     group.add_argument("--json-schema", metavar="JSON", help="write JSON that fits this schema")
     group.add_argument("--regex", metavar="PATTERN", help="match this regular expression")
     group.add_argument("--choice", **texts, help="one possible answer; may be given again")
@@ -95,9 +94,9 @@ def _constraints(arguments: argparse.Namespace) -> list[Constraint]:
     given = [name for name in grammar.__all__ if getattr(arguments, name)]
     if arguments.after is not None and not given:
         raise ValueError("--after needs a grammar to start")
-    return [
-        getattr(grammar, name)(getattr(arguments, name), after=arguments.after) for name in given
-    ]
+    makers = {name: getattr(grammar, name) for name in grammar.__all__}
+    makers["gbnf"] = partial(grammar.gbnf, canonical=arguments.preset != "llamacpp")
+    return [makers[name](getattr(arguments, name), after=arguments.after) for name in given]
 
 
 def max_tokens(arguments: argparse.Namespace) -> int:
@@ -108,7 +107,7 @@ def max_tokens(arguments: argparse.Namespace) -> int:
 def request_options(arguments: argparse.Namespace) -> Options:
     """The keywords for `stream`, checked as far as they can be with no model."""
     _native.RequestBuilder(arguments.stop, arguments.ban, arguments.ban_any_case)
-    return Options(
+    return tools.request_options(arguments) | Options(
         stop=arguments.stop,
         constraint=_constraints(arguments),
         banned_strings=arguments.ban,
@@ -127,7 +126,7 @@ def read(arguments: argparse.Namespace) -> Options:
 
 def try_out(engine: Engine, settings: Settings, keywords: Options) -> None:
     """Raises if the flags do not suit the model, which would else fail every prompt in turn."""
-    with engine.stream("a b", settings, 0, 1, **keywords) as chunks:
+    with engine.stream("a b", settings, 0, 1, **keywords | Options(template=None)) as chunks:
         list(chunks)
     if chunks.stats.reason:
         display.remark(f"no speculation: {chunks.stats.reason}")

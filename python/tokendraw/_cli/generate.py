@@ -3,7 +3,7 @@
 import argparse
 
 from .. import stream
-from . import decoding, display, models, prompt, prompt_file, settings
+from . import decoding, display, models, prompt, prompt_file, settings, tools
 
 USAGE = "[PROMPT | --prompts FILE] [flags]"
 
@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prompt_file.add_arguments(parser)
     models.add_arguments(parser)
     decoding.add_arguments(parser)
+    tools.add_arguments(parser, has_tools=True)
     settings.add_arguments(parser)
 
 
@@ -35,12 +36,13 @@ def run(arguments: argparse.Namespace) -> None:
         costs=arguments.costs,
         **keywords,
     )
-    for chunk in chunks:
-        display.show(chunk)
+    display.show(chunks, [])
     print(flush=True)
     stats = chunks.stats
     if chunks.finish_reason == "repetition":
         display.remark("the text was ended in a loop")
+    if chunks.finish_reason == "length" and arguments.tools:
+        display.remark("the text was cut, and its last call with it, if it had begun one")
     if stats.reason:
         display.remark(f"no speculation: {stats.reason}")
     display.remark(f"{stats.tokens} tokens, seed {chunks.seed}: {display.speed(stats)}")

@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import Backend, Settings, _native
 from . import options
-from .readers.bodies import Body, flags_of, parse, read_body
+from .readers.bodies import Body, flags_of, parse, read_json
 
 _PRESETS = ("llamacpp", "vllm", "openai", "transformers")
 _WITH_MODEL_DEFAULTS = ("llamacpp", "vllm")
@@ -51,10 +51,10 @@ def idle_keys(body: Body, parsed: _native.Parsed, arguments: argparse.Namespace)
     """The keys that ask for something that the command does not do."""
     by_key = flags_of(parsed)[1]
     undone = {"prompt", "messages", "logprobs", "top_logprobs", "cache_salt", "stream"}
-    undone |= {"chat_template_kwargs", "reasoning_effort"} | ({"n"} if parsed.n > 1 else set())
+    undone |= {"n"} if parsed.n > 1 else set()
     idle = {key for key, meaning in parsed.sources if meaning in undone} | undone & body.keys()
     idle |= {key for key, flag in by_key.items() if not hasattr(arguments, flag)}
-    idle |= {key.partition(".")[0] for key in parsed.unread} - by_key.keys()
+    idle |= {key.partition(".")[0] for key in parsed.unread} - (by_key.keys() - parsed.unread)
     return [key for key, value in body.items() if key in idle and value is not None]
 
 
@@ -64,7 +64,7 @@ def read(arguments: argparse.Namespace) -> Body:
         return {}
     if arguments.preset is None:
         raise ValueError(f"--preset-params needs a --preset: one of {', '.join(_PRESETS)}")
-    body = read_body(arguments.preset_params)
+    body = read_json("--preset-params", arguments.preset_params, dict)
     parsed = parse(body, arguments.preset, AnyTokenizer())
     if unused := idle_keys(body, parsed, arguments):
         options.note(f"these keys of --preset-params have no effect here: {', '.join(unused)}")

@@ -16,7 +16,7 @@ from typing import Any
 
 from .. import Backend, Engine, Settings, Stream, _native
 from .._engine.runner import Options
-from . import decoding, display, models, options, presets, prompt, settings
+from . import decoding, display, models, options, presets, prompt, settings, tools
 from .parser import UsageError
 from .readers.bodies import flags_of, parse
 from .readers.files import at_line, naming, text_field
@@ -27,7 +27,8 @@ _SEQUENCES, _MOST_SEQUENCES = 16, 4096
 _AHEAD = 8
 # The meanings of the keys that a record may have for flags. Any other field may be the user's own.
 _MEANINGS = """seed max_tokens stop banned_strings json_schema guided_json regex guided_regex
-    guided_choice grammar guided_grammar"""
+    guided_choice grammar guided_grammar tools tool_choice parallel_tool_calls tool_format
+    chat_template_kwargs"""
 _FLAG_KEYS = {key for key, meaning, _ in _native.request_keys() if meaning in _MEANINGS.split()}
 _FLAG_KEYS |= {"response_format", "structured_outputs"}
 
@@ -91,7 +92,9 @@ def _batch_api_job(entry: Entry, body: dict[str, Any], arguments: argparse.Names
     given = {meaning for _, meaning in parsed.sources if meaning in settings.FIELDS}
     fields = {name: getattr(preset, name) for name in given | parsed.fields.keys()}
     idle = {key: body[key] for key in presets.idle_keys(body, parsed, arguments)}
-    return _Job(entry, fields, flags_of(parsed)[0], idle | entry.fields)
+    # As a server would, it keeps the thinking apart if the template has the tags.
+    flags = flags_of(parsed)[0] | {"reasoning": arguments.reasoning or "auto"}
+    return _Job(entry, fields, flags, idle | entry.fields)
 
 
 def _record_job(entry: Entry) -> _Job:
@@ -191,6 +194,7 @@ def _record(index: int, job: _Job, started: Stream | Exception) -> dict[str, Any
         result = started._result()
         error = result.error
         record |= {"text": result.text, "finish_reason": result.finish_reason, "seed": result.seed}
+        record |= tools.message_fields(result)
         record["prompt_tokens"] = result.stats.prompt_tokens
         record["completion_tokens"] = len(result.tokens)
     if error is not None:

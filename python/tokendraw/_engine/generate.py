@@ -35,6 +35,10 @@ def stream(
     - `processors`: pure functions `fn(tokens, logits) -> logits`, which run before all else.
     - `heal_prompt`: drop the prompt's last token, and let the model spell it again.
     - `template`: arguments for the chat template, such as `enable_thinking`.
+    - `reasoning`: tell a thinking block from the answer. Grammars, stops and tools wait for that.
+      "auto" turns it on for a chat whose template has the end tag.
+    - `tools`, `tool_choice` and `parallel_tool_calls`: as in OpenAI's API. Calls fit their schemas.
+    - `tool_format`: how the model writes a call, if its chat template does not show that.
     - `logprobs` and `logprob_mode`: report on each token, with that many of the likeliest.
     - `survivors`: add to each report the ids that its token was drawn from.
     - `cache_salt`: a string or bytes. A request shares prefixes and drafts only within its salt.

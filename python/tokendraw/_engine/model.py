@@ -112,8 +112,13 @@ class Model:
     def tables(self) -> TokenTables:
         state, tokenizer_id = self._state, id(self.backend.tokenizer)
         if state.tokenizer_id != tokenizer_id:
-            state.tables, state.tokenizer_id = TokenTables(), tokenizer_id
+            state.tables, state.tokenizer_id = TokenTables(self.backend.vocab_size), tokenizer_id
         return state.tables
+
+    @property
+    def chat_tokenizer(self) -> Any:
+        """Its tokenizer, to be called as one of transformers is."""
+        return self.tables.adapted(self.backend.tokenizer)
 
     def prompt_ids(
         self,

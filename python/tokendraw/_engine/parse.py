@@ -4,14 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .. import _native, grammar
-from .._native import RequestError
+from .. import _native
 from .._sampling.settings import Settings
-from .._text.chat import Message
 from .._text.prompts import Prompt, is_chat, prompt_ids
 from .._text.tables import TokenTables
+from .._text.templates import Message
 from .._text.tokenizer import Tokenizer
-from .constraint import Constraint
+from ..grammar import _Grammar
 from .model import chat_tables
 
 Dialect = Literal["openai", "vllm", "llamacpp", "transformers", "tokendraw"]
@@ -32,16 +31,6 @@ class ParsedRequest:
     unread: list[str]
 
 
-def _constraint(kind: str, source: Any, after: str | None, key: str) -> Constraint:
-    try:
-        constraint: Constraint = getattr(grammar, kind)(source, after=after)
-    except (TypeError, ValueError) as cause:
-        error = RequestError(f"{key} is not valid: {cause}")
-        error.param = key
-        raise error from None
-    return constraint
-
-
 def parse_request(
     body: Any, dialect: Dialect, *, tokenizer: Tokenizer | None = None, defaults: Any = None
 ) -> ParsedRequest:
@@ -55,7 +44,7 @@ def parse_request(
     arguments["settings"] = Settings._of(parsed.plan, parsed.fields)
     if len(prompts) == 1:
         arguments["prompt"] = prompts[0]
-    if constraints := [_constraint(*each) for each in parsed.grammars]:
+    if constraints := list(map(_Grammar, parsed.grammars)):
         arguments["constraint"] = constraints if constraints[1:] else constraints[0]
     return ParsedRequest(
         arguments, prompts, parsed.n, parsed.stream, parsed.include_usage, parsed.unread
@@ -75,5 +64,5 @@ def chat_tokens(
     """
     if not is_chat(messages):
         raise TypeError(f"messages must be a list of one message or more, got {messages!r:.80}")
-    template |= {} if tools is None else {"tools": tools}
+    template |= {"tools": tools} if tools else {}
     return prompt_ids(tokenizer, chat_tables(tokenizer), messages, template=template)

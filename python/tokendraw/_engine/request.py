@@ -1,7 +1,7 @@
 """A request's arguments on their way to the core, which fills them in from the model."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from .. import _native
 from .._sampling.settings import Settings
 from .._sizes import at_most
-from .._text.prompts import Prompt
+from .._text import templates
+from .._text.messages import template_messages
+from .._text.prompts import Prompt, is_chat
 from .._text.windows import longest_prompt
 from .constraint import Constraint
 from .model import Model
@@ -29,6 +31,11 @@ class RequestOptions(TypedDict, total=False):
     processors: Sequence[Processor] | None
     heal_prompt: bool
     template: Mapping[str, Any] | None
+    reasoning: bool | Literal["auto"]
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    tool_format: str | Mapping[str, Any] | None
     cache_salt: str | bytes | None
 
 
@@ -84,13 +91,26 @@ class RequestMaker:
         processors: Sequence[Processor] | None = None,
         heal_prompt: bool = False,
         template: Mapping[str, Any] | None = None,
+        reasoning: bool | Literal["auto"] = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        tool_format: str | Mapping[str, Any] | None = None,
         cache_salt: str | bytes | None = None,
         rule: str = "match",
         width: int | None = None,
         has_text: bool = True,
     ) -> None:
         self._model, self._context_length = model, context_length
-        self._template, self._has_text = template, has_text
+        if template is not None and not isinstance(template, Mapping):
+            raise TypeError(f"template must be a dict, got {type(template).__name__}")
+        self._template = self._chat_arguments = template or {}
+        self._has_text = has_text
+        self._reasoning = None if reasoning == "auto" else _flag("reasoning", reasoning)
+        is_parallel = parallel_tool_calls is None or _flag(
+            "parallel_tool_calls", parallel_tool_calls
+        )
+        callable_tools = _native.Tools(tools, tool_choice, is_parallel)
         self.constraints = _callbacks("constraint", constraint, "start", _A_GRAMMAR)
         self._processors = _callbacks("processors", processors, "__call__", "a function")
         self._builder = _native.RequestBuilder(
@@ -104,7 +124,33 @@ class RequestMaker:
             rule,
             width,
             cache_salt,
+            callable_tools,
+            self._show_tools(callable_tools.definitions, tool_format),
         )
+
+    def _show_tools(self, tools: list[Any] | None, given_format: Any) -> _native.ToolFormat | None:
+        """Gives them to the chat template, and returns the format of their calls."""
+        if tools is None:
+            return None if given_format is None else _native.ToolFormat(given_format)
+        if "tools" in self._template:
+            raise ValueError("tools is given twice: as an option, and in template")
+        self._chat_arguments = {**self._template, "tools": tools}
+        return templates.tool_format(self._model.chat_tokenizer, given_format, self._template)
+
+    def _thinking(self, prompt: Any, settings: Any) -> tuple[bool, str | None]:
+        """Whether the output may think, and the part of a chat that can open the block."""
+        has_budget = getattr(settings, "reasoning_budget", None) is not None
+        if not is_chat(prompt) or (self._reasoning is False and not has_budget):
+            return bool(self._reasoning), None
+        tokenizer, arguments = self._model.chat_tokenizer, self._chat_arguments
+        if (reasoning := self._reasoning) is None:
+            end = getattr(settings, "reasoning_end", Settings.reasoning_end)
+            tag = end if isinstance(end, str) else tokenizer.decode(list(end))
+            reasoning = tag in templates.template_source(tokenizer)
+        if not (reasoning or has_budget):
+            return False, None
+        messages = template_messages(tokenizer, prompt, arguments)
+        return reasoning, templates.generation_prompt(tokenizer, messages, arguments)
 
     def make(
         self,
@@ -117,16 +163,18 @@ class RequestMaker:
     ) -> _native.NewRequest:
         """The last two are for this request alone."""
         model, longest = self._model, longest_prompt(self._context_length)
+        arguments = self._chat_arguments if is_chat(prompt) else self._template
         return self._builder.build(
             model.backend,
             model.tables,
             self._context_length,
             self._has_text,
-            model.prompt_ids(prompt, longest, template=self._template),
+            model.prompt_ids(prompt, longest, template=arguments),
             settings,
             seed,
             max_tokens,
             self.constraints + _callbacks("constraints", constraint, "start", _A_GRAMMAR),
             self._processors,
             cache_salt,
+            *self._thinking(prompt, settings),
         )

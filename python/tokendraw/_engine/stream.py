@@ -8,7 +8,7 @@ from .. import _native
 from .._sampling.settings import Settings
 from .._text.prompts import Prompt
 from ..backends._protocol import Backend
-from .results import Chunk, FinishReason, Generation, Stats
+from .results import Chunk, FinishReason, Generation, Stats, whole_calls
 from .runner import Costs, Options, Runner, Speculate
 
 
@@ -135,13 +135,10 @@ class Stream:
         self._handle.update(self.stats)
         if (fields := self._handle.take()) is None:
             return None
-        tokens, text, drafted, logprobs, reason = fields
-        if reason:
+        if reason := fields["finish_reason"]:
             self.finish_reason = reason
             self.close()
-        return Chunk(
-            tokens=tokens, text=text, drafted=drafted, logprobs=logprobs, finish_reason=reason
-        )
+        return Chunk(**fields)
 
     def _take_error(self) -> BaseException | None:
         if (error := self._handle.take_error()) is not None:
@@ -168,4 +165,7 @@ class Stream:
             seed=self.seed,
             logprobs=[report for chunk in chunks for report in chunk.logprobs],
             error=error,
+            reasoning="".join(chunk.reasoning for chunk in chunks),
+            content="".join(chunk.content for chunk in chunks),
+            tool_calls=whole_calls(piece for chunk in chunks for piece in chunk.tool_calls),
         )

@@ -7,18 +7,13 @@ from functools import partial
 from typing import Any
 
 from .. import _native
+from .messages import template_messages
 from .tables import TokenTables
+from .templates import check_arguments, render
 from .windows import WINDOW, check_texts, encode_plain, encode_text
 
-Message = Mapping[str, Any]
-_MOST_NESTING = 64
-_MOST_MESSAGES = 2**16
-# A tokenizer's own options. With them a request could cut the prompt, or run its own template.
-_NOT_FOR_TEMPLATES = frozenset((
-    "self", "conversation", "conversations", "messages", "chat_template", "tokenize", "padding",
-    "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask",
-    "tokenizer_kwargs", "bos_token", "eos_token", "raise_exception", "strftime_now",
-))  # fmt: skip
+# A tool's schema is nested twice as deep as the value that it describes.
+_MOST_NESTING = 128
 
 
 def encode_chat(
@@ -32,12 +27,8 @@ def encode_chat(
     """The ids that ask a chat model for its next turn."""
     if not hasattr(tokenizer, "apply_chat_template"):
         raise ValueError("the tokenizer has no chat template, so prompt cannot be messages")
-    if len(messages) > _MOST_MESSAGES:
-        raise ValueError(f"a prompt may have {_MOST_MESSAGES} messages, got {len(messages)}")
-    checked = [_checked(place, message) for place, message in enumerate(messages)]
-    for key in template:
-        if not isinstance(key, str) or key in _NOT_FOR_TEMPLATES:
-            raise ValueError(f"{key!r:.60} cannot be an argument for the chat template")
+    check_arguments(template)
+    checked = template_messages(tokenizer, messages, template)
     chat, texts = (checked, template), list[str]()
     _map_texts(chat, texts.append, -1)
     check_texts(name, texts)
@@ -50,19 +41,19 @@ def encode_chat(
     # A template may leave text out, so what it writes is counted, if that can be encoded.
     ids: list[int] = []
     if len(whole) > WINDOW and are_parsed(specials.values()):
-        ids = encode(_render(tokenizer, *chat, tokenize=False))
+        ids = encode(render(tokenizer, *chat, tokenize=False))
     elif len(whole) > WINDOW:
         encode("\n".join(message["content"] for message in checked))
     spelt = [spelling for spelling in specials.values() if spelling in whole]
     # A tokenizer that never parses special tokens has nothing to be guarded against.
     if not (spelt and are_parsed(spelt)):
-        own = ids or _render(tokenizer, *chat, tokenize=True)
+        own = ids or render(tokenizer, *chat, tokenize=True)
         own = encode(own) if isinstance(own, str) else own
         return _native.checked_ids(name, own["input_ids"] if isinstance(own, Mapping) else own)
 
     disguise = _Disguise(spelt)
     safe_messages, safe_template = _map_texts(chat, disguise.apply, -1)
-    text = _render(tokenizer, safe_messages, safe_template, tokenize=False)
+    text = render(tokenizer, safe_messages, safe_template, tokenize=False)
     # A disguise has more tokens than what it stands for.
     ids, disguised = [], encode(text, longest=_native.MAX_HISTORY)
     plain = partial(encode_plain, tables.plain_encoder(tokenizer), name)
@@ -77,22 +68,6 @@ def encode_chat(
     return ids
 
 
-def _checked(place: int, message: Any) -> dict[str, Any]:
-    """A message whose content is one text, as every template takes."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise TypeError(f'message {place} must be a mapping with a "role", got {message!r:.80}')
-    content = message.get("content")
-    if isinstance(content, list | tuple):
-        parts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
-        if not all(isinstance(part, str) for part in parts):
-            raise ValueError(f"message {place} has content that is not text")
-        return {**message, "content": "".join(map(str, parts))}
-    # An assistant's turn may hold tool calls alone.
-    if not (isinstance(content, str) or (content is None and message["role"] == "assistant")):
-        raise TypeError(f'the "content" of message {place} must be text, got {content!r:.80}')
-    return {**message, "content": content or ""}
-
-
 def _map_texts(value: Any, change: Callable[[str], Any], depth: int = 0) -> Any:
     """Any string may reach the template's output: a role, a tool's name or its arguments too."""
     if depth > _MOST_NESTING:
@@ -105,19 +80,6 @@ def _map_texts(value: Any, change: Callable[[str], Any], depth: int = 0) -> Any:
     if isinstance(value, list | tuple):
         return [_map_texts(item, change, depth + 1) for item in value]
     return value
-
-
-def _render(tokenizer: Any, messages: Any, template: Mapping[str, Any], *, tokenize: bool) -> Any:
-    opens_turn = {"add_generation_prompt": not template.get("continue_final_message")}
-    try:
-        return tokenizer.apply_chat_template(
-            messages, tokenize=tokenize, **opens_turn | {**template}
-        )
-    except ImportError:
-        raise
-    except Exception as error:
-        # A template is a program, and refuses what it dislikes with errors of its own.
-        raise ValueError(f"the chat template cannot take these messages: {error}") from error
 
 
 class _Disguise:

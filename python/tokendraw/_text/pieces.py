@@ -42,11 +42,11 @@ def knows_bytes(tokenizer: Any) -> bool:
     return hasattr(tokenizer, "token_bytes") or fast_tokenizer(tokenizer) is not None
 
 
-def bytes_in_context(tokenizer: Any) -> list[bytes]:
+def bytes_in_context(tokenizer: Any, size: int) -> list[bytes]:
     """From `decode` alone, which may drop a space at the start. A part of a character gets none."""
     before = list(tokenizer.encode("a", add_special_tokens=False))
     start = tokenizer.decode(before)
-    texts = (tokenizer.decode([*before, token]) for token in range(len(tokenizer)))
+    texts = (tokenizer.decode([*before, token]) for token in range(size))
     return [b"" if "\ufffd" in text else text.removeprefix(start).encode() for text in texts]
 
 

@@ -5,8 +5,10 @@ from typing import Any
 
 from .. import _native
 from .._native import MAX_HISTORY
-from .chat import Message, encode_chat
+from .chat import encode_chat
+from .messages import is_message
 from .tables import TokenTables
+from .templates import Message
 from .tokenizer import Tokenizer
 from .windows import WINDOW, check_count, check_texts, encode_text
 
@@ -15,7 +17,7 @@ Prompt = str | Sequence[int] | Sequence[Message] | Mapping[str, Any]
 
 
 def is_chat(prompt: object) -> bool:
-    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+    return isinstance(prompt, list | tuple) and bool(prompt) and is_message(prompt[0])
 
 
 def prompt_ids(
@@ -28,8 +30,6 @@ def prompt_ids(
 ) -> list[int]:
     """It is empty only if the prompt is, and the model has no start token. A long prompt is refused
     as soon as it shows more than `longest` tokens, and the exact check is the caller's."""
-    if template is not None and not isinstance(template, Mapping):
-        raise TypeError(f"template must be a dict, got {type(template).__name__}")
     if template and not is_chat(prompt):
         raise ValueError("template has arguments for the chat template, so prompt must be messages")
     tokenizer = tables.adapted(tokenizer)

@@ -1,9 +1,10 @@
 """What is derived from a tokenizer at some cost, and so made once for a model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
+from functools import partial
 from typing import Any
 
-from .._native import Detokenizer
+from .._native import Detokenizer, GrammarTables
 from . import adapters, detokenizer, pieces, plain
 from .tokenizer import Tokenizer
 from .vocabulary import Vocabulary
@@ -11,9 +12,10 @@ from .vocabulary import Vocabulary
 
 class TokenTables:
     """Each is made on first use. The tokenizer is passed in, since it may be the model itself,
-    which these must not keep alive."""
+    which these must not keep alive. `vocab_size` serves for one that has no length."""
 
-    def __init__(self) -> None:
+    def __init__(self, vocab_size: int = 0) -> None:
+        self._vocab_size = vocab_size
         self._adapter: Any = None
         self._has_tried_adapter = False
         self._vocabulary: Vocabulary | None = None
@@ -22,8 +24,7 @@ class TokenTables:
         self._has_tried_table = False
         self._specials: dict[int, str] | None = None
         self._encode_plain: Callable[[str], list[int]] | None = None
-        # The grammar library's own tokenizer, and the end tokens that it was made for.
-        self.for_grammar: tuple[list[int], Any] | None = None
+        self._grammar_tables: GrammarTables | None = None
 
     def adapted(self, tokenizer: Tokenizer | None) -> Any:
         """The tokenizer, or a stand-in for it that can be called as a `Tokenizer`."""
@@ -54,8 +55,19 @@ class TokenTables:
         if pieces.knows_bytes(self.adapted(tokenizer)):
             return self.vocabulary(tokenizer)
         if self._spellings is None:
-            self._spellings = Vocabulary(pieces.bytes_in_context(tokenizer))
+            size = len(tokenizer) if isinstance(tokenizer, Sized) else self._vocab_size
+            self._spellings = Vocabulary(pieces.bytes_in_context(tokenizer, size))
         return self._spellings
+
+    def grammar_tables(self, tokenizer: Tokenizer) -> GrammarTables:
+        if self._grammar_tables is None:
+            specials = list(self.specials(tokenizer))
+            self._grammar_tables = GrammarTables(self.spellings(tokenizer), specials)
+        return self._grammar_tables
+
+    def fragment_encoder(self, tokenizer: Tokenizer) -> Callable[[str], Any] | None:
+        encode = getattr(self.adapted(tokenizer), "encode", None)
+        return encode and partial(encode, add_special_tokens=False)
 
     def detokenizer(self, tokenizer: Tokenizer) -> Detokenizer:
         tokenizer = self.adapted(tokenizer)

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import filterfalse
 from typing import Any
 
-from .._native import MAX_HISTORY, checked_ids
+from .._native import MAX_HISTORY, MAX_PROMPT_WITHOUT_CONTEXT, checked_ids
 
 WINDOW = 2**16
 _LONGEST_WHOLE = 2**20
@@ -21,13 +21,11 @@ _STARTS_TRIED = 2**8
 # How many tokens both windows must agree on.
 _AGREEING = 4
 _MOST_CHARACTERS = 2**26
-# A step that feeds this many, or searches them for DRY, takes some tens of milliseconds.
-_MOST_WITHOUT_CONTEXT = 2**21
 
 
 def longest_prompt(context_length: int | None) -> int:
     if context_length is None or context_length >= MAX_HISTORY:
-        return _MOST_WITHOUT_CONTEXT
+        return MAX_PROMPT_WITHOUT_CONTEXT
     return context_length
 
 

@@ -16,6 +16,7 @@ pub mod batch;
 pub mod device;
 pub mod engine;
 mod error;
+pub mod grammar;
 mod kernels;
 pub mod limits;
 #[doc(hidden)]
@@ -29,6 +30,7 @@ pub mod shared;
 pub mod speculation;
 mod storage;
 pub mod text;
+pub mod tools;
 mod value;
 
 pub use device::AnyRow;

@@ -41,6 +41,28 @@ pub const MAX_BACKTRACKS: usize = 1 << 10;
 pub const MAX_CALLBACKS: usize = 64;
 /// The most bytes or ids in a reasoning tag or a grammar's trigger.
 pub const MAX_TAG: usize = 1 << 10;
+/// The most characters in a schema, a pattern, a grammar, the options of a choice, or a request's tools.
+pub const MAX_GRAMMAR_CHARACTERS: usize = 1 << 20;
+/// The most options in a choice.
+pub const MAX_GRAMMAR_CHOICES: usize = 1 << 14;
+/// The most groups and repeats in a pattern or a Lark grammar.
+pub const MAX_GRAMMAR_OPERATORS: usize = 1 << 12;
+/// The most classes such as `\w` in all the patterns of one grammar.
+pub const MAX_UNICODE_CLASSES: usize = 1 << 10;
+/// The most objects and arrays that a schema may have one within another, following each reference.
+pub const MAX_SCHEMA_DEPTH: usize = 512;
+/// The most rules and levels of brackets in a Lark grammar.
+pub const MAX_LARK_LEVELS: usize = 1 << 10;
+/// The deepest brackets in GBNF, as in llama.cpp, and the most bytes, ranges and counted repeats there.
+pub const MAX_GBNF_NESTING: usize = 256;
+pub const MAX_GBNF_NODES: usize = 1 << 20;
+/// The most compiled grammars that are kept for a tokenizer, and about the most bytes that they take.
+pub const MAX_CACHED_GRAMMARS: usize = 128;
+pub const MAX_CACHED_GRAMMAR_BYTES: usize = 1 << 26;
+/// The most tools in a request, the most bytes in one's name, and the most in the grammar of them all.
+pub const MAX_TOOLS: usize = 512;
+pub const MAX_TOOL_NAME: usize = 128;
+pub const MAX_CALL_GRAMMAR_BYTES: usize = 1 << 22;
 /// The most bytes or ids in a reasoning budget's message, and the most tokens in a loop's block.
 pub const MAX_MESSAGE: usize = 1 << 16;
 pub const MAX_LOOP_LENGTH: usize = 1 << 16;

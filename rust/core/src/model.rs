@@ -1,8 +1,9 @@
 //! What a request needs to know of a model.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use crate::error::{Error, Result, ensure};
+use crate::grammar::{GrammarTables, PlainEncoder};
 use crate::limits::{
     MAX_HISTORY, MAX_PROMPT_WITHOUT_CONTEXT, MAX_VOCABULARY, check_ids, check_size,
 };
@@ -43,13 +44,20 @@ pub trait Tokenizer: Send + Sync {
 
     /// What stands in for an empty prompt.
     fn start_token(&self) -> Result<Option<u32>>;
+
+    /// The same tables each time, made from the spellings and the special tokens.
+    fn grammar_tables(&self) -> Result<Arc<GrammarTables>>;
+
+    /// An encoder for one request to keep, which its grammars call for the text that they force.
+    fn encoder(&self) -> Result<Option<PlainEncoder>>;
 }
 
-pub type EncodeText = Box<dyn Fn(&str, Encoding) -> Result<Vec<u32>> + Send + Sync>;
+pub type EncodeText = Arc<dyn Fn(&str, Encoding) -> Result<Vec<u32>> + Send + Sync>;
 
 /// A tokenizer whose text is its tokens' bytes, joined.
 pub struct TokenTable {
     tables: BreakerTables,
+    grammar_tables: OnceLock<Arc<GrammarTables>>,
     pub special_tokens: Vec<u32>,
     pub start_token: Option<u32>,
     /// The host's own tokenising. Without it prompts must be ids, and other texts are split into their
@@ -60,7 +68,8 @@ pub struct TokenTable {
 impl TokenTable {
     pub fn new(vocabulary: Vocabulary) -> Self {
         let tables = BreakerTables::new(vocabulary.into());
-        Self { tables, special_tokens: Vec::new(), start_token: None, encode: None }
+        let (grammar_tables, special_tokens, start_token, encode) = Default::default();
+        Self { tables, grammar_tables, special_tokens, start_token, encode }
     }
 }
 
@@ -102,6 +111,18 @@ impl Tokenizer for TokenTable {
 
     fn start_token(&self) -> Result<Option<u32>> {
         Ok(self.start_token)
+    }
+
+    fn grammar_tables(&self) -> Result<Arc<GrammarTables>> {
+        let (vocabulary, specials) = (self.tables.vocabulary(), &self.special_tokens);
+        let new = || GrammarTables::new(vocabulary.clone(), specials.clone()).into();
+        Ok(self.grammar_tables.get_or_init(new).clone())
+    }
+
+    fn encoder(&self) -> Result<Option<PlainEncoder>> {
+        let plain =
+            |encode: EncodeText| Box::new(move |text: &str| encode(text, Encoding::Fragment)) as _;
+        Ok(self.encode.clone().map(plain))
     }
 }
 

@@ -55,3 +55,13 @@ impl Detach {
         result.expect("the host ran the work")
     }
 }
+
+/// The cell's value, which this thread builds if no other has finished one. It never waits for a build, so
+/// a fork in the middle of one leaves the child nothing to wait for.
+#[cfg(feature = "grammar")]
+pub(crate) fn get_or_race<T>(cell: &std::sync::OnceLock<T>, build: impl FnOnce() -> T) -> &T {
+    cell.get().unwrap_or_else(|| {
+        let built = build();
+        cell.get_or_init(|| built)
+    })
+}

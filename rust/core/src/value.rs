@@ -204,6 +204,12 @@ impl From<&str> for Value {
     }
 }
 
+impl From<serde_json::Value> for Value {
+    fn from(json: serde_json::Value) -> Self {
+        Self::deserialize(json).expect("any JSON is a value")
+    }
+}
+
 impl From<u32> for Value {
     fn from(id: u32) -> Self {
         Self::Int(id.into())

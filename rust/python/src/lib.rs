@@ -9,12 +9,14 @@ mod calls;
 mod convert;
 mod engine;
 mod errors;
+mod grammar;
 mod locks;
 mod parse;
 mod references;
 mod sampling;
 mod speculation;
 mod text;
+mod tools;
 mod value;
 
 use pyo3::prelude::*;
@@ -39,7 +41,6 @@ mod _native {
             host::Batch,
             request::{NewRequest, RequestBuilder, check_prompt_length},
             step::{Output, Request, Step},
-            triggered::Triggered,
         },
         convert::{checked_count, checked_ids},
         engine::{
@@ -50,6 +51,7 @@ mod _native {
             scoring::{PromptScoring, Scoring},
         },
         errors::{DeadEndError, LogitsError, QueueFull, RequestError},
+        grammar::{Grammar, GrammarState},
         parse::{Parsed, parse_request, parse_settings, request_keys, turns_on_sampling},
         sampling::batch::{sample_batch, verify_batch},
         sampling::distribution::{Distribution, output_seed, rejection_sample, uniform},
@@ -63,7 +65,9 @@ mod _native {
         speculation::drafter::{DraftRequest, Drafter},
         speculation::pool::CandidatePool,
         text::detokenizer::Detokenizer,
+        text::tokenizer::GrammarTables,
         text::vocabulary::Vocabulary,
+        tools::{ToolFormat, Tools},
     };
     use pyo3::prelude::*;
 
@@ -72,7 +76,13 @@ mod _native {
     #[pymodule_export]
     const MAX_CALLBACKS: usize = super::limits::MAX_CALLBACKS;
     #[pymodule_export]
-    const MAX_TAG: usize = super::limits::MAX_TAG;
+    const MAX_GRAMMAR_CHOICES: usize = super::limits::MAX_GRAMMAR_CHOICES;
+    #[pymodule_export]
+    const MAX_SCHEMA_DEPTH: usize = super::limits::MAX_SCHEMA_DEPTH;
+    #[pymodule_export]
+    const MAX_MESSAGES: usize = super::limits::MAX_MESSAGES;
+    #[pymodule_export]
+    const MAX_PROMPT_WITHOUT_CONTEXT: usize = super::limits::MAX_PROMPT_WITHOUT_CONTEXT;
     #[pymodule_export]
     const MAX_HISTORY: usize = super::limits::MAX_HISTORY;
     #[pymodule_export]

@@ -5,13 +5,13 @@ use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{PyBytes, PyDict, PyString};
 use pyo3::{IntoPyObjectExt, intern};
 use tokendraw_core::limits::MAX_IDS;
-use tokendraw_core::request::{
-    self as core, Dialect, Grammar, GrammarSpec, KEYS, Key, Prompt, Scope,
-};
+use tokendraw_core::request::{self as core, Dialect, KEYS, Key, Prompt, Scope};
+use tokendraw_core::tools::ToolChoice;
 use tokendraw_core::{Error, Tokenizer, Value};
 
 use crate::convert::Optional;
 use crate::errors::run;
+use crate::grammar::Grammar;
 use crate::sampling::settings::{Plan, changes};
 use crate::text::tokenizer::HostTokenizer;
 use crate::value::{self, Copier, to_object};
@@ -52,25 +52,13 @@ pub struct Parsed {
     plan: Py<Plan>,
     fields: Py<PyDict>,
     prompts: Vec<Py<PyAny>>,
-    /// Each has the name of its function in `tokendraw.grammar`, its source, its trigger and its key.
-    grammars: Vec<Py<PyAny>>,
+    grammars: Vec<Py<Grammar>>,
     n: usize,
     stream: bool,
     include_usage: bool,
     unread: Vec<String>,
     /// Each key that was read, with its meaning.
     sources: Vec<(&'static str, &'static str)>,
-}
-
-fn grammar(py: Python, GrammarSpec { grammar, after, key }: GrammarSpec) -> PyResult<Py<PyAny>> {
-    let (kind, source) = match grammar {
-        Grammar::JsonSchema(source) => ("json_schema", source),
-        Grammar::Regex(source) => ("regex", source),
-        Grammar::Lark(source) => ("lark", source),
-        Grammar::Gbnf(source) => ("gbnf", source),
-        Grammar::Choice(options) => return ("choice", options, after, key).into_py_any(py),
-    };
-    (kind, source, after, key).into_py_any(py)
 }
 
 #[pyfunction]
@@ -89,6 +77,8 @@ pub fn parse_request(
     let parsed = run(|| core::parse_request(body, dialect, tokenizer, defaults))?;
 
     let (arguments, options) = (PyDict::new(py), parsed.options);
+    let tools = options.tools.as_ref();
+    let choice = tools.map(|tools| &tools.choice).filter(|&choice| *choice != ToolChoice::Auto);
     macro_rules! set {
         ($($name:literal: $value:expr,)+) => {$(
             if let Some(value) = $value {
@@ -106,6 +96,10 @@ pub fn parse_request(
         "logprobs": options.logprobs.map(|request| request.top),
         "logprob_mode": options.logprobs.map(|request| format!("{:?}", request.mode).to_lowercase()),
         "cache_salt": options.cache_salt.map(|salt| PyBytes::new(py, &salt)),
+        "tools": tools.map(|tools| to_object(py, &tools.definitions, false)).transpose()?,
+        "tool_choice": choice.map(|choice| to_object(py, &choice.to_value(), false)).transpose()?,
+        "parallel_tool_calls": tools.is_some_and(|tools| !tools.is_parallel).then_some(false),
+        "tool_format": tools.and_then(|tools| Some(tools.format.as_ref()?.name)),
         "template": options.template.map(|value| to_object(py, &value, false)).transpose()?,
     }
     let prompt = |prompt| match prompt {
@@ -121,7 +115,7 @@ pub fn parse_request(
         grammars: options
             .grammars
             .into_iter()
-            .map(|spec| grammar(py, spec))
+            .map(|spec| Py::new(py, Grammar::checked(py, spec)?))
             .collect::<PyResult<_>>()?,
         n: parsed.n,
         stream: parsed.stream,

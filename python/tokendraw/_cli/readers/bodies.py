@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ... import _native
 from ..._text.tables import TokenTables
@@ -10,6 +10,7 @@ from ..._text.tokenizer import Tokenizer
 from .files import LineError, naming, read_text
 
 Body = dict[str, Any]
+Kind = TypeVar("Kind")
 # The flag for each of a request's arguments.
 FLAGS = {
     "seed": "seed",
@@ -18,15 +19,20 @@ FLAGS = {
     "banned_strings": "ban",
     "banned_strings_ignore_case": "ban_any_case",
     "heal_prompt": "heal_prompt",
+    "tools": "tools",
+    "tool_choice": "tool_choice",
+    "parallel_tool_calls": "parallel_tool_calls",
+    "tool_format": "tool_format",
+    "template": "chat_template_kwargs",
 }
 
 
-def read_body(given: str) -> Body:
+def read_json(flag: str, given: str, kind: type[Kind]) -> Kind:
     """`given` is JSON, or the name of a file of it."""
     is_json = given.lstrip().startswith(("{", "["))
-    source = "--preset-params" if is_json else given
+    source, wanted = flag if is_json else given, "object" if kind is dict else "array"
     if not is_json and not Path(given).exists():
-        raise ValueError(f"--preset-params must be a JSON object or a file, got {given!r:.200}")
+        raise ValueError(f"{flag} must be a JSON {wanted} or a file, got {given!r:.200}")
     with naming(source):
         text = given if is_json else read_text(Path(given))
         try:
@@ -34,8 +40,8 @@ def read_body(given: str) -> Body:
         except (ValueError, RecursionError) as error:
             line, cause = getattr(error, "lineno", 1), getattr(error, "msg", error)
             raise LineError(line, f"this is not valid JSON ({cause})") from None
-    if not isinstance(body, dict):
-        raise ValueError(f"{source} must hold a JSON object, got {type(body).__name__}")
+    if not isinstance(body, kind):
+        raise ValueError(f"{source} must hold a JSON {wanted}, got {type(body).__name__}")
     return body
 
 
@@ -52,7 +58,11 @@ def flags_of(parsed: _native.Parsed) -> tuple[Body, dict[str, str]]:
     flags = {FLAGS[name]: value for name, value in parsed.arguments.items() if name in FLAGS}
     by_key = {key: FLAGS[meaning] for key, meaning in parsed.sources if meaning in FLAGS}
     given_by: dict[str, str] = {}
-    for kind, source, after, key in parsed.grammars:
+    if "template" in parsed.arguments:
+        by_key |= dict.fromkeys(("chat_template_kwargs", "reasoning_effort"), FLAGS["template"])
+    for grammar in parsed.grammars:
+        (kind, source, after), key = grammar.__getnewargs__(), grammar.key or ""
+        kind = kind.removeprefix("llamacpp_")
         if flags.setdefault(kind, source) != source:
             raise ValueError(f"{given_by[kind]} and {key} disagree: give one of them")
         by_key[key.partition(".")[0]], given_by[kind] = kind, key

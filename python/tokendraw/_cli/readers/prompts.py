@@ -5,7 +5,7 @@ import re
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from ..._text.chat import _checked
+from ..._text.messages import checked_message
 from .files import LineError, at_line, decode_text, json_records, naming, text_field
 
 Messages = list[dict[str, Any]]
@@ -58,7 +58,7 @@ def _messages(given: Any) -> Messages:
         _with_lower(each, "role", "content") if isinstance(each, dict) else each for each in given
     ]
     for place, message in enumerate(messages):
-        _checked(place, message)
+        checked_message(place, message)
         # A template writes any role as it is, and the model has never seen "User".
         message["role"] = role = message["role"].strip().lower()
         if not re.fullmatch(r"[a-z][a-z0-9_-]*", role):

@@ -11,7 +11,7 @@ pub enum MaskBuffer {
 }
 
 impl MaskBuffer {
-    pub(super) fn filled(vocab_size: usize, is_allowed: bool) -> Self {
+    pub(crate) fn filled(vocab_size: usize, is_allowed: bool) -> Self {
         Self::Bits(vec![if is_allowed { u32::MAX } else { 0 }; vocab_size.div_ceil(32)])
     }
 
@@ -23,7 +23,7 @@ impl MaskBuffer {
     }
 
     /// A token past its end stays banned.
-    pub(super) fn set(&mut self, token: u32, is_allowed: bool) {
+    pub(crate) fn set(&mut self, token: u32, is_allowed: bool) {
         let (token, bit) = (token as usize, token % 32);
         match self {
             Self::Bits(words) if token / 32 < words.len() => {
@@ -65,10 +65,21 @@ pub trait Constraint: Send {
     fn may_end_before(&mut self, _ahead: &[u32], _tail: &str) -> Result<bool> {
         Ok(true)
     }
+
+    /// Whether a text may begin with these tokens, even if its masks would have others spell the same. It is
+    /// asked before anything is accepted, and may always say no.
+    fn can_begin_with(&mut self, _tokens: &[u32]) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Whether `accept` or `may_end_before` runs the host's code, and so can be interrupted.
+    fn calls_host_after_draw(&self) -> bool {
+        true
+    }
 }
 
 /// Any number of constraints, which must all allow a token.
-pub(super) struct AllOf {
+pub(crate) struct AllOf {
     pub constraints: Vec<Box<dyn Constraint>>,
     pub vocab_size: usize,
 }
@@ -116,5 +127,14 @@ impl Constraint for AllOf {
             }
         }
         Ok(true)
+    }
+
+    fn can_begin_with(&mut self, tokens: &[u32]) -> Result<bool> {
+        let mut all = self.constraints.iter_mut();
+        all.try_fold(true, |so_far, constraint| Ok(so_far && constraint.can_begin_with(tokens)?))
+    }
+
+    fn calls_host_after_draw(&self) -> bool {
+        self.constraints.iter().any(|constraint| constraint.calls_host_after_draw())
     }
 }

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::constraint::MaskBuffer;
-use super::lazy_constraint::Lead;
+use super::constraint::{Constraint, MaskBuffer};
+use crate::Result;
 use crate::text::Vocabulary;
 
 pub struct Healing {
@@ -45,28 +45,100 @@ impl Healing {
     }
 }
 
-impl Lead for Healing {
-    fn vocabulary(&self) -> &Vocabulary {
-        &self.vocabulary
+/// Healing, and then a constraint on the text that follows the healed token's.
+///
+/// A token may run past that text if its rest is a token too, which the constraint allows and then sees in
+/// its place.
+pub struct Healed {
+    healing: Healing,
+    inner: Box<dyn Constraint>,
+    /// How many bytes have been spelt, or `None` once the accepted text is past them all.
+    spelt: Option<usize>,
+}
+
+enum Place {
+    Within(usize),
+    /// The tokens that the constraint sees.
+    Past(Vec<u32>),
+}
+
+impl Healed {
+    pub fn new(healing: Healing, inner: Box<dyn Constraint>) -> Self {
+        Self { healing, inner, spelt: Some(0) }
     }
 
-    fn read<'a>(&self, matched: &mut usize, bytes: &'a [u8]) -> Option<&'a [u8]> {
-        let rest = bytes.get(self.bytes() - *matched..);
-        *matched += bytes.len();
-        rest
+    /// What follows the healed text in this token, if the text ends within it.
+    fn rest(&self, spelt: usize, token: u32) -> Option<&[u8]> {
+        self.healing.vocabulary.piece(token).get(self.healing.bytes() - spelt..)
     }
 
-    fn mask(&self, matched: usize) -> Option<MaskBuffer> {
-        let mut mask = MaskBuffer::filled(self.vocab_size, false);
-        self.allowed[matched].iter().for_each(|&token| mask.set(token, true));
-        Some(mask)
+    fn stand_in(&self, rest: &[u8]) -> Option<u32> {
+        self.healing.vocabulary.spelling(rest).last().copied().filter(|_| !rest.is_empty())
     }
 
-    fn crossing(&self, matched: usize) -> &[u32] {
-        &self.allowed[matched]
+    fn place(&self, ahead: &[u32]) -> Place {
+        let Some(mut spelt) = self.spelt else { return Place::Past(ahead.into()) };
+        for (place, &token) in ahead.iter().enumerate() {
+            if let Some(rest) = self.rest(spelt, token) {
+                return Place::Past([self.stand_in(rest).as_slice(), &ahead[place + 1..]].concat());
+            }
+            spelt += self.healing.vocabulary.piece(token).len();
+        }
+        Place::Within(spelt)
     }
 
-    fn is_optional(&self) -> bool {
-        false
+    fn mask_within(&mut self, spelt: usize) -> Result<MaskBuffer> {
+        let (first, mut mask) =
+            (self.inner.mask(&[])?, MaskBuffer::filled(self.healing.vocab_size, false));
+        for &token in &self.healing.allowed[spelt] {
+            let is_allowed = match (&first, self.rest(spelt, token)) {
+                (Some(first), Some(rest @ [_, ..])) => {
+                    self.stand_in(rest).is_some_and(|token| first.mask().allows(token))
+                }
+                _ => true,
+            };
+            mask.set(token, is_allowed);
+        }
+        Ok(mask)
+    }
+}
+
+impl Constraint for Healed {
+    fn mask(&mut self, ahead: &[u32]) -> Result<Option<MaskBuffer>> {
+        match self.place(ahead) {
+            Place::Within(spelt) => self.mask_within(spelt).map(Some),
+            Place::Past(ahead) => self.inner.mask(&ahead),
+        }
+    }
+
+    fn forced(&mut self, ahead: &[u32]) -> Result<Vec<u32>> {
+        match self.place(ahead) {
+            Place::Within(_) => Ok(Vec::new()),
+            Place::Past(ahead) => self.inner.forced(&ahead),
+        }
+    }
+
+    fn accept(&mut self, tokens: &[u32]) -> Result<()> {
+        self.spelt = match self.place(tokens) {
+            Place::Within(spelt) => Some(spelt),
+            Place::Past(tokens) => self.inner.accept(&tokens).map(|()| None)?,
+        };
+        Ok(())
+    }
+
+    fn restart(&mut self) -> Result<()> {
+        self.spelt = Some(0);
+        self.inner.restart()
+    }
+
+    fn may_end_before(&mut self, ahead: &[u32], tail: &str) -> Result<bool> {
+        match self.place(ahead) {
+            Place::Within(_) => Ok(false),
+            Place::Past(ahead) => self.inner.may_end_before(&ahead, tail),
+        }
+    }
+
+    fn calls_host_after_draw(&self) -> bool {
+        self.inner.calls_host_after_draw()
     }
 }

@@ -8,7 +8,7 @@ use super::rows::Processor;
 use crate::Salt;
 use crate::sampling::LogprobRequest;
 use crate::speculation::verify::Rule;
-use crate::text::{BannedStrings, Detokenizer, StopStrings};
+use crate::text::{BannedStrings, Detokenizer, Layout, StopStrings};
 
 pub struct Options {
     pub max_tokens: usize,
@@ -17,6 +17,8 @@ pub struct Options {
     pub stops: Arc<StopStrings>,
     pub banned: Arc<BannedStrings>,
     pub constraints: Vec<Box<dyn Constraint>>,
+    /// For an output that may think or call tools.
+    pub layout: Option<Layout>,
     pub processors: Vec<Box<dyn Processor>>,
     /// For the token that was dropped from the sampler's prompt.
     pub healing: Option<Healing>,

@@ -7,7 +7,7 @@ use super::step::{FinishReason, Output, Run};
 use crate::error::{Result, ensure};
 use crate::limits::MAX_BACKTRACKS;
 use crate::sampling::Logprobs;
-use crate::text::{BanMatcher, TextStream};
+use crate::text::{BanMatcher, Event, MayStop, Shown, Splitter, TextStream};
 
 /// A token that has been drawn and not yet given out.
 #[derive(Clone)]
@@ -21,22 +21,26 @@ pub(super) struct Held {
 struct Entry {
     held: Held,
     /// What may be shown with it.
-    text: String,
-    /// The text as it was before, if there are banned strings.
-    before: Option<Box<(Option<TextStream>, BanMatcher)>>,
+    shown: Shown,
+    /// The reader as it was before, if there are banned strings.
+    before: Option<Box<Reader>>,
 }
 
-/// What a token leads to.
-pub(super) enum Event {
-    Stop(String),
-    /// A banned string, which begins in the token at this position.
-    Banned(usize),
+/// From tokens to text, and the strings in it.
+#[derive(Clone)]
+pub(super) enum Reader {
+    /// With no stream, the text is empty.
+    Plain {
+        stream: Option<TextStream>,
+        bans: Option<BanMatcher>,
+    },
+    Split(Box<Splitter>),
 }
 
 #[derive(Clone)]
 pub(super) struct OutputBuffer {
-    stream: Option<TextStream>,
-    matcher: Option<BanMatcher>,
+    reader: Reader,
+    has_bans: bool,
     /// How many more tokens are held than may begin a banned string.
     margin: usize,
     /// The length of the history that is final.
@@ -49,14 +53,9 @@ pub(super) struct OutputBuffer {
 }
 
 impl OutputBuffer {
-    pub fn new(
-        prompt_len: usize,
-        stream: Option<TextStream>,
-        matcher: Option<BanMatcher>,
-        margin: usize,
-    ) -> Self {
+    pub fn new(prompt_len: usize, reader: Reader, has_bans: bool, margin: usize) -> Self {
         let (entries, bans) = Default::default();
-        Self { stream, matcher, margin, released: prompt_len, entries, bans, backtracks: 0 }
+        Self { reader, has_bans, margin, released: prompt_len, entries, bans, backtracks: 0 }
     }
 
     pub fn released(&self) -> usize {
@@ -74,33 +73,46 @@ impl OutputBuffer {
 
     /// Adds a token that has no text.
     pub fn push_end(&mut self, held: Held) {
-        let before = self.matcher.clone().map(|matcher| (self.stream.clone(), matcher).into());
-        self.entries.push_back(Entry { held, text: String::new(), before });
+        let before = self.has_bans.then(|| self.reader.clone().into());
+        self.entries.push_back(Entry { held, shown: Shown::default(), before });
     }
 
-    /// A stop string counts only if `may_stop`, which is given the text from its start on.
-    pub fn push(
-        &mut self,
-        held: Held,
-        may_stop: impl FnMut(&str) -> Result<bool>,
-    ) -> Result<Option<Event>> {
-        let (token, position) = (held.token, self.len());
+    pub fn push(&mut self, held: Held, may_stop: MayStop) -> Result<Option<Event>> {
+        let (token, position, last) = (held.token, self.len(), self.entries.len());
         self.push_end(held);
-        if let Some(matcher) = &mut self.matcher
-            && let Some(start) = matcher.push(token, position)?
+        let shown = &mut self.entries[last].shown;
+        let (stream, bans) = match &mut self.reader {
+            Reader::Split(splitter) => return splitter.push(token, position, shown, may_stop),
+            Reader::Plain { stream, bans } => (stream, bans),
+        };
+        if let Some(bans) = bans
+            && let Some(start) = bans.push(token, position)?
         {
             return Ok(Some(Event::Banned(start)));
         }
-        let (Some(stream), Some(entry)) = (&mut self.stream, self.entries.back_mut()) else {
-            return Ok(None);
-        };
-        Ok(stream.push(token, &mut entry.text, may_stop)?.map(|stop| Event::Stop(stop.into())))
+        let Some(stream) = stream else { return Ok(None) };
+        Ok(stream.push(token, &mut shown.text, may_stop)?.map(|stop| Event::Stop(stop.into())))
     }
 
-    /// Where a banned string begins that only the end of the text completes.
-    pub fn ban_at_end(&mut self) -> Result<Option<usize>> {
+    /// Reads what only the end of the text settles, and adds that to `rest`. `end` is the position after the
+    /// last token that has text.
+    pub fn read_end(
+        &mut self,
+        end: usize,
+        reason: FinishReason,
+        rest: &mut Shown,
+        may_stop: MayStop,
+    ) -> Result<Option<Event>> {
         let last = self.len() - 1;
-        self.matcher.as_mut().map_or(Ok(None), |matcher| matcher.finish(last))
+        match &mut self.reader {
+            Reader::Split(splitter) => {
+                splitter.finish(end, reason != FinishReason::Stop, rest, may_stop)
+            }
+            Reader::Plain { stream, bans } => {
+                stream.as_mut().map_or(Ok(()), |stream| stream.finish(&mut rest.text))?;
+                Ok(bans.as_mut().map_or(Ok(None), |bans| bans.finish(last))?.map(Event::Banned))
+            }
+        }
     }
 
     /// Takes back the token at `position` and all after it, and bans it there. Returns the new length.
@@ -122,7 +134,7 @@ impl OutputBuffer {
         let Some(Entry { held, before: Some(before), .. }) = first else {
             unreachable!("a banned string begins in a token that was matched")
         };
-        (self.stream, self.matcher) = (before.0, Some(before.1));
+        self.reader = *before;
         self.bans.truncate(self.bans.partition_point(|ban| ban.0 <= position));
         self.bans.push((position, held.token));
         Ok(position)
@@ -130,33 +142,36 @@ impl OutputBuffer {
 
     /// Gives out the tokens that can no longer be taken back.
     pub fn release(&mut self, output: &mut Output) {
-        let end = self.matcher.as_ref().map_or(self.len(), |matcher| {
-            matcher.earliest_start().unwrap_or(self.len()).saturating_sub(self.margin)
-        });
-        self.release_up_to(end, output);
+        let earliest = match &self.reader {
+            _ if !self.has_bans => return self.release_up_to(self.len(), output),
+            Reader::Split(splitter) => splitter.earliest_start(),
+            Reader::Plain { bans, .. } => bans.as_ref().and_then(BanMatcher::earliest_start),
+        };
+        self.release_up_to(earliest.unwrap_or(self.len()).saturating_sub(self.margin), output);
     }
 
-    /// Gives out all the rest. A text that has a stop string ends where that begins.
-    pub fn finish(&mut self, reason: FinishReason, output: &mut Output) -> Result<()> {
-        output.finish_reason = Some(reason);
+    /// Gives out all the tokens, and then the `rest` of the text.
+    pub fn finish(&mut self, reason: FinishReason, rest: Shown, output: &mut Output) {
+        let has_called = matches!(&self.reader, Reader::Split(splitter) if splitter.has_called());
+        let ends_with_calls = has_called && reason == FinishReason::Stop;
+        output.finish_reason = Some(if ends_with_calls { FinishReason::ToolCalls } else { reason });
         self.release_up_to(self.len(), output);
-        let stream = self.stream.as_mut().filter(|_| output.stop_string.is_none());
-        stream.map_or(Ok(()), |stream| stream.finish(&mut output.text))
+        output.show(rest);
     }
 
     fn release_up_to(&mut self, end: usize, output: &mut Output) {
         if end <= self.released {
             return;
         }
-        for Entry { held, text, .. } in self.entries.drain(..end - self.released) {
+        for Entry { held, shown, .. } in self.entries.drain(..end - self.released) {
             let Held { token, is_drafted, logprobs } = held;
             output.tokens.push(token);
             output.logprobs.extend(logprobs);
-            output.text.push_str(&text);
             match output.runs.last_mut().filter(|run| run.is_drafted == is_drafted) {
-                Some(run) => (run.tokens, run.bytes) = (run.tokens + 1, run.bytes + text.len()),
-                None => output.runs.push(Run { tokens: 1, bytes: text.len(), is_drafted }),
+                Some(run) => run.tokens += 1,
+                None => output.runs.push(Run { tokens: 1, is_drafted, ..Run::default() }),
             }
+            output.show(shown);
         }
         self.bans.drain(..self.bans.partition_point(|ban| ban.0 < end));
         (self.released, self.backtracks) = (end, 0);

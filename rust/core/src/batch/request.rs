@@ -5,9 +5,9 @@
 //! never depends on how many came in one step.
 
 use super::constraint::{AllOf, Constraint};
-use super::lazy_constraint::LazyConstraint;
+use super::healing::Healed;
 use super::options::Options;
-use super::output_buffer::{Event, Held, OutputBuffer};
+use super::output_buffer::{Held, OutputBuffer, Reader};
 use super::rows::{Halt, Processor, RequestRows};
 use super::step::{Entry, FinishReason, Output};
 use crate::Salt;
@@ -18,7 +18,7 @@ use crate::speculation::Logits;
 use crate::speculation::drafter::Shares;
 use crate::speculation::speculator::Drafting;
 use crate::speculation::verify::{Rule, Verification, Verified};
-use crate::text::{BanMatcher, Decoder, Detokenizer, TextStream};
+use crate::text::{BanMatcher, Decoder, Detokenizer, Event, Shown, Splitter, TextStream};
 
 /// A grammar or a processor may leave nothing in place of a banned string, and then the text has to
 /// go further back. So it holds this many more tokens.
@@ -67,10 +67,17 @@ pub(super) struct Emitted {
 enum Verdict {
     GoesOn,
     Ends(FinishReason),
-    /// At an end token, which no grammar is shown.
     EndsAtToken,
     /// To the token at this position.
     GoesBack(usize),
+}
+
+fn may_end_before(
+    constraint: &mut Option<Box<dyn Constraint>>,
+    ahead: &[u32],
+    tail: &str,
+) -> Result<bool> {
+    constraint.as_mut().map_or(Ok(true), |constraint| constraint.may_end_before(ahead, tail))
 }
 
 impl Request {
@@ -96,16 +103,26 @@ impl Request {
         let constraint: Option<Box<dyn Constraint>> = match healing {
             Some(healing) => {
                 decoder = decoder.map(|decoder| decoder.hiding(healing.token)).transpose()?;
-                Some(Box::new(LazyConstraint::new(healing, Box::new(grammars), vocab_size)))
+                Some(Box::new(Healed::new(healing, Box::new(grammars))))
             }
             None => (!is_free).then(|| Box::new(grammars) as _),
         };
-        let matcher = decoder.as_ref().filter(|_| !banned.is_empty());
-        let matcher = matcher.map(|decoder| BanMatcher::new(decoder.clone(), banned));
-        let stream = decoder.map(|decoder| TextStream::new(decoder, stops));
+        let has_bans = decoder.is_some() && !banned.is_empty();
+        let reader = match (decoder, options.layout) {
+            (Some(decoder), Some(layout)) => {
+                Reader::Split(Splitter::new(layout, decoder, stops, banned, prompt.len()).into())
+            }
+            (decoder, _) => Reader::Plain {
+                bans: decoder
+                    .as_ref()
+                    .filter(|_| has_bans)
+                    .map(|own| BanMatcher::new(own.clone(), banned)),
+                stream: decoder.map(|decoder| TextStream::new(decoder, stops)),
+            },
+        };
         Ok(Self {
             limit: prompt.len().saturating_add(options.max_tokens).min(MAX_HISTORY),
-            output_buffer: OutputBuffer::new(prompt.len(), stream, matcher, margin),
+            output_buffer: OutputBuffer::new(prompt.len(), reader, has_bans, margin),
             drafting: Drafting::new(width, options.rule, options.salt),
             logprobs: options.logprobs,
             held: 0,
@@ -301,7 +318,9 @@ impl Request {
 
     /// Whether the host's code can run after the draw, and so be interrupted there.
     pub(super) fn calls_back_after_draw(&self) -> bool {
-        self.constraint.is_some() || self.decodes_by_callback || self.drafting.has_chain()
+        self.constraint.as_ref().is_some_and(|constraint| constraint.calls_host_after_draw())
+            || self.decodes_by_callback
+            || self.drafting.has_chain()
     }
 
     pub(super) fn checkpoint(&self) -> OutputBuffer {
@@ -319,27 +338,51 @@ impl Request {
         if self.failure.is_some() {
             return Ok(emitted);
         }
-        let mut verdict = self.read(drawn, &mut emitted)?;
-        let output = &mut emitted.output;
-        if let (Verdict::Ends(_) | Verdict::EndsAtToken, None) = (&verdict, &output.stop_string)
-            && let Some(position) = self.output_buffer.ban_at_end()?
-        {
-            verdict = Verdict::GoesBack(position);
+        let verdict = self.read(drawn, &mut emitted)?;
+        let (output, mut rest) = (&mut emitted.output, Shown::default());
+        // No grammar is shown an end token.
+        let unseen = usize::from(matches!(verdict, Verdict::EndsAtToken));
+        let mut verdict = if unseen > 0 { Verdict::Ends(FinishReason::Stop) } else { verdict };
+        if let (&Verdict::Ends(reason), None) = (&verdict, &output.stop_string) {
+            let (end, stops_from) = (self.tokens().len() - unseen, self.stops_from());
+            let (ahead, constraint) =
+                (&self.sampler.history()[accepted..end], &mut self.constraint);
+            let mut may_stop =
+                |tail: &str| Ok(end > stops_from && may_end_before(constraint, ahead, tail)?);
+            match self.output_buffer.read_end(end, reason, &mut rest, &mut may_stop)? {
+                Some(Event::Banned(position)) => verdict = Verdict::GoesBack(position),
+                Some(Event::Stop(string)) => {
+                    (output.stop_string, verdict) =
+                        (Some(string), Verdict::Ends(FinishReason::Stop))
+                }
+                None => {}
+            }
         }
+        let mut end = self.output_buffer.released();
         match verdict {
-            Verdict::GoesOn => {}
-            Verdict::Ends(reason) => self.output_buffer.finish(reason, output)?,
-            Verdict::EndsAtToken => self.output_buffer.finish(FinishReason::Stop, output)?,
+            Verdict::Ends(reason) => {
+                self.output_buffer.finish(reason, rest, output);
+                end = self.output_buffer.released() - unseen;
+            }
             Verdict::GoesBack(position) => {
                 emitted.back_to = Some(self.output_buffer.backtrack(position)?);
             }
+            _ => {}
         }
         if let Some(constraint) = &mut self.constraint {
-            let is_ended = matches!(verdict, Verdict::EndsAtToken);
-            let end = self.output_buffer.released() - usize::from(is_ended);
             constraint.accept(&self.sampler.history()[accepted..end])?;
         }
         Ok(emitted)
+    }
+
+    /// The length up to which no stop string counts.
+    fn stops_from(&self) -> usize {
+        let Settings { min_tokens, min_tokens_holds_stops, .. } = *self.sampler.settings();
+        self.sampler.prompt_len().saturating_add(if min_tokens_holds_stops {
+            min_tokens
+        } else {
+            0
+        })
     }
 
     /// Completes a step that began at the length `start`.
@@ -371,14 +414,11 @@ impl Request {
         let Emitted { output, failure, .. } = emitted;
         let Verified { tokens, path, logprobs } = &mut drawn.verified;
         let (history, accepted) = (self.sampler.history(), self.output_buffer.released());
-        let Settings { min_tokens, min_tokens_holds_stops, .. } = *self.sampler.settings();
-        let held_stops = if min_tokens_holds_stops { min_tokens } else { 0 };
-        let stops_from = self.sampler.prompt_len().saturating_add(held_stops);
+        let stops_from = self.stops_from();
         let (start, mut reports) = (history.len() - tokens.len(), logprobs.drain(..));
         for (count, end) in (1..=tokens.len()).zip(start + 1..) {
-            let mut may_end_before = |end: usize, tail: &str| match &mut self.constraint {
-                Some(constraint) => constraint.may_end_before(&history[accepted..end], tail),
-                None => Ok(true),
+            let mut may_end_before = |end: usize, tail: &str| {
+                may_end_before(&mut self.constraint, &history[accepted..end], tail)
             };
             let token = history[end - 1];
             let held = Held { token, is_drafted: count <= path.len(), logprobs: reports.next() };
@@ -387,8 +427,8 @@ impl Request {
                 self.output_buffer.push_end(held);
                 Verdict::EndsAtToken
             } else {
-                let may_stop = |tail: &str| Ok(end > stops_from && may_end_before(end, tail)?);
-                match self.output_buffer.push(held, may_stop)? {
+                let mut may_stop = |tail: &str| Ok(end > stops_from && may_end_before(end, tail)?);
+                match self.output_buffer.push(held, &mut may_stop)? {
                     Some(Event::Banned(position)) => return Ok(Verdict::GoesBack(position)),
                     Some(Event::Stop(string)) => output.stop_string = Some(string),
                     None => {

@@ -4,6 +4,7 @@ use crate::Error;
 use crate::sampling::Logprobs;
 use crate::speculation::Draft;
 use crate::speculation::speculator::Recycling;
+use crate::text::{Message, Shown};
 
 /// A request that is to take part in a step.
 #[derive(Clone, Copy, Debug)]
@@ -64,20 +65,24 @@ pub enum FinishReason {
     Length,
     Repetition,
     Error,
+    /// The output has ended, with whole tool calls.
+    ToolCalls,
 }
 
 impl FinishReason {
     pub fn name(self) -> &'static str {
-        ["stop", "length", "repetition", "error"][self as usize]
+        ["stop", "length", "repetition", "error", "tool_calls"][self as usize]
     }
 }
 
 /// Some of an output's tokens, all from a draft or none, and how much of its text came with them.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Run {
     pub tokens: usize,
     pub bytes: usize,
     pub is_drafted: bool,
+    /// That text by its sections, or `None` if it is all content.
+    pub message: Option<Box<Message>>,
 }
 
 /// What one step gave one request.
@@ -100,6 +105,35 @@ pub struct Output {
 }
 
 impl Output {
+    /// The new text by its sections. For a request with no reasoning and no tools, all of it is content.
+    pub fn message(&self) -> Message {
+        let (mut message, mut rest) = (Message::default(), &self.text[..]);
+        for run in &self.runs {
+            match &run.message {
+                Some(piece) => message.append(piece),
+                None => message.content += &rest[..run.bytes],
+            }
+            rest = &rest[run.bytes..];
+        }
+        message
+    }
+
+    /// Adds text to the last run.
+    pub(super) fn show(&mut self, Shown { text, message }: Shown) {
+        if self.runs.is_empty() {
+            self.runs.push(Run::default());
+        }
+        let last = self.runs.len() - 1;
+        let run = &mut self.runs[last];
+        run.bytes += text.len();
+        self.text += &text;
+        match (&mut run.message, message) {
+            (Some(whole), Some(piece)) => whole.append(&piece),
+            (whole @ None, piece) => *whole = piece,
+            _ => {}
+        }
+    }
+
     pub(super) fn failed(error: Error) -> Self {
         Self { finish_reason: Some(FinishReason::Error), error: Some(error), ..Self::default() }
     }

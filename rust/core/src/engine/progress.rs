@@ -4,9 +4,10 @@ use std::collections::VecDeque;
 use std::task::Waker;
 
 use crate::Error;
-use crate::batch::{FinishReason, Output};
+use crate::batch::{FinishReason, Output, Run};
 use crate::sampling::Logprobs;
 use crate::speculation::{Draft, Source};
+use crate::text::Message;
 
 /// Some new tokens, all from a draft or none, and the text that can now be shown.
 #[derive(Debug, Default)]
@@ -16,6 +17,8 @@ pub struct Chunk {
     pub is_drafted: bool,
     pub logprobs: Vec<Logprobs>,
     pub finish_reason: Option<FinishReason>,
+    /// The text by its sections, or `None` if it is all content.
+    pub message: Option<Box<Message>>,
 }
 
 /// The work behind one text. A pass counts in full for each request that took part in it.
@@ -23,6 +26,8 @@ pub struct Chunk {
 pub struct Stats {
     pub steps: usize,
     pub tokens: usize,
+    /// Those between the thinking block's tags.
+    pub reasoning_tokens: usize,
     /// The tokens of the prompt that were not fed for this request.
     pub cached_tokens: usize,
     /// By source.
@@ -85,25 +90,25 @@ impl Progress {
     }
 
     pub(super) fn deliver(&mut self, output: Output, draft: &Draft) {
-        let Output { path, tokens, logprobs, text, runs, finish_reason, error, .. } = output;
+        let Output { path, tokens, logprobs, text, mut runs, finish_reason, error, .. } = output;
         if let Some(error) = error {
             return self.fail(error);
         }
         self.stats.tokens += tokens.len();
         draft.sources.iter().for_each(|&source| self.stats.drafted[source as usize] += 1);
         path.iter().for_each(|&node| self.stats.accepted[draft.sources[node] as usize] += 1);
-        let mut rest = Chunk { tokens, text, logprobs, finish_reason, is_drafted: false };
-        if let Some((last, earlier)) = runs.split_last() {
-            self.chunks.extend(earlier.iter().map(|run| Chunk {
+        let thinking = runs.iter().filter_map(|run| Some(run.message.as_ref()?.reasoning_tokens));
+        self.stats.reasoning_tokens += thinking.sum::<usize>();
+        if let Some(Run { is_drafted, message, .. }) = runs.pop() {
+            let mut rest = Chunk { tokens, text, logprobs, finish_reason, is_drafted, message };
+            self.chunks.extend(runs.into_iter().map(|run| Chunk {
                 tokens: rest.tokens.drain(..run.tokens).collect(),
                 text: rest.text.drain(..run.bytes).collect(),
                 is_drafted: run.is_drafted,
                 logprobs: rest.logprobs.drain(..run.tokens.min(rest.logprobs.len())).collect(),
                 finish_reason: None,
+                message: run.message,
             }));
-            rest.is_drafted = last.is_drafted;
-        }
-        if !runs.is_empty() || finish_reason.is_some() {
             self.chunks.push_back(rest);
         }
         self.is_finished |= finish_reason.is_some();

@@ -1,28 +1,21 @@
 //! Making a request for one model. The order matters: the settings are filled in, then the prompt is
-//! healed, then the sampler reads the shorter prompt, and last the grammars learn the end tokens.
+//! healed, then the sampler reads the shorter prompt, and last the grammars learn the end tokens
+//! and are put in their sections.
 
 use std::sync::Arc;
 
+use super::constraints::{ConstraintContext, StartConstraint};
+use super::sections::{Calls, arrange};
 use super::spec::{Prompt, RequestOptions, RequestSpec};
+use super::thinking::Thinking;
 use crate::Salt;
-use crate::batch::{Constraint, Healing, Options, Processor, Request};
+use crate::batch::{Healing, Options, Processor, Request};
 use crate::error::{Error, Result, ensure};
 use crate::limits::MAX_HISTORY;
 use crate::model::{Encoding, ModelInfo, Tokenizer};
 use crate::sampling::noise::random_seed;
-use crate::sampling::{Phrase, Plan, Sampler, Settings};
+use crate::sampling::{Plan, Sampler, Settings};
 use crate::text::{BannedStrings, StopStrings};
-
-/// A grammar or another constraint, before it has begun on a request.
-pub trait StartConstraint {
-    /// Its masks must allow `end_tokens` wherever the text may end.
-    fn start(&self, end_tokens: &[u32]) -> Result<Box<dyn Constraint>>;
-
-    /// Whether it needs an end token, and so gets the model's even where the settings ignore them.
-    fn must_end(&self) -> bool {
-        false
-    }
-}
 
 /// The host's own code that one request runs.
 #[derive(Default)]
@@ -36,7 +29,19 @@ pub struct RequestBuilder {
     options: RequestOptions,
     stops: Arc<StopStrings>,
     banned: Arc<BannedStrings>,
+    calls: Option<Calls>,
     pub salt: Salt,
+}
+
+/// What may differ between the requests of one builder, beside their prompts and settings. The fields are
+/// those of [`RequestSpec`] and [`RequestOptions`].
+#[derive(Clone, Copy)]
+pub struct OwnOptions<'a> {
+    pub seed: Option<u64>,
+    pub salt: Salt,
+    pub max_tokens: usize,
+    pub reasoning: bool,
+    pub generation_prompt: Option<&'a str>,
 }
 
 impl RequestSpec {
@@ -44,18 +49,22 @@ impl RequestSpec {
     pub fn build(self, model: &ModelInfo, callbacks: Callbacks) -> Result<Request> {
         let Self { prompt, settings, seed, max_tokens, options } = self;
         let builder = RequestBuilder::new(options)?;
-        builder.build(model, prompt, settings, (seed, builder.salt), max_tokens, callbacks)
+        let RequestOptions { reasoning, ref generation_prompt, .. } = builder.options;
+        let generation_prompt = generation_prompt.as_deref();
+        let own = OwnOptions { seed, salt: builder.salt, max_tokens, reasoning, generation_prompt };
+        builder.build(model, prompt, settings, own, callbacks)
     }
 }
 
 impl RequestBuilder {
     pub fn new(mut options: RequestOptions) -> Result<Self> {
-        if let Some(grammar) = options.grammars.first() {
-            let why = "the core compiles no grammars: take it out, and pass a constraint for it";
-            return Err(Error::Invalid(format!("{} cannot be used, since {why}", grammar.key)));
-        }
         let banned = std::mem::take(&mut options.banned_strings);
         Ok(Self {
+            calls: options
+                .tools
+                .take()
+                .map(|tools| Calls::new(tools, !banned.is_empty()))
+                .transpose()?,
             stops: StopStrings::new(std::mem::take(&mut options.stop))?.into(),
             banned: BannedStrings::new(banned, options.banned_strings_ignore_case)?.into(),
             salt: options.cache_salt.take().map_or(Ok(Salt::default()), |salt| Salt::new(&salt))?,
@@ -67,9 +76,8 @@ impl RequestBuilder {
         &self,
         model: &ModelInfo,
         prompt: Prompt,
-        settings: Settings,
-        (seed, salt): (Option<u64>, Salt),
-        max_tokens: usize,
+        mut settings: Settings,
+        OwnOptions { seed, salt, max_tokens, reasoning, generation_prompt }: OwnOptions,
         Callbacks { constraints, processors }: Callbacks,
     ) -> Result<Request> {
         let RequestOptions { heal_prompt, logprobs, rule, width, .. } = self.options;
@@ -78,6 +86,8 @@ impl RequestBuilder {
             ("stop strings", !self.stops.is_empty()),
             ("banned strings", !self.banned.is_empty()),
             ("heal_prompt", heal_prompt),
+            ("reasoning", reasoning),
+            ("tools", self.calls.is_some()),
         ] {
             ensure!(
                 !is_given || tokenizer.is_some(),
@@ -85,23 +95,51 @@ impl RequestBuilder {
             );
         }
         let mut prompt = prompt_tokens(model, prompt)?;
-        let must_end = constraints.iter().any(|constraint| constraint.must_end());
+        let grammars = self.options.grammars.iter().map(|grammar| grammar as &dyn StartConstraint);
+        let constraints: Vec<_> =
+            grammars.chain(constraints.iter().map(|each| &**each as _)).collect();
+        let must_end = self.calls.is_some() || constraints.iter().any(|each| each.must_end());
+        // A budget would force its end tag into a call that the thinking had begun.
+        let reasoning = reasoning || (self.calls.is_some() && settings.reasoning_budget.is_some());
+        let thinking = tokenizer
+            .filter(|_| reasoning || settings.reasoning_budget.is_some())
+            .map(|tokenizer| {
+                Thinking::new(tokenizer, &mut settings, &prompt, generation_prompt, reasoning)
+            })
+            .transpose()?;
         let plan = filled_plan(model, settings, must_end)?;
-        let end_tokens = plan.settings().end_tokens();
+        let (seed, end_tokens) = (seed.map_or_else(random_seed, Ok)?, plan.settings().end_tokens());
+        let whole_prompt = heal_prompt.then(|| prompt.clone());
         let healing = match tokenizer.filter(|_| heal_prompt) {
             Some(tokenizer) => heal(model, tokenizer, &mut prompt, plan.settings())?,
             None => None,
         };
-        let sampler = sampler(model, plan, seed.map_or_else(random_seed, Ok)?, &prompt)?;
+        let mut sampler = sampler(model, plan, seed, &prompt)?;
+        let whole_prompt = whole_prompt.as_ref().unwrap_or(&prompt);
+        if let Some(thinking) = &thinking {
+            thinking.begin(&mut sampler, whole_prompt);
+        }
+        let thinking_end = thinking.as_ref().and_then(Thinking::end_before_answer);
+        let context = ConstraintContext {
+            model,
+            end_tokens: &end_tokens,
+            prompt: whole_prompt,
+            salt,
+            thinking_end,
+        };
+        let constraints =
+            constraints.iter().map(|each| each.start(&context)).collect::<Result<_>>()?;
+        let has_strings = !(self.stops.is_empty() && self.banned.is_empty());
+        let thinking = thinking.as_ref().filter(|_| reasoning || has_strings);
+        let (constraints, layout) =
+            arrange(&context, thinking, self.calls.as_ref(), constraints, seed)?;
         let options = Options {
             max_tokens: max_tokens.min(model.longest_sequence() - prompt.len()),
             detokenizer: tokenizer.map(Tokenizer::detokenizer).transpose()?.flatten(),
             stops: self.stops.clone(),
             banned: self.banned.clone(),
-            constraints: constraints
-                .iter()
-                .map(|each| each.start(&end_tokens))
-                .collect::<Result<_>>()?,
+            constraints,
+            layout,
             processors,
             healing,
             logprobs,
@@ -161,31 +199,7 @@ fn filled_plan(model: &ModelInfo, mut settings: Settings, must_end: bool) -> Res
         Some([]) if settings.min_tokens_holds_stops => ignored = own_ends,
         Some(_) => {}
     }
-    if let Some(tokenizer) =
-        model.tokenizer.as_deref().filter(|_| settings.reasoning_budget.is_some())
-    {
-        resolve_reasoning(tokenizer, &mut settings)?;
-    }
     Plan::with_ignored_eos(settings, &ignored)
-}
-
-/// A tag that is a special token is that token alone, so text that spells it stays text. The message is
-/// always plain text.
-fn resolve_reasoning(tokenizer: &dyn Tokenizer, settings: &mut Settings) -> Result<()> {
-    let specials = tokenizer.special_tokens()?;
-    for tag in [&mut settings.reasoning_start, &mut settings.reasoning_end] {
-        if let Some((token, _)) =
-            specials.iter().rfind(|special| tag.bytes() == Some(special.1.as_bytes()))
-        {
-            *tag = Phrase::Tokens(vec![*token]);
-        }
-    }
-    if let Phrase::Text(message) = &settings.reasoning_message
-        && specials.iter().any(|special| message.contains(&special.1))
-    {
-        settings.reasoning_message = Phrase::Tokens(tokenizer.encode(message, Encoding::Plain)?);
-    }
-    Ok(())
 }
 
 /// Drops the prompt's last token, unless that has no other spelling.

@@ -2,8 +2,8 @@
 
 use super::body::{Body, Entry, blame, refusal};
 use super::keys::Dialect;
-use super::spec::{Grammar, GrammarSpec};
 use crate::error::{Error, Result};
+use crate::grammar::{Grammar, GrammarSpec};
 use crate::value::Value;
 
 const ANY_OBJECT: &str = r#"{"type": "object"}"#;
@@ -64,8 +64,11 @@ pub fn read_grammars(body: &mut Body) -> Result<Vec<GrammarSpec>> {
     if after.is_some() && given.is_empty() {
         return Err(refusal("grammar_after", "needs a grammar"));
     }
-    let spec =
-        |(key, grammar): (&str, _)| GrammarSpec { grammar, after: after.clone(), key: key.into() };
+    let spec = |(key, grammar): (&str, _)| GrammarSpec {
+        grammar,
+        after: after.clone(),
+        key: Some(key.into()),
+    };
     Ok(given.into_iter().map(spec).collect())
 }
 
@@ -80,9 +83,8 @@ fn grammar(key: &str, value: Value, dialect: Dialect) -> Result<Grammar> {
                 .map(|option| option.text("each option").map(String::from));
             Grammar::Choice(options.collect::<Result<_>>()?)
         }
-        Some("grammar") if dialect == Dialect::LlamaCpp || has_root_rule(value.text("it")?) => {
-            Grammar::Gbnf(text()?)
-        }
+        Some("grammar") if dialect == Dialect::LlamaCpp => Grammar::LlamaCppGbnf(text()?),
+        Some("grammar") if has_root_rule(value.text("it")?) => Grammar::Gbnf(text()?),
         Some("grammar") => Grammar::Lark(text()?),
         _ if value.as_text().is_some() => Grammar::JsonSchema(text()?),
         _ if dialect == Dialect::LlamaCpp && value.is_empty() => {

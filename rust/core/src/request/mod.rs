@@ -5,16 +5,21 @@
 
 mod body;
 mod build;
+mod constraints;
 mod dialects;
 mod grammars;
 mod keys;
 mod options;
 mod parse;
 mod prompts;
+mod sections;
 mod spec;
+mod thinking;
+mod tools;
 
 pub use body::Scope;
-pub use build::{Callbacks, RequestBuilder, StartConstraint, check_prompt_length};
+pub use build::{Callbacks, OwnOptions, RequestBuilder, check_prompt_length};
+pub use constraints::{ConstraintContext, StartConstraint};
 pub use keys::{Dialect, KEYS, Key, Off, Otherwise};
 pub use parse::{Parsed, parse_request, parse_settings};
-pub use spec::{Grammar, GrammarSpec, Prompt, RequestOptions, RequestSpec};
+pub use spec::{Prompt, RequestOptions, RequestSpec};

@@ -4,6 +4,7 @@ use super::body::{Body, refusal};
 use super::grammars::read_grammars;
 use super::keys::Dialect;
 use super::spec::RequestOptions;
+use super::tools::read_tools;
 use crate::Salt;
 use crate::error::{Error, Result, ensure};
 use crate::limits::{MAX_CHOICES, MAX_HISTORY, MAX_PATTERN_BYTES, MAX_TEXTS};
@@ -18,6 +19,9 @@ fn integer_in(key: &str, value: Value, low: i128, high: i128) -> Result<i128> {
     let excerpt = value.excerpt();
     match value.whole() {
         Value::Int(number) if (low..=high).contains(&number) => Ok(number),
+        _ if low == i128::MIN => {
+            Err(Error::Invalid(format!("{key} must be an integer, got {excerpt}")))
+        }
         _ if high == i128::MAX => {
             Err(Error::Invalid(format!("{key} must be an integer from {low} up, got {excerpt}")))
         }
@@ -33,15 +37,15 @@ pub fn read_choices(body: &mut Body) -> Result<usize> {
         as usize)
 }
 
-/// For our own server every integer is a seed. For the others -1 asks for a random one.
+/// For our own server every integer is a seed, by its last 64 bits. For the others -1 asks for a random one.
 pub fn read_seed(body: &mut Body) -> Result<Option<u64>> {
     let dialect = body.dialect;
-    let low = if dialect == Dialect::Tokendraw || dialect == Dialect::OpenAi {
-        i64::MIN.into()
-    } else {
-        -1
+    let (low, high) = match dialect {
+        Dialect::Tokendraw => (i128::MIN, i128::MAX),
+        Dialect::OpenAi => (i64::MIN.into(), u64::MAX.into()),
+        _ => (-1, u64::MAX.into()),
     };
-    let seed = body.read_as("seed", |key, value| integer_in(key, value, low, u64::MAX.into()))?;
+    let seed = body.read_as("seed", |key, value| integer_in(key, value, low, high))?;
     let is_random = |seed: i128| match dialect {
         Dialect::Tokendraw => false,
         Dialect::LlamaCpp => seed == -1 || seed == u32::MAX.into(),
@@ -69,7 +73,8 @@ fn texts(key: &str, value: Value) -> Result<Vec<String>> {
     texts.ok_or_else(|| Error::Type(format!("{key} must be a text or a list of texts")))
 }
 
-pub fn read_options(body: &mut Body, is_chat: bool) -> Result<RequestOptions> {
+/// A body with no prompt may be for a chat, whose messages its host has.
+pub fn read_options(body: &mut Body, is_chat: bool, has_prompt: bool) -> Result<RequestOptions> {
     let skips_empty = body.dialect == Dialect::LlamaCpp;
     let stop = body.read_as("stop", |key, value| {
         let mut stop = texts(key, value)?;
@@ -96,7 +101,8 @@ pub fn read_options(body: &mut Body, is_chat: bool) -> Result<RequestOptions> {
         heal_prompt: body.flag("heal_prompt")?.unwrap_or(false),
         logprobs: read_logprobs(body)?,
         grammars: read_grammars(body)?,
-        template: read_template(body, is_chat)?,
+        tools: read_tools(body)?,
+        template: read_template(body, is_chat || !has_prompt)?,
         cache_salt,
         ..RequestOptions::default()
     })

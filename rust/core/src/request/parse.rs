@@ -113,7 +113,7 @@ fn read(
         n: read_choices(&mut body)?,
         seed: read_seed(&mut body)?,
         max_tokens: read_max_tokens(&mut body)?.or(usual_limit),
-        options: read_options(&mut body, is_chat)?,
+        options: read_options(&mut body, is_chat, !prompts.is_empty())?,
         stream: body.flag("stream")?.unwrap_or(false),
         include_usage: body.flag("stream_options.include_usage")?.unwrap_or(false),
         unread: body.unread,

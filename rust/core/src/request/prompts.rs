@@ -8,8 +8,20 @@ use crate::limits::{MAX_CHOICES, MAX_MESSAGES, MAX_SERVER_MESSAGES, MAX_TEXTS};
 use crate::value::Value;
 
 /// Chat templates know OpenAI's developer as the system.
-const ROLES: [(&str, &str); 4] =
-    [("system", "system"), ("developer", "system"), ("user", "user"), ("assistant", "assistant")];
+const ROLES: [(&str, &str); 5] = [
+    ("system", "system"),
+    ("developer", "system"),
+    ("user", "user"),
+    ("assistant", "assistant"),
+    ("tool", "tool"),
+];
+/// The fields beside the role and the content, each with the role that may have it.
+const FIELDS: [(&str, &str); 4] = [
+    ("tool_calls", "assistant"),
+    ("reasoning_content", "assistant"),
+    ("reasoning", "assistant"),
+    ("tool_call_id", "tool"),
+];
 /// What client libraries keep on a message for their own use. A template may write a `name` where the
 /// role goes, so that stays behind too.
 const MESSAGE_LABELS: [&str; 7] =
@@ -94,34 +106,56 @@ fn check_content(message: &Value, name: &str) -> Result<()> {
     if is_text { Ok(()) } else { Err(refusal(name, TEXT_ONLY)) }
 }
 
-/// Only a known role and a text reach the template.
+/// Only a known role, a text and the known fields reach the template.
 fn plain_message(
     message: &Value,
     fields: &[(Value, Value)],
     name: impl Fn(&str) -> String,
 ) -> Result<Value> {
-    for (key, _) in fields.iter().filter(|field| field.1 != Value::Null && !field.1.is_empty()) {
+    let (given, mut kept) = (message.get("role").and_then(Value::as_text), Vec::new());
+    for (key, value) in fields.iter().filter(|field| field.1 != Value::Null && !field.1.is_empty())
+    {
         let key = key.as_text().unwrap_or_default();
-        if !["role", "content"].contains(&key) && !MESSAGE_LABELS.contains(&key) {
+        if FIELDS.contains(&(key, given.unwrap_or_default())) {
+            check_field(key, value, &name(&format!(".{key}")))?;
+            kept.push((key.into(), value.clone()));
+        } else if !["role", "content"].contains(&key) && !MESSAGE_LABELS.contains(&key) {
             return Err(refusal(&name(&format!(".{key:.60}")), "is not supported by this server"));
         }
     }
-    let given = message.get("role").and_then(Value::as_text);
     let Some((_, role)) = ROLES.into_iter().find(|role| Some(role.0) == given) else {
         return Err(refusal(
             &name(".role"),
             format!("must be one of {}", ROLES.map(|role| role.0).join(", ")),
         ));
     };
-    let content: Option<String> = match message.get("content") {
-        Some(Value::List(parts)) => {
+    let content = match message.get("content").unwrap_or(&Value::Null) {
+        Value::List(parts) => {
             let parts = parts
                 .iter()
                 .map(|part| part.get("text").filter(|_| part.get("type") == Some(&"text".into())));
-            parts.map(|text| text?.as_text()).collect()
+            parts
+                .map(|text| text?.as_text())
+                .collect::<Option<Vec<_>>>()
+                .map(|texts| texts.join("\n"))
         }
-        content => content.and_then(Value::as_text).map(Into::into),
+        Value::Null if role == "assistant" && !kept.is_empty() => Some(String::new()),
+        content => content.as_text().map(Into::into),
     };
     let content = content.ok_or_else(|| refusal(&name(".content"), TEXT_ONLY))?;
-    Ok(Value::Object(vec![("role".into(), role.into()), ("content".into(), Value::Text(content))]))
+    let basics = [("role".into(), role.into()), ("content".into(), Value::Text(content))];
+    Ok(Value::Object(basics.into_iter().chain(kept).collect()))
+}
+
+fn check_field(key: &str, value: &Value, name: &str) -> Result<()> {
+    let is_call = |call: &Value| {
+        call.get("function").and_then(|function| function.get("name")?.as_text()).is_some()
+    };
+    match (key, value) {
+        ("tool_calls", Value::List(calls)) if calls.iter().all(is_call) => Ok(()),
+        ("tool_calls", _) => {
+            Err(refusal(name, "must be a list of calls, each with a function and its name"))
+        }
+        _ => value.text(name).map(drop).map_err(blame(name)),
+    }
 }

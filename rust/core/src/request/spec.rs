@@ -1,7 +1,9 @@
 //! A request as plain data.
 
+use crate::grammar::GrammarSpec;
 use crate::sampling::{LogprobRequest, Settings};
 use crate::speculation::verify::Rule;
+use crate::tools::Tools;
 use crate::value::Value;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -10,24 +12,6 @@ pub enum Prompt {
     Tokens(Vec<u32>),
     /// Messages, which the host must turn into tokens with the model's chat template.
     Chat(Vec<Value>),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Grammar {
-    JsonSchema(String),
-    Regex(String),
-    Choice(Vec<String>),
-    Lark(String),
-    Gbnf(String),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct GrammarSpec {
-    pub grammar: Grammar,
-    /// The output is free until it holds this text.
-    pub after: Option<String>,
-    /// The body's key that gave it, for errors.
-    pub key: String,
 }
 
 /// What the requests of one call have in common.
@@ -39,8 +23,15 @@ pub struct RequestOptions {
     /// Drops the prompt's last token, and lets the model spell it again.
     pub heal_prompt: bool,
     pub logprobs: Option<LogprobRequest>,
-    /// The host must take these out, and pass a constraint for each.
+    /// The answer must fit them all.
     pub grammars: Vec<GrammarSpec>,
+    pub tools: Option<Tools>,
+    /// Whether the output may open with a thinking block, or go on with one that the prompt opened.
+    /// Grammars, stop strings and tools then wait for the answer.
+    pub reasoning: bool,
+    /// The end of a chat's prompt that the template added for the model's turn. Only that can open a
+    /// thinking block. With none, it is all that follows the prompt's last special token.
+    pub generation_prompt: Option<String>,
     /// Arguments for the chat template, as an object.
     pub template: Option<Value>,
     pub cache_salt: Option<Vec<u8>>,

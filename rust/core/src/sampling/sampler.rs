@@ -145,6 +145,15 @@ impl Sampler {
         (ENTRIES_IN_A_STEP / entries.saturating_add(top).max(1)).saturating_sub(1)
     }
 
+    /// Only this end of the prompt can open a thinking block. With `single`, the output has one block at most,
+    /// and that says whether it may open one. The output must be empty.
+    pub(crate) fn begin_reasoning(&mut self, prompt_end: &[u32], single: Option<bool>) {
+        if let Some(reasoning) = &mut self.history.reasoning {
+            reasoning.begin_after(prompt_end);
+            single.into_iter().for_each(|may_open| reasoning.allow_one_block(may_open));
+        }
+    }
+
     /// Lets the output, which must be empty, begin with this many bytes of its own choice.
     pub(crate) fn force_nothing_for(&mut self, bytes: usize) {
         self.history.reasoning.iter_mut().for_each(|reasoning| reasoning.wait_for(bytes));

@@ -1,5 +1,6 @@
 //! One request's text. It never shows a part of a character or of a stop string.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use foldhash::HashSet;
@@ -20,6 +21,29 @@ impl StopStrings {
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// The first that ends past the `searched` bytes of `text`, and at whose start the text `may_stop`.
+    pub(super) fn find(
+        &self,
+        search: Search,
+        text: &str,
+        searched: usize,
+        mut may_stop: impl FnMut(usize) -> Result<bool>,
+    ) -> Result<Option<Range<usize>>> {
+        let mut tried = HashSet::default();
+        // Strings that start alike get the same answer.
+        (self.0.find(search, text, searched).flatten())
+            .filter(|found| tried.insert(found.start))
+            .find_map(|found| {
+                may_stop(found.start).map(|is_stop| is_stop.then_some(found)).transpose()
+            })
+            .transpose()
+    }
+
+    /// How much of the `settled` text none can begin in, which the caller must drop.
+    pub(super) fn settle(&self, search: &mut Search, settled: &str) -> usize {
+        self.0.settle(search, settled)
     }
 }
 
@@ -45,17 +69,12 @@ impl TextStream {
         mut may_stop: impl FnMut(&str) -> Result<bool>,
     ) -> Result<Option<&str>> {
         self.decoder.push(token)?;
-        let (pending, stops) = (&mut self.decoder.pending, &self.stops.0);
+        let (pending, stops) = (&mut self.decoder.pending, &self.stops);
         let searched = pending.mark_searched();
-        let mut tried = HashSet::default();
-        // Strings that start alike get the same answer.
-        let stop = (stops.find(self.search, pending.text(), searched).flatten())
-            .filter(|found| tried.insert(found.start))
-            .find_map(|found| {
-                let is_stop = may_stop(&pending.text()[found.start..]);
-                is_stop.map(|is_stop| is_stop.then_some(found)).transpose()
-            });
-        if let Some(stop) = stop.transpose()? {
+        let text = pending.text();
+        if let Some(stop) =
+            stops.find(self.search, text, searched, |start| may_stop(&text[start..]))?
+        {
             pending.show(stop.start, shown);
             return Ok(Some(&pending.text()[..stop.len()]));
         }

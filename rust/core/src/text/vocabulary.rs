@@ -68,6 +68,17 @@ impl Vocabulary {
         &longer[..longer.partition_point(|&token| self.piece(token).len() == bytes.len())]
     }
 
+    /// The tokens whose bytes hold `text`, which must not be empty.
+    pub(crate) fn containing(&self, text: &[u8]) -> Vec<u32> {
+        let (finder, mut from, mut tokens) = (memchr::memmem::Finder::new(text), 0, Vec::new());
+        while let Some(start) = finder.find(&self.bytes[from..]).map(|place| from + place) {
+            let token = self.ends.partition_point(|&end| end <= start);
+            tokens.extend((start + text.len() <= self.ends[token]).then_some(token as u32));
+            from = self.ends[token];
+        }
+        tokens
+    }
+
     /// Spells a text by taking the longest token each time, if that leads to its end.
     pub(crate) fn longest_tokens(&self, mut rest: &[u8]) -> Option<Vec<u32>> {
         let mut tokens = Vec::new();

@@ -12,7 +12,7 @@ pub fn model() -> ModelInfo {
     let mut table = TokenTable::new(Vocabulary::new(PIECES).unwrap());
     let id =
         |letter: char| PIECES.iter().position(|piece| *piece == letter.to_string()).unwrap() as u32;
-    table.encode = Some(Box::new(move |text, _| Ok(text.chars().map(id).collect())));
+    table.encode = Some(Arc::new(move |text, _| Ok(text.chars().map(id).collect())));
     ModelInfo {
         eos_tokens: vec![5],
         context_length: Some(CONTEXT),

@@ -12,14 +12,12 @@ use crate::convert;
 use crate::errors::call_back;
 use crate::references::{Borrowed, References};
 
-/// A `tokendraw.ConstraintState`.
+/// A `tokendraw.ConstraintState`. Under one, a stop string always ends the request, and forced tokens follow
+/// only the accepted text.
 pub struct HostConstraint {
     /// A function that gives a new state.
     start: Borrowed,
     state: Borrowed,
-    /// Only built-in grammars have `_may_end_before` and `_forced_after`. Under a user's constraint a
-    /// stop string always ends the request, and forced tokens follow only the accepted text.
-    is_built_in: bool,
 }
 
 impl HostConstraint {
@@ -28,9 +26,8 @@ impl HostConstraint {
         references: &mut References,
     ) -> PyResult<Box<dyn Constraint>> {
         let state = call(start, ())?;
-        let is_built_in = state.hasattr(intern!(start.py(), "_may_end_before"))?;
         let (start, state) = (references.hold(start), references.hold(&state));
-        Ok(Box::new(Self { start, state, is_built_in }))
+        Ok(Box::new(Self { start, state }))
     }
 }
 
@@ -44,12 +41,8 @@ impl Constraint for HostConstraint {
 
     fn forced(&mut self, ahead: &[u32]) -> Result<Vec<u32>> {
         call_back(|py| {
-            let (state, ids) =
-                (self.state.get(py)?, |tokens| convert::ids("the forced tokens", &tokens));
-            if self.is_built_in {
-                return ids(call_method(&state, intern!(py, "_forced_after"), (ahead,))?);
-            }
-            let tokens = ids(call_method(&state, intern!(py, "forced"), ())?)?;
+            let tokens = call_method(&self.state.get(py)?, intern!(py, "forced"), ())?;
+            let tokens = convert::ids("the forced tokens", &tokens)?;
             Ok(tokens.strip_prefix(ahead).unwrap_or_default().into())
         })
     }
@@ -62,16 +55,6 @@ impl Constraint for HostConstraint {
 
     fn restart(&mut self) -> Result<()> {
         call_back(|py| call(&self.start.get(py)?, ()).map(|state| self.state.set(state)))
-    }
-
-    fn may_end_before(&mut self, ahead: &[u32], tail: &str) -> Result<bool> {
-        if !self.is_built_in {
-            return Ok(true);
-        }
-        call_back(|py| {
-            call_method(&self.state.get(py)?, intern!(py, "_may_end_before"), (ahead, tail))?
-                .is_truthy()
-        })
     }
 }
 

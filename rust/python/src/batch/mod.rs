@@ -5,4 +5,3 @@ pub mod host;
 pub mod logits;
 pub mod request;
 pub mod step;
-pub mod triggered;

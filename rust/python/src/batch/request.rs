@@ -1,27 +1,28 @@
 //! Making a request from Python's arguments. All of it is private to the package.
 
-use std::sync::Arc;
-
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
+use tokendraw_core::Result;
 use tokendraw_core::batch::{self as core, Constraint};
-use tokendraw_core::request::{self, Callbacks, Prompt, RequestOptions, StartConstraint};
+use tokendraw_core::request::{
+    self, Callbacks, ConstraintContext, OwnOptions, Prompt, RequestOptions, StartConstraint,
+};
 use tokendraw_core::sampling::Settings;
 use tokendraw_core::shared::Shared;
-use tokendraw_core::{ModelInfo, Result};
 
 use super::callbacks::{HostConstraint, HostProcessor};
 use crate::calls::call;
 use crate::convert::{self, Optional};
 use crate::errors::{call_back, run, run_long};
-use crate::locks::DETACH;
+use crate::grammar::Grammar;
 use crate::references::References;
 use crate::sampling::reports;
 use crate::sampling::sampler::Sampler;
 use crate::sampling::settings::Plan;
 use crate::text::detokenizer::patterns;
-use crate::text::tokenizer::HostTokenizer;
+use crate::text::tokenizer::HostModel;
+use crate::tools::{ToolFormat, Tools};
 
 /// A request that has been checked, and has yet to join a batch.
 #[pyclass(frozen, module = "tokendraw._native")]
@@ -56,23 +57,20 @@ impl NewRequest {
 /// A `tokendraw.Constraint`, with the model that its `start` takes.
 struct Unstarted<'a, 'py> {
     constraint: Bound<'py, PyAny>,
-    must_end: bool,
     model: &'a Bound<'py, PyAny>,
     references: &'a std::cell::RefCell<References>,
 }
 
 impl StartConstraint for Unstarted<'_, '_> {
-    fn start(&self, end_tokens: &[u32]) -> Result<Box<dyn Constraint>> {
+    fn start(&self, context: &ConstraintContext) -> Result<Box<dyn Constraint>> {
         call_back(|py| {
             let partial = py.import("functools")?.getattr("partial")?;
-            let start =
-                call(&partial, (self.constraint.getattr("start")?, self.model, end_tokens))?;
+            let start = call(
+                &partial,
+                (self.constraint.getattr("start")?, self.model, context.end_tokens),
+            )?;
             HostConstraint::start(&start, &mut self.references.borrow_mut())
         })
-    }
-
-    fn must_end(&self) -> bool {
-        self.must_end
     }
 }
 
@@ -83,7 +81,7 @@ pub struct RequestBuilder(request::RequestBuilder);
 #[pymethods]
 impl RequestBuilder {
     #[new]
-    #[pyo3(signature = (stop=None, banned_strings=None, ignores_case=false, heal_prompt=false, logprobs=None, logprob_mode="raw", survivors=false, rule="match", width=None, cache_salt=None))]
+    #[pyo3(signature = (stop=None, banned_strings=None, ignores_case=false, heal_prompt=false, logprobs=None, logprob_mode="raw", survivors=false, rule="match", width=None, cache_salt=None, tools=None, tool_format=None))]
     fn new(
         py: Python,
         stop: Optional,
@@ -96,6 +94,8 @@ impl RequestBuilder {
         rule: &str,
         width: Optional,
         cache_salt: Optional,
+        tools: Option<&Tools>,
+        tool_format: Option<&ToolFormat>,
     ) -> PyResult<Self> {
         let options = RequestOptions {
             stop: patterns("stop", stop)?,
@@ -105,6 +105,7 @@ impl RequestBuilder {
             logprobs: reports::request(logprobs, logprob_mode, survivors)?,
             rule: run(|| rule.parse())?,
             width: width.map(|width| convert::count("width", width)).transpose()?,
+            tools: tools.and_then(|tools| tools.in_format(tool_format)),
             ..RequestOptions::default()
         };
         let bytes: usize =
@@ -128,17 +129,10 @@ impl RequestBuilder {
         constraints: Vec<Bound<'py, PyAny>>,
         processors: Vec<Bound<PyAny>>,
         cache_salt: Optional,
+        reasoning: bool,
+        generation_prompt: Option<&str>,
     ) -> PyResult<NewRequest> {
-        let py = model.py();
-        let tokenizer = model.getattr(intern!(py, "tokenizer"))?;
-        let tokenizer = HostTokenizer::new(tables, &tokenizer, has_text).map(Arc::new);
-        let info = ModelInfo {
-            vocab_size: convert::count("vocab_size", &model.getattr(intern!(py, "vocab_size"))?)?,
-            eos_tokens: convert::ids("eos_tokens", &model.getattr(intern!(py, "eos_tokens"))?)?,
-            context_length,
-            tokenizer: tokenizer.clone().map(|tokenizer| tokenizer as _),
-            detach: DETACH,
-        };
+        let host = HostModel::new(model, tables, context_length, has_text)?;
         let prompt = Prompt::Tokens(convert::ids("prompt", prompt)?);
         let plan = settings.map(Plan::of).transpose()?;
         let settings = plan.map_or_else(Settings::default, |plan| plan.settings().clone());
@@ -150,20 +144,20 @@ impl RequestBuilder {
         let hold =
             |(place, function)| HostProcessor::boxed(place, references.borrow_mut().hold(function));
         let unstarted = |constraint: Bound<'py, PyAny>| {
-            let must_end =
-                constraint.getattr_opt("_must_end")?.map_or(Ok(false), |flag| flag.is_truthy())?;
-            Ok(Box::new(Unstarted { constraint, must_end, model, references: &references }) as _)
+            let built_in = constraint.getattr_opt(intern!(model.py(), "_grammar"))?;
+            Ok(match built_in.as_ref().and_then(|grammar| grammar.cast::<Grammar>().ok()) {
+                Some(grammar) => Box::new(grammar.get().0.clone()) as Box<dyn StartConstraint>,
+                None => Box::new(Unstarted { constraint, model, references: &references }),
+            })
         };
         let callbacks = Callbacks {
             constraints: constraints.into_iter().map(unstarted).collect::<PyResult<_>>()?,
             processors: processors.iter().enumerate().map(hold).collect(),
         };
-        let request =
-            run(|| self.0.build(&info, prompt, settings, (seed, salt), max_tokens, callbacks))?;
+        let own = OwnOptions { seed, salt, max_tokens, reasoning, generation_prompt };
+        let request = run(|| self.0.build(&host.info, prompt, settings, own, callbacks))?;
         let mut references = references.take();
-        if let Some(tokenizer) = tokenizer {
-            references.append(&mut tokenizer.references.lock());
-        }
+        references.append(&mut host.take_references());
         Ok(NewRequest {
             seed: request.seed(),
             has_room: request.remaining() > 0,

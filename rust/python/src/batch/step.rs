@@ -7,9 +7,11 @@ use pyo3::types::{PyList, PyType};
 use pyo3::{PyTraverseError, PyVisit};
 use tokendraw_core::batch as core;
 use tokendraw_core::shared::Shared;
+use tokendraw_core::text::Message;
 
 use crate::errors::to_python;
 use crate::sampling::reports::Logprobs;
+use crate::tools::tool_calls;
 
 /// Stands for one batch, so that another's request or step is refused.
 pub type BatchId = Shared<()>;
@@ -72,28 +74,39 @@ pub fn read_only<'py, T: IntoPyObject<'py>>(
 }
 
 /// What one step gave one request.
-#[pyclass(frozen, get_all, module = "tokendraw")]
+#[pyclass(frozen, module = "tokendraw")]
 pub struct Output {
     /// The request, as `Batch.add` returned it.
+    #[pyo3(get)]
     request: Py<Request>,
     /// The draft nodes that were accepted, which the host's cache should keep.
+    #[pyo3(get)]
     path: Vec<usize>,
     /// The new tokens. Those of `path` come first, unless banned strings hold tokens back.
+    #[pyo3(get)]
     tokens: Vec<u32>,
     /// The text that may now be shown. It can lag behind the tokens.
+    #[pyo3(get)]
     text: String,
     /// A report for each token if they were asked for, and else empty.
+    #[pyo3(get)]
     logprobs: Vec<Logprobs>,
-    /// None while the request goes on, and then "stop", "length", "repetition" or "error".
+    /// None while the request goes on, and then "stop", "tool_calls", "length", "repetition" or "error".
+    #[pyo3(get)]
     finish_reason: Option<&'static str>,
     /// The stop string that ended the text, if one did.
+    #[pyo3(get)]
     stop_string: Option<String>,
     /// The exception, if the reason is "error".
+    #[pyo3(get)]
     error: Option<Py<PyBaseException>>,
+    /// `None` where the content is the whole text.
+    message: Option<Message>,
 }
 
 impl Output {
     pub fn new(py: Python, request: Py<Request>, output: core::Output) -> Self {
+        let message = output.runs.iter().any(|run| run.message.is_some()).then(|| output.message());
         let core::Output {
             path, tokens, text, logprobs, finish_reason, stop_string, error, ..
         } = output;
@@ -105,6 +118,7 @@ impl Output {
             logprobs: logprobs.into_iter().map(Into::into).collect(),
             finish_reason: finish_reason.map(core::FinishReason::name),
             stop_string,
+            message,
             error: error.map(|error| to_python(error).into_value(py)),
         }
     }
@@ -112,6 +126,30 @@ impl Output {
 
 #[pymethods]
 impl Output {
+    /// The new text of the thinking block.
+    #[getter]
+    fn reasoning(&self) -> &str {
+        self.message.as_ref().map_or("", |message| &message.reasoning)
+    }
+
+    /// How many of the tokens were inside that block.
+    #[getter]
+    fn reasoning_tokens(&self) -> usize {
+        self.message.as_ref().map_or(0, |message| message.reasoning_tokens)
+    }
+
+    /// The new text of the answer, without its tool calls.
+    #[getter]
+    fn content(&self) -> &str {
+        self.message.as_ref().map_or(&self.text, |message| &message.content)
+    }
+
+    /// What is new of each tool call.
+    #[getter]
+    fn tool_calls<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        tool_calls(py, self.message.as_ref())
+    }
+
     fn __repr__(&self) -> String {
         let reason = self.finish_reason.map_or(String::new(), |reason| format!(", {reason}"));
         format!(

@@ -2,6 +2,7 @@
 
 use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 use pyo3::{PyTraverseError, PyVisit, intern};
 use tokendraw_core::batch::FinishReason;
 use tokendraw_core::engine::{self as core, Chunk};
@@ -10,14 +11,13 @@ use tokendraw_core::speculation::Source;
 use crate::errors::{raised, to_python};
 use crate::references::References;
 use crate::sampling::reports::Logprobs;
+use crate::tools::tool_calls;
 
 #[pyclass(frozen, module = "tokendraw._native")]
 pub struct RequestHandle {
     pub inner: core::RequestHandle,
     pub references: References,
 }
-
-type ChunkFields = (Vec<u32>, String, bool, Vec<Logprobs>, Option<&'static str>);
 
 #[pymethods]
 impl RequestHandle {
@@ -37,12 +37,25 @@ impl RequestHandle {
         self.inner.progress().is_finished()
     }
 
-    /// The fields of the next chunk, if there is one.
-    fn take(&self) -> Option<ChunkFields> {
-        let chunk = self.inner.progress().chunks.pop_front()?;
-        let Chunk { tokens, text, is_drafted, logprobs, finish_reason } = chunk;
-        let logprobs = logprobs.into_iter().map(Into::into).collect();
-        Some((tokens, text, is_drafted, logprobs, finish_reason.map(FinishReason::name)))
+    /// The fields of the next `tokendraw.Chunk`, if there is one.
+    fn take<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyDict>>> {
+        let Some(chunk) = self.inner.progress().chunks.pop_front() else { return Ok(None) };
+        let Chunk { tokens, text, is_drafted, logprobs, finish_reason, message } = chunk;
+        let (fields, message) = (PyDict::new(py), message.as_deref());
+        fields.set_item(intern!(py, "tokens"), tokens)?;
+        fields.set_item(intern!(py, "text"), &text)?;
+        fields.set_item(intern!(py, "drafted"), is_drafted)?;
+        fields.set_item(
+            intern!(py, "logprobs"),
+            Vec::from_iter(logprobs.into_iter().map(Logprobs::from)),
+        )?;
+        fields.set_item(intern!(py, "finish_reason"), finish_reason.map(FinishReason::name))?;
+        fields
+            .set_item(intern!(py, "reasoning"), message.map_or("", |message| &message.reasoning))?;
+        fields
+            .set_item(intern!(py, "content"), message.map_or(&text, |message| &message.content))?;
+        fields.set_item(intern!(py, "tool_calls"), tool_calls(py, message)?)?;
+        Ok(Some(fields))
     }
 
     /// The error that ended the request, once its chunks are all taken.
@@ -67,6 +80,7 @@ impl RequestHandle {
         drop(progress);
         stats.setattr(intern!(py, "steps"), now.steps)?;
         stats.setattr(intern!(py, "tokens"), now.tokens)?;
+        stats.setattr(intern!(py, "reasoning_tokens"), now.reasoning_tokens)?;
         stats.setattr(intern!(py, "cached_tokens"), now.cached_tokens)?;
         stats.setattr(intern!(py, "seconds"), now.seconds)?;
         stats.setattr(intern!(py, "backend_seconds"), now.backend_seconds)?;

@@ -27,8 +27,10 @@ impl Drafter {
     #[new]
     #[pyo3(signature = (vocab_size, max_bytes=None), text_signature = "(vocab_size, max_bytes=268435456)")]
     fn new(vocab_size: &Bound<PyAny>, max_bytes: Option<&Bound<PyAny>>) -> PyResult<Self> {
-        let (vocab_size, max_bytes) =
-            (count("vocab_size", vocab_size)?, count_or("max_bytes", max_bytes, 1 << 28)?);
+        let (vocab_size, max_bytes) = (
+            count("vocab_size", vocab_size)?,
+            count_or("max_bytes", max_bytes, core::Drafter::DEFAULT_BYTES)?,
+        );
         Ok(Self(Salted::new(run(|| core::Drafter::new(vocab_size, max_bytes))?)))
     }
 

@@ -2,18 +2,65 @@
 
 use std::sync::Arc;
 
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
+use tokendraw_core::grammar::{self, PlainEncoder};
 use tokendraw_core::sampling::{BreakerTables, Encode};
 use tokendraw_core::shared::Shared;
-use tokendraw_core::{Encoding, Result, Tokenizer, text};
+use tokendraw_core::{Encoding, ModelInfo, Result, Tokenizer, text};
 
 use super::detokenizer::Detokenizer;
 use super::vocabulary::Vocabulary;
 use crate::calls::{call, call_method};
 use crate::convert;
 use crate::errors::{call_back, from_python};
+use crate::locks::DETACH;
 use crate::references::References;
+
+#[pyclass(frozen, module = "tokendraw._native")]
+pub struct GrammarTables(Arc<grammar::GrammarTables>);
+
+#[pymethods]
+impl GrammarTables {
+    #[new]
+    fn new(spellings: &Vocabulary, special_tokens: Vec<u32>) -> Self {
+        Self(grammar::GrammarTables::new(spellings.inner.clone(), special_tokens).into())
+    }
+}
+
+/// A model, and the references that its tokenizer takes while a request is made.
+pub struct HostModel {
+    pub info: ModelInfo,
+    references: Shared<References>,
+}
+
+impl HostModel {
+    /// `model` is a backend or stands for one, and `tables` are those of its tokenizer.
+    pub fn new(
+        model: &Bound<PyAny>,
+        tables: &Bound<PyAny>,
+        context_length: Option<usize>,
+        has_text: bool,
+    ) -> PyResult<Self> {
+        let py = model.py();
+        let tokenizer =
+            HostTokenizer::new(tables, &model.getattr(intern!(py, "tokenizer"))?, has_text);
+        let references = tokenizer.as_ref().map(|own| own.references.clone()).unwrap_or_default();
+        let info = ModelInfo {
+            vocab_size: convert::count("vocab_size", &model.getattr(intern!(py, "vocab_size"))?)?,
+            eos_tokens: convert::ids("eos_tokens", &model.getattr(intern!(py, "eos_tokens"))?)?,
+            context_length,
+            tokenizer: tokenizer.map(|tokenizer| Arc::new(tokenizer) as _),
+            detach: DETACH,
+        };
+        Ok(Self { info, references })
+    }
+
+    pub fn take_references(&self) -> References {
+        std::mem::take(&mut self.references.lock())
+    }
+}
 
 /// It serves the making of one request.
 pub struct HostTokenizer {
@@ -21,8 +68,8 @@ pub struct HostTokenizer {
     tables: Py<PyAny>,
     tokenizer: Py<PyAny>,
     has_text: bool,
-    /// What the request's detokenizer refers to.
-    pub references: Shared<References>,
+    /// What the request's detokenizer and grammars refer to.
+    references: Shared<References>,
 }
 
 impl HostTokenizer {
@@ -82,5 +129,24 @@ impl Tokenizer for HostTokenizer {
 
     fn start_token(&self) -> Result<Option<u32>> {
         call_back(|py| self.table(py, "start_token")?.extract())
+    }
+
+    fn grammar_tables(&self) -> Result<Arc<grammar::GrammarTables>> {
+        call_back(|py| {
+            Ok(self.table(py, "grammar_tables")?.cast::<GrammarTables>()?.get().0.clone())
+        })
+    }
+
+    fn encoder(&self) -> Result<Option<PlainEncoder>> {
+        let function = call_back(|py| {
+            let function = self.table(py, "fragment_encoder")?;
+            Ok((!function.is_none()).then(|| self.references.lock().hold(&function)))
+        })?;
+        Ok(function.map(|function| {
+            let encode = move |py: Python, text: &str| {
+                convert::ids("the result of encode", &call(&function.get(py)?, (text,))?)
+            };
+            Box::new(move |text: &str| call_back(|py| encode(py, text))) as _
+        }))
     }
 }

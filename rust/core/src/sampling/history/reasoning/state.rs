@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::tags::{ReasoningTags, Tag};
+use crate::text::is_white_space;
 
 /// The most tokens past the budget that may go to finishing a character.
 const MOST_OVERDRAWN: i64 = 8;
@@ -15,6 +16,8 @@ enum Phase {
     Open(i64),
     /// With this many of the closing tokens said.
     Closing(usize),
+    /// In the answer, where no block can open.
+    Over,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -32,6 +35,8 @@ struct State {
 pub struct Reasoning {
     tags: Arc<ReasoningTags>,
     budget: i64,
+    /// Whether only the start of the output can open a block.
+    is_single: bool,
     now: State,
     /// The state before each token of the output.
     earlier: Vec<State>,
@@ -48,11 +53,26 @@ fn lacking_after(lacking: u8, byte: u8) -> u8 {
 impl Reasoning {
     pub fn new(tags: Arc<ReasoningTags>, budget: usize, prompt: &[u32]) -> Self {
         let budget = i64::try_from(budget).unwrap_or(i64::MAX);
-        let mut reasoning = Self { tags, budget, now: State::default(), earlier: Vec::new() };
-        for &token in prompt {
-            reasoning.now = reasoning.after(token, || false);
-        }
+        let (now, earlier) = Default::default();
+        let mut reasoning = Self { tags, budget, is_single: false, now, earlier };
+        reasoning.begin_after(prompt);
         reasoning
+    }
+
+    /// Starts afresh, from the part of the prompt that can open a block. The output must be empty.
+    pub fn begin_after(&mut self, prompt: &[u32]) {
+        self.now = State::default();
+        for &token in prompt {
+            self.now = self.after(token, || false);
+        }
+    }
+
+    /// From here on, the first block is the only one. Unless it is open, it `may_open` only at once.
+    pub fn allow_one_block(&mut self, may_open: bool) {
+        (self.is_single, self.now.matched) = (true, [0; 2]);
+        if !(may_open || self.is_open()) {
+            self.now.phase = Phase::Over;
+        }
     }
 
     pub fn tags(&self) -> &ReasoningTags {
@@ -60,7 +80,7 @@ impl Reasoning {
     }
 
     pub fn is_open(&self) -> bool {
-        !matches!(self.now.phase, Phase::Closed)
+        !matches!(self.now.phase, Phase::Closed | Phase::Over)
     }
 
     /// The tokens that must come next.
@@ -90,24 +110,34 @@ impl Reasoning {
     fn after(&self, token: u32, is_looping: impl FnOnce() -> bool) -> State {
         let (mut state, bytes) = (self.now, self.tags.bytes(token));
         state.phase = match state.phase {
-            Phase::Closed => Phase::Closed,
+            phase @ (Phase::Closed | Phase::Over) => phase,
             Phase::Open(left) => Phase::Open(left - 1),
             Phase::Closing(said) if self.tags.closing[said] == token => Phase::Closing(said + 1),
             // A prompt, or tokens from elsewhere, need not say what is forced.
             Phase::Closing(_) => Phase::Open(0),
         };
-        for &byte in bytes {
+        for (place, &byte) in bytes.iter().enumerate() {
             state.lacking = lacking_after(state.lacking, byte);
+            // A single block was begun from the whole prompt, so the healed token's text is behind it.
+            if self.is_single && place < state.owed as usize {
+                continue;
+            }
+            let matched = state.matched[0];
             self.look(&mut state, |tag, matched| {
                 matches!(tag, Tag::Text(needle) if needle.find(matched, &[byte]).is_some())
             });
+            let may_yet_open =
+                state.matched[0] > matched || (matched == 0 && is_white_space(&[byte]));
+            if self.is_single && !may_yet_open && matches!(state.phase, Phase::Closed) {
+                state.phase = Phase::Over;
+            }
         }
         self.look(&mut state, |tag, matched| {
             matches!(tag, Tag::Tokens(needle) if needle.find(matched, &[token]).is_some())
         });
         state.owed = state.owed.saturating_sub(bytes.len().try_into().unwrap_or(u32::MAX));
         state.phase = match state.phase {
-            Phase::Closing(said) if said == self.tags.closing.len() => Phase::Closed,
+            Phase::Closing(said) if said == self.tags.closing.len() => self.after_block(),
             Phase::Open(left) => {
                 let left = if left > 0 && is_looping() { 0 } else { left };
                 let is_whole = state.lacking == 0 || left <= -MOST_OVERDRAWN;
@@ -117,6 +147,10 @@ impl Reasoning {
             phase => phase,
         };
         state
+    }
+
+    fn after_block(&self) -> Phase {
+        if self.is_single { Phase::Over } else { Phase::Closed }
     }
 
     /// Shows both tags one symbol, and opens or closes the block if that `completes` one.
@@ -131,8 +165,8 @@ impl Reasoning {
             Phase::Closed if starts => {
                 (state.phase, state.matched) = (Phase::Open(self.budget), [0; 2])
             }
-            Phase::Closed => {}
-            _ if ends => (state.phase, state.matched) = (Phase::Closed, [0; 2]),
+            Phase::Closed | Phase::Over => {}
+            _ if ends => (state.phase, state.matched) = (self.after_block(), [0; 2]),
             // One within the message would keep the block open for ever.
             Phase::Open(_) if starts => state.phase = Phase::Open(self.budget),
             _ => {}
