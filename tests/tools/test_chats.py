@@ -58,7 +58,7 @@ def test_roles_names_and_reasoning_are_put_as_templates_expect():
 
 
 def test_mistrals_templates_get_ids_of_their_own_length():
-    source = TEMPLATES["mistral, with ids"].replace("{{ m.content }}", "{{ m.tool_call_id }}")
+    source = TEMPLATES["mistral, with ids"].replace("m.content", "m.tool_call_id or m.content")
     text = shown(source, history())
     call_id = text.partition("[CALL_ID]")[2].partition("[ARGS]")[0]
     assert len(call_id) == 9 and text.count(call_id) == 2

@@ -120,7 +120,9 @@ def check_round_trips(source, rounds):
             text = f"<think>\n{thought}\n</think>\n\n{text}"
         else:
             thought = ""
+        # A special token that is not of this format would be no text in a string.
         tags = dice.sample(["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "</think>"], 2)
+        tags = [tag for tag in tags if tag != "</tool_call>" or "<tool_call>" in text] or ["[ARGS]"]
         parts = re.split(f"({'|'.join(map(re.escape, tags))})", text)
         pieces = [
             p for part in parts for p in ([part.encode()] if part in tags else cut(dice, part))

@@ -128,7 +128,7 @@ def test_a_users_constraint_sees_the_answer_alone():
         max_tokens=19,
         tokenizer=tokenizer,
     )
-    assert result.reasoning == "aa" and result.content[0] == "x" != result.content[1]
+    assert (result.reasoning, result.content) == ("aa", "x")
 
 
 def test_the_text_may_end_in_the_block_only_if_the_answer_is_free():
@@ -160,7 +160,7 @@ def test_a_budget_closes_the_one_block_and_no_other():
 
 def test_under_a_budget_alone_stops_and_bans_leave_each_block_and_its_tags():
     settings = GREEDY.replace(reasoning_budget=2, reasoning_message=" STOP")
-    script = "a<think>bc STOP</think>\nd<think>e</think>f STOP g"
+    script = "a<think>bc STOP</think>\nd<think>ee STOP</think>f STOP g"
     result = say(script, "Go.", settings, stop=["STOP", "\n"], banned_strings="think")
     assert result.text == result.content == script.removesuffix("STOP g")
 
