@@ -122,9 +122,15 @@ impl Writer {
                 Numbers::Integers => " | INTEGER",
                 Numbers::All => " | NUMBER",
             };
-            let mut text =
-                format!("(({}{number}) {end}) & ~(ANY {end} /(?s:.+)/)", strings.join(" | "));
+            let mut text = format!("({}{number}) & ~(ANY {end} ANY)", strings.join(" | "));
+            // Nor may its last bytes make an end with the first of the true one.
+            let overlaps = after.char_indices().skip(1).map(|(place, _)| after.split_at(place));
+            for (head, _) in overlaps.filter(|(_, rest)| after.starts_with(rest)) {
+                text += &format!(" & ~(ANY {})", lark_string(head));
+            }
             text.extend(brackets.iter().map(|bracket| format!(" & ~(\"{bracket}\" ANY)")));
+            // With the end inside the intersection, llguidance would search every length for a match.
+            let text = format!("({text}) {end}");
             options.push(self.define("TEXT", &text)?);
         }
         self.define("rule", &options.join(" | "))
