@@ -22,7 +22,7 @@ const BODIES: [&str; 2] = [
 fn model_info() -> Result<ModelInfo> {
     let mut table =
         TokenTable::new(Vocabulary::new((0..=255).map(|byte| vec![byte]).chain([vec![]]))?);
-    table.encode = Some(Box::new(|text, _| Ok(text.bytes().map(u32::from).collect())));
+    table.encode = Some(Arc::new(|text, _| Ok(text.bytes().map(u32::from).collect())));
     Ok(ModelInfo { eos_tokens: vec![EOS], tokenizer: Some(Arc::new(table)), ..ModelInfo::new(257) })
 }
 

@@ -85,7 +85,8 @@ pub(crate) fn check_size(name: &str, size: usize, most: usize) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn check_ids(name: &str, ids: &[u32], vocab_size: usize) -> Result<()> {
+#[doc(hidden)]
+pub fn check_ids(name: &str, ids: &[u32], vocab_size: usize) -> Result<()> {
     for &id in ids {
         ensure!(
             (id as usize) < vocab_size,

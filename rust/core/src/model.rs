@@ -145,7 +145,8 @@ impl ModelInfo {
         Self { vocab_size, eos_tokens, context_length, tokenizer, detach }
     }
 
-    pub(crate) fn validate(&self) -> Result<()> {
+    /// Fails if a size or an id is out of range.
+    pub fn validate(&self) -> Result<()> {
         check_size("vocab_size", self.vocab_size, MAX_VOCABULARY)?;
         ensure!(self.context_length != Some(0), "context_length must be 1 or more, got 0");
         check_ids("eos_tokens", &self.eos_tokens, self.vocab_size)

@@ -34,18 +34,31 @@ impl MaskBuffer {
         }
     }
 
-    fn packed(&self, vocab_size: usize) -> Result<Vec<u32>> {
-        if let Self::Bools(bytes) = self {
-            ensure!(
-                Shape: bytes.len() >= vocab_size,
-                "a bool mask must have one entry for each of the {vocab_size} tokens, got {}",
-                bytes.len()
-            );
-        }
-        let mut words = Vec::new();
-        self.mask().pack(vocab_size, &mut words);
-        Ok(words)
+    /// The tokens that both masks allow.
+    pub(crate) fn of_both(first: Mask, second: Mask, vocab_size: usize) -> Result<Self> {
+        let pairs = packed(first, vocab_size)?.into_iter().zip(packed(second, vocab_size)?);
+        Ok(Self::Bits(pairs.map(|(first, second)| first & second).collect()))
     }
+
+    /// The first token that it allows, if it allows none but some of `sorted`.
+    pub(crate) fn first_if_only(&self, sorted: &[u32], vocab_size: usize) -> Option<u32> {
+        let mut allowed = (0..vocab_size as u32).filter(|&token| self.mask().allows(token));
+        let is_listed = |token: &u32| sorted.binary_search(token).is_ok();
+        allowed.next().filter(|first| is_listed(first) && allowed.all(|token| is_listed(&token)))
+    }
+}
+
+pub(crate) fn packed(mask: Mask, vocab_size: usize) -> Result<Vec<u32>> {
+    if let Mask::Bools(bytes) = mask {
+        ensure!(
+            Shape: bytes.len() >= vocab_size,
+            "a bool mask must have one entry for each of the {vocab_size} tokens, got {}",
+            bytes.len()
+        );
+    }
+    let mut words = Vec::new();
+    mask.pack(vocab_size, &mut words);
+    Ok(words)
 }
 
 /// Where one text stands in a grammar. Tokens `ahead` of the text may yet be taken back.
@@ -94,9 +107,7 @@ impl Constraint for AllOf {
             }
             shared = match (shared, mask) {
                 (Some(first), Some(second)) => {
-                    let pairs = first.packed(self.vocab_size)?.into_iter();
-                    let pairs = pairs.zip(second.packed(self.vocab_size)?);
-                    Some(MaskBuffer::Bits(pairs.map(|(first, second)| first & second).collect()))
+                    Some(MaskBuffer::of_both(first.mask(), second.mask(), self.vocab_size)?)
                 }
                 (first, second) => first.or(second),
             };

@@ -11,7 +11,7 @@ mod sections;
 mod step;
 mod stepping;
 
-pub(crate) use constraint::AllOf;
+pub(crate) use constraint::{AllOf, packed};
 pub use constraint::{Constraint, MaskBuffer};
 pub(crate) use healing::Healing;
 pub use host::{Batch, StepLimits};

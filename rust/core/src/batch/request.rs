@@ -13,7 +13,7 @@ use super::step::{Entry, FinishReason, Output};
 use crate::Salt;
 use crate::error::{Error, Result, ensure};
 use crate::limits::{MAX_HISTORY, MAX_VOCABULARY, MAX_WIDTH};
-use crate::sampling::{LogprobMode, LogprobRequest, Logprobs, Sampler, Settings, raw_report};
+use crate::sampling::{LogprobMode, LogprobRequest, Logprobs, Sampler, Settings, raw_logprobs};
 use crate::speculation::Logits;
 use crate::speculation::drafter::Shares;
 use crate::speculation::speculator::Drafting;
@@ -266,7 +266,7 @@ impl Request {
                 let row = logits.row(entry.first_row + row)?.truncated(width);
                 *report = Logprobs {
                     survivors: report.survivors.take(),
-                    ..raw_report(row, report.token, top)?
+                    ..raw_logprobs(row, report.token, top)?
                 };
             }
         }

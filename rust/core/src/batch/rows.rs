@@ -61,9 +61,8 @@ impl RequestRows<'_> {
         };
         let (depth, ends) = (self.depth, sampler.end_tokens());
         let row = if matches!(error, Error::Logits(_)) { self.sound_row()? } else { None };
-        let has_tokens = |row: Row| (0..row.len()).any(|token| row.get(token) > f32::NEG_INFINITY);
         let error = match error {
-            Error::Logits(why) if row.is_some_and(has_tokens) => Error::DeadEnd(why),
+            Error::Logits(why) if row.is_some_and(|row| row.has_tokens()) => Error::DeadEnd(why),
             other => other,
         };
         let halt = match row.is_some() {
@@ -124,12 +123,8 @@ impl RequestRows<'_> {
 
     /// Whether the last row's mask allows end tokens and nothing else.
     fn allows_only(&self, ends: &[u32]) -> bool {
-        let Some(Reached { mask: Some(mask), .. }) = self.reached.get(self.depth) else {
-            return false;
-        };
-        let mut allowed =
-            (0..self.vocab_size as u32).filter(|&token| mask.mask().allows(token)).peekable();
-        allowed.peek().is_some() && allowed.all(|token| ends.binary_search(&token).is_ok())
+        let mask = self.reached.get(self.depth).and_then(|last| last.mask.as_ref());
+        mask.is_some_and(|mask| mask.first_if_only(ends, self.vocab_size).is_some())
     }
 }
 

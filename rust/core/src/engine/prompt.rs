@@ -8,7 +8,7 @@ use super::model::{Model, Part, Runtime};
 use crate::Salt;
 use crate::error::{Error, Result, ensure};
 use crate::limits::{MAX_HISTORY, check_ids, check_size};
-use crate::sampling::{Logprobs, each_row, raw_report};
+use crate::sampling::{Logprobs, each_row, raw_logprobs};
 use crate::shared::Detach;
 use crate::speculation::tree::Tree;
 
@@ -76,7 +76,9 @@ impl PromptScoring {
         let rows = (0..logits.count()).map(|row| logits.row(row)).collect::<Result<Vec<_>>>()?;
         let (scored, top) = (&self.text[first + 1..], self.top);
         let reports = detach.run(rows.len() > 1, || {
-            each_row(&rows, |index, row| raw_report(row.truncated(vocab_size), scored[index], top))
+            each_row(&rows, |index, row| {
+                raw_logprobs(row.truncated(vocab_size), scored[index], top)
+            })
         })?;
         self.reports.extend(reports.into_iter().collect::<Result<Vec<_>>>()?);
         drop(rows);

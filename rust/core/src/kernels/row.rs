@@ -93,6 +93,11 @@ impl<'a> Row<'a> {
         (0..self.len).find(|&index| self.get(index).is_nan() || self.get(index) == f32::INFINITY)
     }
 
+    /// Whether any logit is above -inf.
+    pub(crate) fn has_tokens(&self) -> bool {
+        (0..self.len).any(|index| self.get(index) > f32::NEG_INFINITY)
+    }
+
     #[inline(always)]
     fn read<const SIZE: usize>(&self, index: usize) -> [u8; SIZE] {
         let start = self.first.wrapping_add_signed(index as isize * self.stride);

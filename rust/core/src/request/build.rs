@@ -49,10 +49,7 @@ impl RequestSpec {
     pub fn build(self, model: &ModelInfo, callbacks: Callbacks) -> Result<Request> {
         let Self { prompt, settings, seed, max_tokens, options } = self;
         let builder = RequestBuilder::new(options)?;
-        let RequestOptions { reasoning, ref generation_prompt, .. } = builder.options;
-        let generation_prompt = generation_prompt.as_deref();
-        let own = OwnOptions { seed, salt: builder.salt, max_tokens, reasoning, generation_prompt };
-        builder.build(model, prompt, settings, own, callbacks)
+        builder.build(model, prompt, settings, builder.own_options(seed, max_tokens), callbacks)
     }
 }
 
@@ -72,14 +69,34 @@ impl RequestBuilder {
         })
     }
 
+    /// Those of a request that has no salt and no reasoning but the builder's.
+    pub(super) fn own_options(&self, seed: Option<u64>, max_tokens: usize) -> OwnOptions<'_> {
+        let RequestOptions { reasoning, ref generation_prompt, .. } = self.options;
+        let generation_prompt = generation_prompt.as_deref();
+        OwnOptions { seed, salt: self.salt, max_tokens, reasoning, generation_prompt }
+    }
+
     pub fn build(
         &self,
         model: &ModelInfo,
         prompt: Prompt,
+        settings: Settings,
+        own: OwnOptions,
+        callbacks: Callbacks,
+    ) -> Result<Request> {
+        let prompt = prompt_tokens(model, prompt)?;
+        let (sampler, options) = self.parts(model, prompt, settings, own, callbacks)?;
+        Request::new(sampler, options)
+    }
+
+    pub(super) fn parts(
+        &self,
+        model: &ModelInfo,
+        mut prompt: Vec<u32>,
         mut settings: Settings,
         OwnOptions { seed, salt, max_tokens, reasoning, generation_prompt }: OwnOptions,
         Callbacks { constraints, processors }: Callbacks,
-    ) -> Result<Request> {
+    ) -> Result<(Sampler, Options)> {
         let RequestOptions { heal_prompt, logprobs, rule, width, .. } = self.options;
         let tokenizer = model.tokenizer.as_deref();
         for (name, is_given) in [
@@ -94,7 +111,6 @@ impl RequestBuilder {
                 "there is no tokenizer, so a request cannot have {name}"
             );
         }
-        let mut prompt = prompt_tokens(model, prompt)?;
         let grammars = self.options.grammars.iter().map(|grammar| grammar as &dyn StartConstraint);
         let constraints: Vec<_> =
             grammars.chain(constraints.iter().map(|each| &**each as _)).collect();
@@ -147,11 +163,11 @@ impl RequestBuilder {
             width,
             salt,
         };
-        Request::new(sampler, options)
+        Ok((sampler, options))
     }
 }
 
-fn prompt_tokens(model: &ModelInfo, prompt: Prompt) -> Result<Vec<u32>> {
+pub(super) fn prompt_tokens(model: &ModelInfo, prompt: Prompt) -> Result<Vec<u32>> {
     let mut tokens = match (prompt, &model.tokenizer) {
         (Prompt::Tokens(tokens), _) => tokens,
         (Prompt::Text(text), Some(tokenizer)) => tokenizer.encode(&text, Encoding::Prompt)?,

@@ -42,13 +42,18 @@ impl Parsed {
     /// A request for each choice of each prompt. All but the first derive their seeds.
     pub fn specs(&self) -> impl Iterator<Item = RequestSpec> {
         let prompts = self.prompts.iter().flat_map(|prompt| std::iter::repeat_n(prompt, self.n));
-        prompts.zip(0..).map(|(prompt, index)| RequestSpec {
-            prompt: prompt.clone(),
+        prompts.enumerate().map(|(choice, prompt)| self.spec(choice, prompt.clone()))
+    }
+
+    /// The request for one choice, counted over all prompts. The host gives the prompt, such as a chat's tokens.
+    pub fn spec(&self, choice: usize, prompt: Prompt) -> RequestSpec {
+        RequestSpec {
+            prompt,
             settings: self.plan.settings().clone(),
-            seed: self.seed.map(|seed| output_seed(seed, index)),
+            seed: self.seed.map(|seed| output_seed(seed, choice as u64)),
             max_tokens: self.max_tokens.unwrap_or(RequestSpec::DEFAULT_MAX_TOKENS),
             options: self.options.clone(),
-        })
+        }
     }
 }
 

@@ -14,6 +14,7 @@ use super::plan::Plan;
 use super::reports::distribution::Distribution;
 use super::reports::explain::Explanation;
 use super::reports::logprobs::{LogprobMode, LogprobRequest, Logprobs};
+use super::reports::raw::raw_logprobs;
 use super::settings::Settings;
 use super::stages::dry;
 use super::summarized;
@@ -24,6 +25,13 @@ use crate::storage::{Kind, Reader, Writer};
 
 /// A token, with its report if one was requested.
 pub type Drawn = (u32, Option<Logprobs>);
+
+/// A drawn token that is not yet in the history, and the adaptive draw as it would leave it.
+#[derive(Clone, Copy)]
+pub(crate) struct Pending {
+    pub token: u32,
+    adaptive: Option<AdaptiveDraw>,
+}
 
 /// Taking in a longer prompt than this is long work.
 const LONG_PROMPT: usize = 1 << 14;
@@ -243,8 +251,55 @@ impl Sampler {
         Ok(((token, logprobs), *distribution.expect("it was wanted")))
     }
 
+    /// The token that `sample` would draw. Nothing changes until it is given to `commit_pending`.
     #[inline]
-    fn commit(&mut self, input: Input, mut wanted: Wanted) -> Result<Choice> {
+    pub(crate) fn draw_pending(&self, input: Input) -> Result<Pending> {
+        let Choice { token, adaptive, .. } = self.choose(input, Wanted::default())?;
+        Ok(Pending { token, adaptive })
+    }
+
+    #[inline]
+    pub(crate) fn commit_pending(&mut self, Pending { token, adaptive }: Pending) {
+        self.history.extend(&[token]);
+        self.states.extend(adaptive.map(|state| (self.history.tokens().len(), state)));
+    }
+
+    /// Undoes the commit of the last token, which must follow the prompt.
+    pub(crate) fn take_back_last(&mut self) -> Pending {
+        let len = self.history().len();
+        let adaptive = self.states.last().filter(|entry| entry.0 == len).map(|entry| entry.1);
+        let token = self.history()[len - 1];
+        self.restore(len - 1);
+        Pending { token, adaptive }
+    }
+
+    /// The report that `token` would get if it were drawn next.
+    pub(crate) fn report(
+        &self,
+        input: Input,
+        token: u32,
+        request: LogprobRequest,
+    ) -> Result<Logprobs> {
+        self.history.check("token", &[token], self.settings())?;
+        let wanted = Wanted { given: Some(token), logprobs: Some(request), distribution: false };
+        let report = self.choose(input, wanted)?.logprobs.expect("a report was requested");
+        // A forced token is reported in place of the one that was asked for.
+        match request.mode {
+            _ if report.token == token => Ok(report),
+            LogprobMode::Raw => raw_logprobs(input.row, token, request.top),
+            _ => Ok(Logprobs { token, logprob: f64::NEG_INFINITY, ..report }),
+        }
+    }
+
+    #[inline]
+    fn commit(&mut self, input: Input, wanted: Wanted) -> Result<Choice> {
+        let choice = self.choose(input, wanted)?;
+        self.commit_pending(Pending { token: choice.token, adaptive: choice.adaptive });
+        Ok(choice)
+    }
+
+    #[inline]
+    fn choose(&self, input: Input, mut wanted: Wanted) -> Result<Choice> {
         self.history.check_room(1)?;
         let lists_survivors = wanted.logprobs.is_some_and(|request| request.survivors);
         wanted.distribution |= lists_survivors;
@@ -258,8 +313,6 @@ impl Sampler {
                 .as_ref()
                 .map(|last| last.entries().map(|entry| entry.0).collect());
         }
-        self.history.extend(&[choice.token]);
-        self.states.extend(choice.adaptive.map(|state| (self.history.tokens().len(), state)));
         Ok(choice)
     }
 
