@@ -30,7 +30,7 @@ fn spec(fields: &str, seed: u64) -> RequestSpec {
 }
 
 fn row(position: usize) -> Vec<f32> {
-    let logit = |token| (output_seed(position as u64, token + 1) % 300) as f32 / 100.0;
+    let logit = |token: u64| (output_seed(position as u64, token + 1) % 300) as f32 / 100.0;
     (0..6).map(|token| if token == 5 { -0.5 } else { logit(token) }).collect()
 }
 
