@@ -10,11 +10,16 @@ pub enum Error {
     /// A value of the wrong type.
     #[error("{0}")]
     Type(String),
-    /// A bad request body. `param` names the key, if one is at fault.
+    /// A bad request body, which a server answers with status 400.
     #[error("{cause}")]
-    Request { param: Option<String>, cause: Box<Error> },
-    /// Parts of one row's input that do not fit each other. It is the host's mistake and not the
-    /// request's, so a batch never skips it.
+    Request {
+        /// The body's key that is at fault, if there is one.
+        param: Option<String>,
+        /// What is wrong with the body.
+        cause: Box<Error>,
+    },
+    /// Parts of one row's input that do not fit each other. The mistake is the host's and not the request's,
+    /// so a batch never skips the row.
     #[error("{0}")]
     Shape(String),
     /// NaN or +inf in a row, or no token left to draw.
@@ -27,28 +32,43 @@ pub enum Error {
     #[error("{0}")]
     Damaged(String),
     /// An engine's queue has no room.
+    #[doc(hidden)]
     #[error("{0}")]
     QueueFull(String),
-    /// The rows of a batch that failed, and why the first of them did.
+    /// Some rows failed, in a call that takes many.
     #[error("bad rows {rows:?} in the batch; the first: {first}")]
-    Batch { rows: Vec<usize>, first: Box<Error> },
+    Batch {
+        /// The indices of the rows that failed, ascending.
+        rows: Vec<usize>,
+        /// Why the first of those rows failed.
+        first: Box<Error>,
+    },
+    /// A file could not be read or written.
     #[error("{}: {source}", path.display())]
-    Io { path: PathBuf, source: std::io::Error },
+    Io {
+        /// The file's path.
+        path: PathBuf,
+        /// The operating system's error.
+        source: std::io::Error,
+    },
     /// The error of a caller's own callback, passed through.
     #[error("{0}")]
     Callback(Box<dyn std::error::Error + Send + Sync>),
-    /// A panic that was caught.
+    /// A fault in tokendraw itself, such as a panic that was caught.
     #[error("a bug in tokendraw: {0}")]
     Bug(String),
     /// A row on a device waits for the next transfer. The call that shares the transfer tries again.
+    #[doc(hidden)]
     #[error("a bug in tokendraw: a row is still on its way from the device")]
     Deferred,
-    /// A caller's error, where the fault is no request's own, such as Ctrl-C.
+    /// A callback's error that is no request's fault, such as Ctrl-C. A batch fails the whole call for this,
+    /// where a [`Callback`](Self::Callback) ends only one request.
     #[error("{0}")]
     Interrupt(Box<dyn std::error::Error + Send + Sync>),
 }
 
 impl Error {
+    /// Turns the payload from [`std::panic::catch_unwind`] into an [`Error::Bug`].
     pub fn from_panic(panic: &(dyn std::any::Any + Send)) -> Self {
         let text = panic
             .downcast_ref::<String>()
@@ -69,6 +89,7 @@ impl Error {
     }
 }
 
+/// A result whose error is [`Error`] by default.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Returns [`Error::Invalid`], or the variant named first, with the formatted message unless the

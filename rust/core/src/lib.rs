@@ -1,19 +1,17 @@
-//! Everything between a language model's logits and its next tokens.
+#![doc = include_str!("../README.md")]
 //!
-//! ```
-//! use tokendraw_core::sampling::{Plan, Sampler, Settings};
+//! ## Stability
 //!
-//! let plan = Plan::new(Settings { temperature: 0.8, top_k: 2, ..Settings::default() })?;
-//! let mut sampler = Sampler::new(plan, 42, &[], None)?;
-//! let token = sampler.sample(&[0.5, 3.0, 2.5, -1.0][..])?;
-//! assert!(token == 1 || token == 2);
-//! # Ok::<(), tokendraw_core::Error>(())
-//! ```
+//! The items in this documentation follow Cargo's versioning rules. Items that are hidden from it serve the
+//! Python package, and may change in any release.
 
 #![forbid(unsafe_code)]
+#![warn(missing_docs)]
 
 pub mod batch;
+#[doc(hidden)]
 pub mod device;
+#[doc(hidden)]
 pub mod engine;
 mod error;
 pub mod grammar;
@@ -25,7 +23,9 @@ mod model;
 pub mod request;
 mod salt;
 pub mod sampling;
+#[doc(hidden)]
 pub mod scoring;
+#[doc(hidden)]
 pub mod shared;
 pub mod speculation;
 mod storage;
@@ -33,10 +33,14 @@ pub mod text;
 pub mod tools;
 mod value;
 
+#[doc(inline)]
 pub use device::AnyRow;
 pub use error::{Error, Result};
-pub use kernels::{Format, Mask, Row, SimdLevel};
+#[doc(hidden)]
+pub use kernels::SimdLevel;
+pub use kernels::{Format, Mask, Row};
 pub use model::{EncodeText, Encoding, ModelInfo, TokenTable, Tokenizer};
 pub use salt::Salt;
+#[doc(hidden)]
 pub use storage::write_atomically;
 pub use value::Value;

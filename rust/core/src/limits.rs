@@ -9,8 +9,9 @@ pub const MAX_HISTORY: usize = 1 << 24;
 /// The most tokens in a prompt where the model has no context length. A step that searches this many for
 /// DRY takes some tens of milliseconds.
 pub const MAX_PROMPT_WITHOUT_CONTEXT: usize = 1 << 21;
-/// The most ids in one of a request's lists, which is the largest vocabulary in use, and in a list of lists.
+/// The most ids in one of a request's lists, which is the size of the largest vocabulary in use.
 pub const MAX_IDS: usize = 1 << 18;
+/// The most ids in all the lists of a list of lists, such as `banned_sequences`.
 pub const MAX_NESTED_IDS: usize = 1 << 20;
 /// The most names in a list, such as an order of stages.
 pub const MAX_NAMES: usize = 64;
@@ -18,12 +19,15 @@ pub const MAX_NAMES: usize = 64;
 pub const MAX_BODY_BYTES: usize = 1 << 22;
 /// The most keys in a body, and in each object of keys within it.
 pub const MAX_KEYS: usize = 1 << 10;
-/// The most texts under one key that must be tokenised, and the most characters in them all.
+/// The most texts under one key that must be tokenised.
 pub const MAX_TEXTS: usize = 1 << 16;
+/// The most characters in all the texts under one key that must be tokenised.
 pub const MAX_TEXT_CHARACTERS: usize = 1 << 20;
-/// The most messages in a chat. Our own dialect takes fewer, and at most this many choices.
+/// The most messages in a chat.
 pub const MAX_MESSAGES: usize = 1 << 16;
+/// The most messages in a chat in the `tokendraw` dialect.
 pub const MAX_SERVER_MESSAGES: usize = 1 << 13;
+/// The most prompts of token ids in a body, and the largest `n` in the `tokendraw` dialect.
 pub const MAX_CHOICES: usize = 128;
 /// The most bytes or ids in a new DRY breaker. The time to read a prompt grows with it.
 pub const MAX_BREAKER_LENGTH: usize = 64;
@@ -31,9 +35,11 @@ pub const MAX_BREAKER_LENGTH: usize = 64;
 pub const MAX_DRAFT: usize = 1 << 16;
 /// The most draft nodes that a request may fix for each of its steps.
 pub const MAX_WIDTH: usize = 1 << 10;
-/// The most bytes in a stop string, in a banned string, and in all of either kind in one request.
+/// The most bytes in a stop string.
 pub const MAX_STOP_LENGTH: usize = 1 << 16;
+/// The most bytes in a banned string.
 pub const MAX_BANNED_LENGTH: usize = 1 << 10;
+/// The most bytes in all of a request's stop strings, and in all of its banned strings.
 pub const MAX_PATTERN_BYTES: usize = 1 << 20;
 /// The most times that banned strings may send a text back while none of its tokens comes out.
 pub const MAX_BACKTRACKS: usize = 1 << 10;
@@ -53,20 +59,25 @@ pub const MAX_UNICODE_CLASSES: usize = 1 << 10;
 pub const MAX_SCHEMA_DEPTH: usize = 512;
 /// The most rules and levels of brackets in a Lark grammar.
 pub const MAX_LARK_LEVELS: usize = 1 << 10;
-/// The deepest brackets in GBNF, as in llama.cpp, and the most bytes, ranges and counted repeats there.
+/// The deepest brackets in GBNF, as in llama.cpp.
 pub const MAX_GBNF_NESTING: usize = 256;
+/// The most bytes, ranges and counted repeats in a GBNF grammar.
 pub const MAX_GBNF_NODES: usize = 1 << 20;
-/// The most compiled grammars that are kept for a tokenizer, and about the most bytes that they take.
+/// The most compiled grammars that are kept for a tokenizer.
 pub const MAX_CACHED_GRAMMARS: usize = 128;
+/// About the most bytes that a tokenizer's compiled grammars take.
 pub const MAX_CACHED_GRAMMAR_BYTES: usize = 1 << 26;
-/// The most tools in a request, the most bytes in one's name, and the most in the grammar of them all.
+/// The most tools in a request.
 pub const MAX_TOOLS: usize = 512;
+/// The most bytes in a tool's name.
 pub const MAX_TOOL_NAME: usize = 128;
+/// The most bytes in the grammar of all a request's tools.
 pub const MAX_CALL_GRAMMAR_BYTES: usize = 1 << 22;
-/// The most bytes or ids in a reasoning budget's message, and the most tokens in a loop's block.
+/// The most bytes or ids in a reasoning budget's message.
 pub const MAX_MESSAGE: usize = 1 << 16;
+/// The most tokens in a block whose repeats count as a loop.
 pub const MAX_LOOP_LENGTH: usize = 1 << 16;
-/// The most texts in one backend's cache.
+/// The most sequences in one backend's KV cache, in the Python package's engine.
 pub const MAX_SEQUENCES: usize = 1 << 12;
 /// The most bytes in a cache salt.
 pub const MAX_SALT: usize = 1 << 16;

@@ -18,15 +18,18 @@ pub enum Encoding {
     Prompt,
     /// With no token added.
     Fragment,
-    /// The same, and nothing in it is taken for a special token.
+    /// With no token added, and with no part of the text taken for a special token.
     Plain,
 }
 
 /// A model's tokenizer. Each table is asked for only when a request needs it, so a host may build it then.
+///
+/// Most hosts can use [`TokenTable`] in place of implementing this trait.
 pub trait Tokenizer: Send + Sync {
+    /// Turns a text into token ids.
     fn encode(&self, text: &str, encoding: Encoding) -> Result<Vec<u32>>;
 
-    /// With none, outputs have no text.
+    /// How ids turn back into text. With `None`, outputs have no text.
     fn detokenizer(&self) -> Result<Option<Detokenizer>>;
 
     /// Runs `work` on the bytes of every token with the tables made from them, and on an encoder if there
@@ -45,20 +48,24 @@ pub trait Tokenizer: Send + Sync {
     /// What stands in for an empty prompt.
     fn start_token(&self) -> Result<Option<u32>>;
 
-    /// The same tables each time, made from the spellings and the special tokens.
+    /// The tables for grammars, made from the spellings and the special tokens. Return the same ones each
+    /// time, since they cache compiled grammars.
     fn grammar_tables(&self) -> Result<Arc<GrammarTables>>;
 
     /// An encoder for one request to keep, which its grammars call for the text that they force.
     fn encoder(&self) -> Result<Option<PlainEncoder>>;
 }
 
+/// A host's function from a text to token ids, for [`TokenTable::encode`].
 pub type EncodeText = Arc<dyn Fn(&str, Encoding) -> Result<Vec<u32>> + Send + Sync>;
 
 /// A tokenizer whose text is its tokens' bytes, joined.
 pub struct TokenTable {
     tables: BreakerTables,
     grammar_tables: OnceLock<Arc<GrammarTables>>,
+    /// The ids of control tokens, which match no ordinary text in a grammar.
     pub special_tokens: Vec<u32>,
+    /// The token that stands in for an empty prompt.
     pub start_token: Option<u32>,
     /// The host's own tokenising. Without it prompts must be ids, and other texts are split into their
     /// longest tokens.
@@ -66,6 +73,7 @@ pub struct TokenTable {
 }
 
 impl TokenTable {
+    /// A tokenizer with no special tokens, start token or encoder. Set those fields before its first use.
     pub fn new(vocabulary: Vocabulary) -> Self {
         let tables = BreakerTables::new(vocabulary.into());
         let (grammar_tables, special_tokens, start_token, encode) = Default::default();
@@ -126,20 +134,23 @@ impl Tokenizer for TokenTable {
     }
 }
 
-/// A clone shares the tokenizer.
+/// What requests need to know of a model. A clone shares the tokenizer.
 #[derive(Clone)]
 pub struct ModelInfo {
     /// A row has at least this many logits.
     pub vocab_size: usize,
+    /// The tokens that end an output, unless a request's settings name their own.
     pub eos_tokens: Vec<u32>,
     /// The most tokens in a sequence, if there is a limit.
     pub context_length: Option<usize>,
-    /// Without one, prompts must be ids and outputs have no text.
+    /// The model's tokenizer. Without one, prompts must be ids and outputs have no text.
     pub tokenizer: Option<Arc<dyn Tokenizer>>,
+    #[doc(hidden)]
     pub detach: Detach,
 }
 
 impl ModelInfo {
+    /// A model with no end tokens, context length or tokenizer. Add those with struct update syntax.
     pub fn new(vocab_size: usize) -> Self {
         let (eos_tokens, context_length, tokenizer, detach) = Default::default();
         Self { vocab_size, eos_tokens, context_length, tokenizer, detach }
@@ -157,6 +168,8 @@ impl ModelInfo {
         self.context_length.unwrap_or(MAX_HISTORY).min(MAX_HISTORY)
     }
 
+    /// The most tokens in a prompt: the context length, or [`MAX_PROMPT_WITHOUT_CONTEXT`] if there is none
+    /// below [`MAX_HISTORY`].
     pub fn longest_prompt(&self) -> usize {
         self.context_length
             .filter(|&length| length < MAX_HISTORY)

@@ -6,12 +6,15 @@ use crate::error::{Result, ensure};
 use crate::limits::MAX_SALT;
 use crate::storage::{Reader, Writer};
 
-/// A salt is often an API key, so only its SHA-256 is kept. The default is no salt, which is a salt of
-/// its own.
+/// A cache salt. Requests share drafts and compiled grammars only with requests of the same salt.
+///
+/// A salt is often an API key, so only its SHA-256 is kept. The default is no salt, which is a salt of its
+/// own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Salt(Option<[u8; 32]>);
 
 impl Salt {
+    /// Hashes a secret of at most [`MAX_SALT`] bytes.
     pub fn new(secret: &[u8]) -> Result<Self> {
         ensure!(
             secret.len() <= MAX_SALT,
@@ -21,6 +24,7 @@ impl Salt {
         Ok(Self(Some(Sha256::digest(secret).into())))
     }
 
+    /// Whether this is the default, which requests with no `cache_salt` share.
     pub fn is_none(self) -> bool {
         self.0.is_none()
     }

@@ -185,6 +185,7 @@ impl<'a> Reader<'a> {
 
 /// Replaces the file at `path` whole, or leaves it as it was. It writes through symbolic links,
 /// and a file that is replaced keeps its permissions.
+#[doc(hidden)]
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
     let write = || {
         let old = match path.metadata() {

@@ -7,24 +7,35 @@ use serde::ser::{Error as _, Serialize, Serializer};
 use crate::error::{Error, Result, ensure};
 use crate::limits::{MAX_BODY_BYTES, MAX_VOCABULARY};
 
+/// A JSON value, such as a request's body. Make one with [`from_json`](Self::from_json), or from a
+/// [`serde_json::Value`].
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Value {
+    /// JSON's `null`.
     #[default]
     Null,
+    /// `true` or `false`.
     Bool(bool),
-    /// A host saturates an integer that does not fit.
+    /// An integer. A host saturates one that does not fit.
     Int(i128),
+    /// Any other number. Unlike JSON's, the number may be infinite.
     Float(f64),
+    /// A string.
     Text(String),
+    /// An array.
     List(Vec<Value>),
+    /// An object's keys and values, in order. A key may be a token id as well as a text.
     Object(Vec<(Value, Value)>),
     /// A list that a host did not copy since it is too long, with its length if that is known.
+    #[doc(hidden)]
     Overlong(Option<usize>),
     /// An object of a host's that is none of these, by the name of its type.
+    #[doc(hidden)]
     Other(String),
 }
 
 impl Value {
+    /// Parses a body. Bad JSON, or more than [`MAX_BODY_BYTES`], is an [`Error::Request`].
     pub fn from_json(json: &[u8]) -> Result<Self> {
         let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
         let read = match json.len() {
@@ -38,19 +49,23 @@ impl Value {
         })
     }
 
+    /// Writes compact JSON. Fails for what JSON cannot hold, such as an infinity.
     pub fn to_json(&self) -> Result<String> {
         serde_json::to_string(self).map_err(|error| Error::Type(error.to_string()))
     }
 
+    /// An object's value for `key`, or the last if the key is repeated. `None` for any other value.
     pub fn get(&self, key: &str) -> Option<&Self> {
         let Self::Object(entries) = self else { return None };
         entries.iter().rfind(|entry| entry.0.as_text() == Some(key)).map(|entry| &entry.1)
     }
 
+    /// The string, if the value is one.
     pub fn as_text(&self) -> Option<&str> {
         if let Self::Text(text) = self { Some(text) } else { None }
     }
 
+    /// The number, if the value is an integer or a float.
     pub fn as_number(&self) -> Option<f64> {
         match *self {
             Self::Int(number) => Some(number as f64),

@@ -3,10 +3,12 @@
 use crate::Mask;
 use crate::error::{Result, ensure};
 
-/// A mask that is ours, since its maker may fill its own buffer again.
+/// An owned [`Mask`]: the tokens that may be drawn.
 #[derive(Clone)]
 pub enum MaskBuffer {
+    /// Token t is bit t % 32 of word t / 32.
     Bits(Vec<u32>),
+    /// One byte for each token; any but 0 allows it.
     Bools(Vec<u8>),
 }
 
@@ -15,6 +17,7 @@ impl MaskBuffer {
         Self::Bits(vec![if is_allowed { u32::MAX } else { 0 }; vocab_size.div_ceil(32)])
     }
 
+    /// Borrows the buffer as a mask.
     pub fn mask(&self) -> Mask<'_> {
         match self {
             Self::Bits(words) => Mask::Bits(words),
@@ -69,6 +72,7 @@ pub trait Constraint: Send {
     /// Tokens that are sure to follow the text and then `ahead`, if any are known.
     fn forced(&mut self, ahead: &[u32]) -> Result<Vec<u32>>;
 
+    /// Adds tokens to the text. Only [`restart`](Self::restart) takes them back.
     fn accept(&mut self, tokens: &[u32]) -> Result<()>;
 
     /// Goes back to the empty text, whatever state an interrupt has left it in.
@@ -79,8 +83,8 @@ pub trait Constraint: Send {
         Ok(true)
     }
 
-    /// Whether a text may begin with these tokens, even if its masks would have others spell the same. It is
-    /// asked before anything is accepted, and may always say no.
+    /// Whether a text may begin with these tokens, even if the masks would have others spell the same. The
+    /// question comes before anything is accepted, and `false` is always a valid answer.
     fn can_begin_with(&mut self, _tokens: &[u32]) -> Result<bool> {
         Ok(false)
     }

@@ -17,11 +17,16 @@ pub struct StepLimits<'a> {
     pub max_nodes: usize,
     /// Whether a draft may branch.
     pub tree: bool,
+    /// The ids of the requests that take part, or `None` for all.
     pub requests: Option<&'a [u64]>,
     /// What the step costs with each number of nodes from 0 to `max_nodes`, in any unit.
     pub costs: Option<&'a [f64]>,
 }
 
+/// The requests that a host is running, and all the work between its forward passes.
+///
+/// Each step is [`propose`](Self::propose), the host's own pass, and then [`verify`](Self::verify). The
+/// [crate's front page](crate) has the whole loop.
 pub struct Batch {
     model: ModelInfo,
     requests: Requests,
@@ -30,6 +35,9 @@ pub struct Batch {
 }
 
 impl Batch {
+    /// An empty batch. `Mode::Auto.into()` is the usual `speculation`.
+    ///
+    /// Fails for an invalid model, a mode that needs a draft model, or a drafter of another vocabulary size.
     pub fn new(model: ModelInfo, speculation: Speculation) -> Result<Self> {
         model.validate()?;
         let mode = speculation.mode;
@@ -46,6 +54,7 @@ impl Batch {
         })
     }
 
+    /// The model that the batch was made for.
     pub fn model(&self) -> &ModelInfo {
         &self.model
     }
@@ -55,25 +64,28 @@ impl Batch {
         self.requests.len()
     }
 
+    /// Whether every request has finished or been cancelled.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
-    /// Returns the request's id. It joins the next step.
+    /// Builds a request and returns its id. The request joins the next step.
     pub fn add(&mut self, spec: RequestSpec) -> Result<u64> {
         Ok(self.insert(spec.build(&self.model, Callbacks::default())?))
     }
 
-    /// The same for a request that was built for this batch's model, perhaps on another thread.
+    /// Adds a request that [`RequestSpec::build`] made for this batch's model, perhaps on another thread, and
+    /// returns its id.
     pub fn insert(&mut self, request: Request) -> u64 {
         self.requests.add(request)
     }
 
-    /// Takes a request out, unless it has finished. It teaches the drafter nothing.
+    /// Takes a request out, unless it has finished. The drafter learns nothing from a cancelled request.
     pub fn cancel(&mut self, id: u64) {
         self.requests.remove(id);
     }
 
+    /// The request with this id, until it finishes or is cancelled.
     pub fn get(&self, id: u64) -> Option<&Request> {
         self.requests.get(id)
     }

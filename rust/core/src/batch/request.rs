@@ -24,6 +24,7 @@ use crate::text::{BanMatcher, Decoder, Detokenizer, Event, Shown, Splitter, Text
 /// go further back. So it holds this many more tokens.
 const DEAD_END_MARGIN: usize = 16;
 
+/// A request that is ready to run, from [`RequestSpec::build`](crate::request::RequestSpec::build).
 pub struct Request {
     pub(super) sampler: Sampler,
     pub(super) drafting: Drafting,
@@ -142,10 +143,12 @@ impl Request {
         self.sampler.history()
     }
 
+    /// The seed in use, whether it was given or random.
     pub fn seed(&self) -> u64 {
         self.sampler.seed()
     }
 
+    /// The request's sampler, for its settings and its history.
     pub fn sampler(&self) -> &Sampler {
         &self.sampler
     }
@@ -154,6 +157,7 @@ impl Request {
         self.drafting.rule
     }
 
+    /// The salt within which the request shares drafts and compiled grammars.
     pub fn salt(&self) -> Salt {
         self.drafting.salt
     }
@@ -172,12 +176,12 @@ impl Request {
         self.drafting.skips_draft_model = true;
     }
 
-    /// How many of its tokens the host has yet to feed.
+    /// How many of the request's tokens the host has yet to feed.
     pub fn unfed(&self) -> usize {
         self.tokens().len() - self.held
     }
 
-    /// How many more tokens it may get.
+    /// How many more tokens the request may get.
     pub fn remaining(&self) -> usize {
         self.limit - self.tokens().len()
     }

@@ -7,7 +7,7 @@ use crate::sampling::{Input, Sampler};
 use crate::speculation::Logits;
 use crate::speculation::verify::{Rows, Verification, Verified, verify};
 
-/// A caller's own stage. It must be a pure function.
+/// A host's own stage, which changes a row of logits. A processor must be a pure function.
 pub trait Processor: Send {
     /// The new logits for the token that follows `tokens`.
     fn process(&self, tokens: &[u32], logits: Vec<f32>) -> Result<Vec<f32>>;

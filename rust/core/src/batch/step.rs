@@ -33,43 +33,58 @@ impl ScheduledRequest {
     }
 }
 
+/// One request's part of a forward pass.
 #[derive(Clone, Debug)]
 pub struct Entry {
+    /// The request's id.
     pub id: u64,
-    /// The host cuts its cache to `keep` tokens, and feeds the text from there up to `position`.
+    /// How many tokens of the request's KV cache stay. The host cuts the cache to this length first.
     pub keep: usize,
+    /// The length of the request's sequence. The host feeds the tokens from `keep` up to here, which
+    /// [`Batch::feed`](super::Batch::feed) gives.
     pub position: usize,
+    /// The guesses to run after those tokens. The draft may be empty.
     pub draft: Draft,
-    /// Where its rows start: that of the last token fed, and one for each node.
+    /// Where the entry's rows of logits start: one for the last token fed, and then one for each node.
     pub first_row: usize,
     pub(super) recycling: Recycling,
     /// How many steps the request had made. Its length cannot tell, since it may go back.
     pub(super) steps: u64,
 }
 
+/// What one forward pass must run, from [`Batch::propose`](super::Batch::propose).
 #[derive(Clone, Debug, Default)]
 pub struct Step {
+    /// One entry for each request, in the order of their rows.
     pub entries: Vec<Entry>,
+    /// How many rows of logits the pass must give in all.
     pub rows: usize,
 }
 
 impl Step {
+    /// The number of draft nodes in all the entries.
     pub fn nodes(&self) -> usize {
         self.entries.iter().map(|entry| entry.draft.tree.len()).sum()
     }
 }
 
+/// Why an output ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FinishReason {
+    /// An end token or a stop string came, or the grammar could only end.
     Stop,
+    /// The output reached `max_tokens`, or filled the model's context.
     Length,
+    /// The output ran into a loop, as the setting `loop_repeats` defines one.
     Repetition,
+    /// The request failed, and [`Output::error`] says why.
     Error,
     /// The output has ended, with whole tool calls.
     ToolCalls,
 }
 
 impl FinishReason {
+    /// The name for a response's `finish_reason`, such as `"stop"` or `"tool_calls"`.
     pub fn name(self) -> &'static str {
         ["stop", "length", "repetition", "error", "tool_calls"][self as usize]
     }
@@ -78,29 +93,38 @@ impl FinishReason {
 /// Some of an output's tokens, all from a draft or none, and how much of its text came with them.
 #[derive(Clone, Debug, Default)]
 pub struct Run {
+    /// The number of tokens in the run.
     pub tokens: usize,
+    /// The length of the run's part of [`Output::text`].
     pub bytes: usize,
+    /// Whether the tokens were accepted from a draft.
     pub is_drafted: bool,
-    /// That text by its sections, or `None` if it is all content.
+    /// The run's text by its sections, or `None` if it is all content.
     pub message: Option<Box<Message>>,
 }
 
 /// What one step gave one request.
 #[derive(Debug, Default)]
 pub struct Output {
+    /// The request's id.
     pub id: u64,
-    /// Its place among the step's entries.
+    /// The index of the request's entry in [`Step::entries`].
     pub entry: usize,
     /// The draft nodes that were accepted. The host's cache keeps them.
     pub path: Vec<usize>,
     /// The tokens that are now final. Banned strings can make them lag behind the cache.
     pub tokens: Vec<u32>,
+    /// A report for each of `tokens`, if the request asked for logprobs.
     pub logprobs: Vec<Logprobs>,
-    /// What may now be shown.
+    /// The new text that may be shown. Text waits while it may be part of a character or of a stop string.
     pub text: String,
+    /// `tokens` and `text`, divided by whether they came from a draft.
     pub runs: Vec<Run>,
+    /// Why the request ended, or `None` while it goes on.
     pub finish_reason: Option<FinishReason>,
+    /// The stop string that ended the request, if one did.
     pub stop_string: Option<String>,
+    /// The error that ended the request, if one did.
     pub error: Option<Error>,
 }
 

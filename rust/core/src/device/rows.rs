@@ -163,10 +163,12 @@ impl<'a> DeviceRow<'a> {
     }
 }
 
-/// A row of logits, wherever it lies.
+/// A row of logits, as the samplers take it. Make one from a [`Row`] or a `&[f32]`.
 #[derive(Clone, Copy, Debug)]
 pub enum AnyRow<'a> {
+    /// A row in the CPU's memory.
     Host(Row<'a>),
+    #[doc(hidden)]
     Device(DeviceRow<'a>),
 }
 
@@ -183,6 +185,7 @@ impl<'a> From<&'a [f32]> for AnyRow<'a> {
 }
 
 impl<'a> AnyRow<'a> {
+    /// The number of logits.
     pub fn len(&self) -> usize {
         match self {
             Self::Host(row) => row.len(),
@@ -190,6 +193,7 @@ impl<'a> AnyRow<'a> {
         }
     }
 
+    /// Whether the row has no logits.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
@@ -203,6 +207,7 @@ impl<'a> AnyRow<'a> {
     }
 
     /// The rows that it is one of, if those are on a device.
+    #[doc(hidden)]
     pub fn device(self) -> Option<&'a DeviceRows> {
         match self {
             Self::Host(_) => None,
@@ -220,6 +225,7 @@ impl<'a> AnyRow<'a> {
     }
 
     /// The whole row, which is copied from a device the first time.
+    #[doc(hidden)]
     #[inline]
     pub fn whole(self) -> Result<Row<'a>> {
         let row = match self {

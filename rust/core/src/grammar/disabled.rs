@@ -12,10 +12,11 @@ fn refusal<T>() -> Result<T> {
     Err(Error::Invalid("grammars and tools need tokendraw-core's feature \"grammar\"".into()))
 }
 
-/// In this build, it refuses every grammar.
+/// A stand-in that refuses every grammar, since this build lacks the feature `grammar`.
 pub struct GrammarTables;
 
 impl GrammarTables {
+    /// Ignores its arguments in this build.
     pub fn new(_: Arc<Vocabulary>, _special_tokens: Vec<u32>) -> Self {
         Self
     }
@@ -26,6 +27,7 @@ impl GrammarTables {
 }
 
 impl Grammar {
+    /// Always fails, since this build lacks the feature `grammar`.
     pub fn check(&self) -> Result<()> {
         refusal()
     }

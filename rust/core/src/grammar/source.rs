@@ -11,7 +11,7 @@ use crate::limits::MAX_TAG;
 pub enum Grammar {
     /// JSON that fits this schema, with one space after each comma and colon.
     JsonSchema(String),
-    /// In the syntax of the regex crate. It must match the whole output.
+    /// A pattern in the syntax of the regex crate, which must match the whole output.
     Regex(String),
     /// One of these texts.
     Choice(Vec<String>),
@@ -19,13 +19,13 @@ pub enum Grammar {
     Lark(String),
     /// The rule `root`, in llama.cpp's GBNF.
     Gbnf(String),
-    /// The same with llama.cpp's very masks: any tokens may spell a text, special ones too.
+    /// GBNF with exactly llama.cpp's masks: any tokens may spell a text, special ones too.
     LlamaCppGbnf(String),
     /// Tool calls, as a request's tools give them.
     Calls(CallGrammar),
 }
 
-/// Any tokens may spell its text.
+/// The grammar of a request's tool calls, which only this crate makes. Any tokens may spell its text.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct CallGrammar {
     /// It refers to schema number `n` as `@schemaN`.
@@ -39,6 +39,7 @@ pub struct CallGrammar {
 /// A grammar, and where it starts.
 #[derive(Clone, Debug, PartialEq)]
 pub struct GrammarSpec {
+    /// The language that the output must be in.
     pub grammar: Grammar,
     /// The output is free until it holds this text.
     pub after: Option<String>,
@@ -54,6 +55,7 @@ impl From<Grammar> for GrammarSpec {
 
 impl GrammarSpec {
     /// Fails for a trigger that is empty or too long.
+    #[doc(hidden)]
     pub fn check_trigger(&self) -> Result<()> {
         let size = self.after.as_ref().map_or(1, String::len);
         ensure!(

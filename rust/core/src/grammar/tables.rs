@@ -19,7 +19,9 @@ use crate::text::Vocabulary;
 /// The least recently used comes first.
 type Cache = LinkedHashMap<(Salt, Grammar), Arc<Compiled>>;
 
-/// Make one for a tokenizer and share it. It costs nothing until a request has a grammar.
+/// A tokenizer's tables for grammars, with a cache of the grammars that were compiled for it.
+///
+/// Make one for a tokenizer and share it. Nothing is built until a request has a grammar.
 pub struct GrammarTables {
     vocabulary: Arc<Vocabulary>,
     special_tokens: Vec<u32>,

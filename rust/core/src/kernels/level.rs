@@ -6,6 +6,7 @@ use fearless_simd::Level;
 use crate::{Error, Result};
 
 /// An instruction set that this machine can run.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub struct SimdLevel {
     name: &'static str,
@@ -15,6 +16,7 @@ pub struct SimdLevel {
 thread_local!(static FORCED: Cell<Option<SimdLevel>> = const { Cell::new(None) });
 
 /// Runs `work` with this thread's sampling on the given instruction set, to compare them.
+#[doc(hidden)]
 pub fn with_simd_level<T>(level: SimdLevel, work: impl FnOnce() -> T) -> T {
     let before = FORCED.replace(Some(level));
     let result = work();

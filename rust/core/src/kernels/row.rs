@@ -12,10 +12,13 @@ pub const BLOCK: usize = 128;
 /// How one logit is stored, in the machine's byte order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
+    /// IEEE half precision.
     F16,
+    /// bfloat16, the upper half of an `f32`.
     BF16,
+    /// IEEE single precision.
     F32,
-    /// Rounded to `f32` when read; a finite value stays finite.
+    /// IEEE double precision, rounded to `f32` when read. A finite value stays finite.
     F64,
 }
 
@@ -31,7 +34,7 @@ impl Format {
     }
 }
 
-/// One row of logits, at any alignment and stride. It is never written to.
+/// One borrowed row of logits, at any alignment and stride. No call writes to a row.
 #[derive(Clone, Copy, Debug)]
 pub struct Row<'a> {
     pub(super) bytes: &'a [u8],
@@ -66,10 +69,12 @@ impl<'a> Row<'a> {
         Ok(Self { bytes, format, first: if stride < 0 { span } else { 0 }, stride, len })
     }
 
+    /// The number of logits.
     pub fn len(&self) -> usize {
         self.len
     }
 
+    /// Whether the row has no logits.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
@@ -79,6 +84,7 @@ impl<'a> Row<'a> {
         Self { len: self.len.min(len), ..self }
     }
 
+    /// Copies the logits out as `f32`.
     pub fn to_vec(&self) -> Vec<f32> {
         (0..self.len).map(|index| self.get(index)).collect()
     }

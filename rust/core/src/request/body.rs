@@ -8,6 +8,7 @@ use crate::limits::{MAX_IDS, MAX_KEYS, MAX_PROMPT_WITHOUT_CONTEXT};
 use crate::value::Value;
 
 /// How much of a body is read.
+#[doc(hidden)]
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Scope {
     Settings,

@@ -20,11 +20,14 @@ use crate::text::{BannedStrings, StopStrings};
 /// The host's own code that one request runs.
 #[derive(Default)]
 pub struct Callbacks<'a> {
+    /// Constraints that must all allow each token, as must the request's grammars.
     pub constraints: Vec<Box<dyn StartConstraint + 'a>>,
+    /// Stages that change each row of logits, in this order, before any mask or setting.
     pub processors: Vec<Box<dyn Processor>>,
 }
 
 /// Makes requests that have the same options, and share the matchers of their strings.
+#[doc(hidden)]
 pub struct RequestBuilder {
     options: RequestOptions,
     stops: Arc<StopStrings>,
@@ -35,6 +38,7 @@ pub struct RequestBuilder {
 
 /// What may differ between the requests of one builder, beside their prompts and settings. The fields are
 /// those of [`RequestSpec`] and [`RequestOptions`].
+#[doc(hidden)]
 #[derive(Clone, Copy)]
 pub struct OwnOptions<'a> {
     pub seed: Option<u64>,
@@ -45,7 +49,8 @@ pub struct OwnOptions<'a> {
 }
 
 impl RequestSpec {
-    /// It changes nothing shared, so any thread may do it beside a batch's loop.
+    /// Tokenises the prompt, compiles the grammars and makes a request for
+    /// [`Batch::insert`](crate::batch::Batch::insert). Any thread may do this beside a batch's loop.
     pub fn build(self, model: &ModelInfo, callbacks: Callbacks) -> Result<Request> {
         let Self { prompt, settings, seed, max_tokens, options } = self;
         let builder = RequestBuilder::new(options)?;
@@ -188,6 +193,7 @@ pub(super) fn prompt_tokens(model: &ModelInfo, prompt: Prompt) -> Result<Vec<u32
     check_prompt_length(tokens.len(), model.longest_prompt()).map(|()| tokens)
 }
 
+#[doc(hidden)]
 pub fn check_prompt_length(length: usize, longest: usize) -> Result<()> {
     ensure!(length > 0, "prompt must have at least one token, got none");
     ensure!(

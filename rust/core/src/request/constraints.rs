@@ -13,10 +13,13 @@ use crate::text::{Needle, Place, Tags, Vocabulary, is_white_space};
 /// What a constraint may need to know of its request.
 #[derive(Clone, Copy)]
 pub struct ConstraintContext<'a> {
+    /// The model that the request runs on.
     pub model: &'a ModelInfo,
-    /// Its masks must allow these wherever the text may end.
+    /// The request's end tokens. The constraint's masks must allow these wherever the text may end.
     pub end_tokens: &'a [u32],
+    /// The whole prompt, before any healing.
     pub prompt: &'a [u32],
+    /// The request's cache salt. A constraint should share cached work only within one salt.
     pub salt: Salt,
     /// The tag that ends the thinking, if the constraint is shown only what follows that.
     pub thinking_end: Option<&'a str>,
@@ -24,9 +27,11 @@ pub struct ConstraintContext<'a> {
 
 /// A grammar or another constraint, before it has begun on a request.
 pub trait StartConstraint {
+    /// Makes the constraint's state for one request, with no output yet.
     fn start(&self, context: &ConstraintContext) -> Result<Box<dyn Constraint>>;
 
-    /// Whether it needs an end token, and so gets the model's even where the settings ignore them.
+    /// Whether the constraint needs an end token, and so gets the model's even where the settings ignore
+    /// them.
     fn must_end(&self) -> bool {
         false
     }

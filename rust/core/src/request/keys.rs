@@ -9,19 +9,26 @@ use foldhash::HashMap;
 use crate::error::{Error, Result};
 use crate::value::Value;
 
+/// Whose API a body is written for. The dialect decides which keys are read, and their defaults.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dialect {
+    /// OpenAI's completions and chat completions.
     OpenAi,
+    /// vLLM's server and its `SamplingParams`.
     Vllm,
+    /// llama.cpp's server.
     LlamaCpp,
+    /// The `GenerationConfig` of transformers.
     Transformers,
     /// The example server's mix of the others, with every setting under its own name.
     Tokendraw,
 }
 
 impl Dialect {
+    /// Every dialect.
     pub const ALL: [Self; 5] =
         [Self::OpenAi, Self::Vllm, Self::LlamaCpp, Self::Transformers, Self::Tokendraw];
+    /// The names that [`str::parse`] takes, in the order of [`ALL`](Self::ALL).
     pub const NAMES: [&str; 5] = ["openai", "vllm", "llamacpp", "transformers", "tokendraw"];
 
     /// The name of its system, for errors.
@@ -42,6 +49,7 @@ impl FromStr for Dialect {
 }
 
 /// The values at which a key asks for nothing. Clients send many keys at those.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Off {
     Never,
@@ -82,6 +90,7 @@ impl Off {
 }
 
 /// What a dialect that does not read a key does with it, unless it is off.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Otherwise {
     /// It would change the tokens, so it is an error, with this advice. Our own dialect leaves it unread,
@@ -94,6 +103,7 @@ pub enum Otherwise {
     Label,
 }
 
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub struct Key {
     pub name: &'static str,
@@ -187,6 +197,7 @@ use Otherwise::{Foreign, Label, Refused, Unread};
 
 const AS_PROCESSORS: Otherwise = Refused("pass them to generate as processors");
 
+#[doc(hidden)]
 #[rustfmt::skip]
 pub const KEYS: &[Key] = &[
     key("temperature"),

@@ -18,10 +18,15 @@ mod spec;
 mod thinking;
 mod tools;
 
+#[doc(hidden)]
 pub use body::Scope;
-pub use build::{Callbacks, OwnOptions, RequestBuilder, check_prompt_length};
+pub use build::Callbacks;
+#[doc(hidden)]
+pub use build::{OwnOptions, RequestBuilder, check_prompt_length};
 pub use constraints::{ConstraintContext, StartConstraint};
-pub use keys::{Dialect, KEYS, Key, Off, Otherwise};
+pub use keys::Dialect;
+#[doc(hidden)]
+pub use keys::{KEYS, Key, Off, Otherwise};
 pub use parse::{Parsed, parse_request, parse_settings};
 pub use sampler::RequestSampler;
 pub use spec::{Prompt, RequestOptions, RequestSpec};

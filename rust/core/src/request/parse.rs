@@ -21,20 +21,27 @@ use std::sync::Arc;
 /// What OpenAI and vLLM give a completion that names no limit.
 const COMPLETION_TOKENS: usize = 16;
 
+/// A body that has been read and checked. [`specs`](Self::specs) gives its requests.
 pub struct Parsed {
-    /// A completion may have several, and a body of settings alone has none.
+    /// The body's prompts. A completion may have several, and a body of settings alone has none.
     pub prompts: Vec<Prompt>,
     /// The number of choices for each prompt.
     pub n: usize,
+    /// The validated sampling settings.
     pub plan: Arc<Plan>,
+    /// The body's seed, or `None` for a random one.
     pub seed: Option<u64>,
-    /// The body's limit or else, if it has a prompt, its system's.
+    /// The body's limit on new tokens or else, if it has a prompt, its dialect's default.
     pub max_tokens: Option<usize>,
+    /// What the body asks for beside sampling, such as stop strings, grammars and tools.
     pub options: RequestOptions,
+    /// Whether the client wants the output as it comes. Streaming is the host's job.
     pub stream: bool,
+    /// Whether the client wants token counts at the end of a stream.
     pub include_usage: bool,
-    /// The keys that nothing read, and those that were read, each with its meaning.
+    /// The keys that nothing read. The host handles these itself, or refuses the body.
     pub unread: Vec<String>,
+    /// Each key that was read, with the name of the setting or option that it stands for.
     pub sources: Vec<(&'static str, &'static str)>,
 }
 
@@ -76,8 +83,10 @@ pub fn parse_settings(
     read_settings(&mut body, tokenizer)
 }
 
+/// Reads and checks a request's body. A bad body is an [`Error::Request`].
+///
 /// `defaults` is an object of the same keys, such as a model's generation config. The tokenizer is needed
-/// only for texts in `logit_bias` and `bad_words`. A bad body is an [`Error::Request`].
+/// only for texts in `logit_bias` and `bad_words`.
 pub fn parse_request(
     body: Value,
     dialect: Dialect,

@@ -59,9 +59,10 @@ impl Clone for GrammarProgress {
     }
 }
 
-/// Samples one request under its settings, its grammars, its tools and its reasoning budget.
+/// Samples one request under its settings, its grammars, its tools and its reasoning budget, for a host that
+/// has its own loop.
 ///
-/// It reads no text, so stop strings are the host's to match. A call that fails changes nothing.
+/// The sampler reads no text, so stop strings are the host's to match. A call that fails changes nothing.
 #[derive(Clone)]
 pub struct RequestSampler {
     recipe: Arc<Recipe>,
@@ -75,6 +76,8 @@ pub struct RequestSampler {
 }
 
 impl RequestSampler {
+    /// Starts a request. Banned strings and `heal_prompt` are refused, since they need a batch.
+    ///
     /// The prompt may be empty, to be given later with [`restart`](Self::restart).
     pub fn new(model: &ModelInfo, spec: RequestSpec) -> Result<Self> {
         let RequestSpec { prompt, settings, seed, max_tokens, options } = spec;
@@ -116,7 +119,7 @@ impl RequestSampler {
         &self.sampler.history()[self.sampler.prompt_len()..]
     }
 
-    /// Why the output should end here, if it should. It may go on all the same.
+    /// Why the output should end here, if it should. The host may go on sampling all the same.
     pub fn finish_reason(&self) -> Option<FinishReason> {
         let length = self.output().len();
         if self.ends.last().is_some_and(|&place| place + 1 == length) {

@@ -12,9 +12,12 @@ use crate::value::Value;
 /// Something that ends a DRY match.
 pub type Breaker = Phrase;
 
+/// A piece of output that a setting names, such as a DRY breaker or a reasoning tag.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Phrase {
+    /// A text, which needs a vocabulary to be found in tokens.
     Text(String),
+    /// Exactly these token ids, in order.
     Tokens(Vec<u32>),
 }
 
@@ -39,15 +42,20 @@ impl Phrase {
 /// Which penalties see the prompt as well as the tokens after it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PromptScope {
+    /// Whether `repeat_penalty` sees the prompt.
     pub repeat: bool,
+    /// Whether `frequency_penalty` sees the prompt.
     pub frequency: bool,
+    /// Whether `presence_penalty` sees the prompt.
     pub presence: bool,
+    /// Whether DRY looks for repeats in the prompt.
     pub dry: bool,
 }
 
 const PENALTIES: [&str; 4] = ["repeat", "frequency", "presence", "dry"];
 
 /// How a setting is written where it has to be text, as in a command's flag.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FieldKind {
     Number,
@@ -58,6 +66,7 @@ pub enum FieldKind {
     Json,
 }
 
+#[doc(hidden)]
 pub struct FieldInfo {
     pub name: &'static str,
     /// The heading that it stands under, and what it does.
@@ -267,6 +276,7 @@ macro_rules! settings {
         }
 
         impl $struct {
+            #[doc(hidden)]
             pub const FIELDS: &[FieldInfo] = &[$($(FieldInfo {
                 name: stringify!($field),
                 family: $family,
@@ -275,6 +285,7 @@ macro_rules! settings {
             },)+)+];
 
             /// Like `set`, with no limit on the size of a list. Errors call the field `name`.
+            #[doc(hidden)]
             pub fn restore(&mut self, field: &str, name: &str, value: &Value) -> Result<()> {
                 match field {
                     $($(stringify!($field) => {
@@ -286,6 +297,7 @@ macro_rules! settings {
             }
 
             /// The fields that are not at their defaults.
+            #[doc(hidden)]
             pub fn changes(&self) -> Vec<(&'static str, Value)> {
                 let (default, mut changes) = (Self::default(), Vec::new());
                 $($(if self.$field != default.$field {
@@ -295,6 +307,7 @@ macro_rules! settings {
             }
 
             /// Every field.
+            #[doc(hidden)]
             pub fn values(&self) -> Vec<(&'static str, Value)> {
                 vec![$($((stringify!($field), self.$field.write()),)+)+]
             }

@@ -2,12 +2,23 @@
 //!
 //! [`Settings`] become a [`Plan`]. For each row, a [`Sampler`] runs that plan's stages over the
 //! candidates, with its history, and draws one.
+//!
+//! ```
+//! use tokendraw_core::sampling::{Plan, Sampler, Settings};
+//!
+//! let plan = Plan::new(Settings { temperature: 0.8, top_k: 2, ..Settings::default() })?;
+//! let mut sampler = Sampler::new(plan, 42, &[], None)?;
+//! let token = sampler.sample(&[0.5, 3.0, 2.5, -1.0][..])?;
+//! assert!(token == 1 || token == 2);
+//! # Ok::<(), tokendraw_core::Error>(())
+//! ```
 
 mod candidates;
 mod draw;
 mod fields;
 mod forced;
 mod history;
+#[doc(hidden)]
 pub mod noise;
 mod order;
 mod pipeline;
@@ -21,7 +32,9 @@ mod workers;
 mod workspace;
 
 pub use candidates::input::Input;
-pub use fields::{Breaker, FieldInfo, FieldKind, Phrase, PromptScope};
+pub use fields::{Breaker, Phrase, PromptScope};
+#[doc(hidden)]
+pub use fields::{FieldInfo, FieldKind};
 pub use history::breakers::{BreakerTables, Breakers, Encode};
 pub use history::reasoning::ReasoningTags;
 pub use order::Stage;
@@ -37,4 +50,5 @@ pub use sampler::{Drawn, Sampler};
 pub use settings::Settings;
 pub use workers::{OnError, Workers};
 
+#[doc(hidden)]
 pub use crate::kernels::with_simd_level;

@@ -13,7 +13,7 @@ use super::stages::Active;
 use super::stages::rule::Effect;
 use crate::error::{Result, ensure};
 
-/// Samplers share one. It knows a stage only by the effect that the stage declares.
+/// Validated settings, with the stages that they turn on. Any number of samplers can share one plan.
 #[derive(Debug)]
 pub struct Plan {
     pub(super) settings: Settings,
@@ -38,6 +38,7 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// Checks the settings. An [`Error::Invalid`](crate::Error::Invalid) names the field at fault.
     pub fn new(settings: Settings) -> Result<Arc<Self>> {
         Self::with_ignored_eos(settings, &[])
     }
@@ -89,6 +90,7 @@ impl Plan {
         }))
     }
 
+    /// The settings that the plan was made from.
     pub fn settings(&self) -> &Settings {
         &self.settings
     }

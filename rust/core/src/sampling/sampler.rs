@@ -49,7 +49,9 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// DRY with text breakers needs `breakers`, from [`BreakerTables`](crate::sampling::BreakerTables).
+    /// Starts a sequence after `prompt`. The same seed, settings and logits give the same tokens.
+    ///
+    /// DRY with text breakers needs `breakers`, from [`BreakerTables`].
     pub fn new(
         plan: Arc<Plan>,
         seed: u64,
@@ -59,7 +61,8 @@ impl Sampler {
         Self::with_tags(plan, seed, prompt, breakers, None)
     }
 
-    /// A reasoning budget whose tags or message are texts needs `tags` too.
+    /// Like [`new`](Self::new), with the `tags` that a reasoning budget needs if its tags or message are
+    /// texts.
     pub fn with_tags(
         plan: Arc<Plan>,
         seed: u64,
@@ -83,6 +86,7 @@ impl Sampler {
     }
 
     /// Makes the breakers and the tags from a vocabulary's `tables`, if the settings need them.
+    #[doc(hidden)]
     pub fn with_tables(
         plan: Arc<Plan>,
         seed: u64,
@@ -107,6 +111,7 @@ impl Sampler {
             .run(prompt.len() > LONG_PROMPT, || Self::with_tags(plan, seed, prompt, breakers, tags))
     }
 
+    /// The settings of the sampler's plan.
     pub fn settings(&self) -> &Settings {
         &self.plan.settings
     }
@@ -116,10 +121,12 @@ impl Sampler {
         &self.plan.end_tokens
     }
 
+    /// Whether `token` is one of the [`end_tokens`](Self::end_tokens).
     pub fn is_end(&self, token: u32) -> bool {
         self.end_tokens().binary_search(&token).is_ok()
     }
 
+    /// The seed from which every draw's noise is derived.
     pub fn seed(&self) -> u64 {
         self.seed
     }
@@ -129,6 +136,7 @@ impl Sampler {
         self.history.tokens()
     }
 
+    /// How many tokens of the history are the prompt.
     pub fn prompt_len(&self) -> usize {
         self.history.prompt_len()
     }
@@ -146,6 +154,7 @@ impl Sampler {
     /// The most draft nodes that one step should verify, if each token reports `top` logprobs.
     ///
     /// Every row goes through the biases, the bans and the matches again, at up to 0.1 µs for each.
+    #[doc(hidden)]
     pub fn affordable_nodes(&self, top: usize) -> usize {
         const ENTRIES_IN_A_STEP: usize = 1 << 20;
         let Settings { logit_bias, banned_sequences, .. } = self.settings();
@@ -197,7 +206,7 @@ impl Sampler {
         self.pipeline().bound_probability(input, token)
     }
 
-    /// The row after every stage, with removed tokens at -inf. Its softmax is the distribution.
+    /// The row after every stage, with removed tokens at -inf. The softmax of the result is the distribution.
     pub fn process<'a>(&self, input: impl Into<Input<'a>>) -> Result<Vec<f32>> {
         let input = input.into();
         match Forced::next(&self.history, &input)?.filter(|_| input.ids.is_none()) {
@@ -387,6 +396,7 @@ impl Sampler {
 
     /// What DRY takes from each token's logit in the next row, and in the row after each token of a
     /// `draft` chain. It leaves the sampler as it was.
+    #[doc(hidden)]
     pub fn dry_losses(&mut self, draft: &[u32]) -> Result<Vec<Vec<(u32, f64)>>> {
         self.history.check("draft", draft, self.settings())?;
         let len = self.history().len();

@@ -137,7 +137,8 @@ settings! {
 }
 
 impl Settings {
-    /// Sets one field from a value. Errors call the field `name`. `Plan::new` checks the settings as a whole.
+    /// Sets one field from a value. Errors call the field `name`. [`Plan::new`](super::Plan::new) checks the
+    /// settings as a whole.
     pub fn set(&mut self, field: &str, name: &str, value: &Value) -> Result<()> {
         check_limits(field, name, value)?;
         self.restore(field, name, value)
@@ -148,6 +149,7 @@ impl Settings {
         [self.eos_tokens.as_deref().unwrap_or_default(), &self.stop_tokens].concat()
     }
 
+    /// Whether the repeat, frequency or presence penalty is on.
     pub fn has_penalties(&self) -> bool {
         let neutral = self.repeat_penalty == 1.0
             && self.frequency_penalty == 0.0
@@ -155,6 +157,7 @@ impl Settings {
         !neutral && self.penalty_window != Some(0)
     }
 
+    /// Whether DRY is on, in which case text breakers need a vocabulary.
     pub fn has_dry(&self) -> bool {
         self.dry_multiplier != 0.0 && self.dry_window != Some(0)
     }

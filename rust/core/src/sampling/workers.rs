@@ -17,7 +17,7 @@ use crate::{Error, Result};
 pub enum OnError {
     /// The call fails, and no sampler changes.
     Raise,
-    /// That row gives `None`, and the others go on. A wrong shape still fails the call.
+    /// The bad row gives `None`, and the others go on. A wrong shape still fails the call.
     Skip,
 }
 
@@ -41,6 +41,7 @@ impl Workers {
 
     /// Runs `job` on each item, in any order. Only helpers that are idle take part, so a small call
     /// never waits for another thread's large one.
+    #[doc(hidden)]
     pub fn for_each<T: Send>(self, items: &mut [T], job: impl Fn(&mut T) + Sync) {
         let wanted = self.helpers.min(items.len().saturating_sub(1));
         let Some(pool) = self.pool.filter(|_| wanted > 0) else {
@@ -62,6 +63,7 @@ impl Workers {
 
     /// The same for jobs that read rows of `device`. One that returns [`Error::Deferred`] must have
     /// changed nothing: it runs again after a transfer, which all such jobs share.
+    #[doc(hidden)]
     pub fn map<I: Send, T: Send>(
         self,
         device: Option<&DeviceRows>,
@@ -83,6 +85,7 @@ impl Workers {
     }
 
     /// Runs `job` on each sampler with its item. A job that fails must leave its sampler as it was.
+    #[doc(hidden)]
     pub fn run<I: Send, T: Send>(
         self,
         samplers: &mut [&mut Sampler],

@@ -14,20 +14,27 @@ use super::tuning::AUTO_PARTS;
 use crate::error::{Error, Result, ensure};
 use crate::shared::Shared;
 
+/// Where drafts come from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Mode {
+    /// Plain decoding, with no guesses.
     Off,
-    /// A drafter, and the draft model whenever it saves time.
+    /// A [`Drafter`], which looks up n-grams and reuses the model's earlier rows.
     #[default]
     Auto,
+    /// Only a pool of recent phrases.
     Pool,
+    /// Only a draft model. A batch runs none, and refuses this mode.
     Model,
+    /// A draft model and a pool together. A batch refuses this mode too.
     Ouroboros,
 }
 
 impl Mode {
+    /// The names that [`str::parse`] takes, in the order of the variants.
     pub const NAMES: [&str; 5] = ["off", "auto", "pool", "model", "ouroboros"];
 
+    /// The mode's entry in [`NAMES`](Self::NAMES).
     pub fn name(self) -> &'static str {
         Self::NAMES[self as usize]
     }
@@ -48,15 +55,31 @@ impl FromStr for Mode {
     }
 }
 
-/// A store that is not given starts empty.
+/// How a batch drafts. Make one from a [`Mode`], and add a drafter to remember responses:
+///
+/// ```
+/// use tokendraw_core::ModelInfo;
+/// use tokendraw_core::batch::Batch;
+/// use tokendraw_core::speculation::{Drafter, Mode, Salted, Speculation};
+///
+/// let drafter = Salted::new(Drafter::new(32_000, Drafter::DEFAULT_BYTES)?);
+/// let speculation = Speculation { drafter: Some(drafter.clone()), ..Mode::Auto.into() };
+/// let batch = Batch::new(ModelInfo::new(32_000), speculation)?;
+/// # Ok::<(), tokendraw_core::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Speculation {
+    /// Where drafts come from.
     pub mode: Mode,
-    /// The caller's own always remembers responses.
+    /// The drafter for [`Mode::Auto`], which remembers finished responses and may serve several batches. With
+    /// `None`, a batch makes its own, which remembers no responses.
     pub drafter: Option<Salted<Drafter>>,
+    #[doc(hidden)]
     pub pool: Option<Salted<CandidatePool>>,
+    #[doc(hidden)]
     pub ouroboros: Parts,
     /// Whether Ouroboros's pool is kept with the draft model, from one call to the next.
+    #[doc(hidden)]
     pub warm_start: bool,
 }
 
@@ -67,6 +90,7 @@ impl From<Mode> for Speculation {
 }
 
 /// What is learnt about one backend, as the target and as a draft model. A clone shares it.
+#[doc(hidden)]
 #[derive(Clone, Default)]
 pub struct Timings {
     pub(crate) as_target: Shared<CostModel>,

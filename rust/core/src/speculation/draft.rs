@@ -12,26 +12,35 @@ pub enum Source {
     Memory,
     /// The target's own likeliest tokens.
     Recycled,
+    /// A pool of recent phrases.
     Pool,
+    /// A draft model.
     Model,
+    /// Tokens that a grammar or the reasoning budget forces.
     Grammar,
 }
 
 impl Source {
+    /// The sources' names, in the order of the variants.
     pub const NAMES: [&'static str; 6] =
         ["request", "memory", "recycled", "pool", "model", "grammar"];
 
+    /// The source's entry in [`NAMES`](Self::NAMES).
     pub fn name(self) -> &'static str {
         Self::NAMES[self as usize]
     }
 }
 
+/// Guesses at the next tokens, with what is known about each.
+///
 /// Any first n nodes are the best draft of that size. Each list has an entry for every node, or none.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Draft {
+    /// The guessed tokens, and which follows which.
     pub tree: Tree,
     /// The chance that each node is accepted, if its maker knows.
     pub probs: Option<Vec<f64>>,
+    /// Where each node came from.
     pub sources: Vec<Source>,
     /// What each node was drawn from, for the rules that need it.
     pub distributions: Vec<Distribution>,
@@ -44,6 +53,7 @@ impl From<Tree> for Draft {
 }
 
 impl Draft {
+    #[doc(hidden)]
     pub fn rated(tree: Tree, probs: Vec<f64>, sources: Vec<Source>) -> Self {
         Self { tree, probs: Some(probs), sources, distributions: Vec::new() }
     }

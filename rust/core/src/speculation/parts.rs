@@ -1,4 +1,5 @@
 /// Which parts of Ouroboros are on. `docs/speculation.md` describes each.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub struct Parts {
     pub phrases: bool,

@@ -16,6 +16,7 @@ use crate::storage::{Kind, Reader, Writer};
 /// What the map takes for a salt, beside its store.
 const ENTRY_BYTES: usize = 256;
 
+#[doc(hidden)]
 pub trait Store: Sized {
     /// An empty store of the same sizes.
     fn empty(&self) -> Self;
@@ -31,6 +32,7 @@ pub trait Store: Sized {
     }
 }
 
+#[doc(hidden)]
 pub trait Saved: Store {
     const KIND: Kind;
     /// The first version of the format that has salts.
@@ -58,8 +60,10 @@ struct BySalt<T> {
     bytes: usize,
 }
 
-/// A clone shares the stores.
+/// One store, such as a [`Drafter`](super::Drafter), for each cache salt. The stores share one bound on their
+/// memory, past which the least recently used salts are forgotten. A clone shares the stores.
 pub struct Salted<T> {
+    #[doc(hidden)]
     pub unsalted: Shared<T>,
     salted: Shared<BySalt<T>>,
 }
@@ -77,12 +81,15 @@ impl<T: Store + Default> Default for Salted<T> {
 }
 
 impl<T: Store> Salted<T> {
+    /// Takes the store for requests with no salt. Each salt gets an empty one of the same sizes when it is
+    /// first seen.
     pub fn new(unsalted: T) -> Self {
         let salted = BySalt { stores: LinkedHashMap::new(), bytes: 0 };
         Self { unsalted: Shared::new(unsalted), salted: Shared::new(salted) }
     }
 
     /// The salt's store. Call `enforce_bound` after adding to it.
+    #[doc(hidden)]
     pub fn of(&self, salt: Salt) -> Shared<T> {
         if salt.is_none() {
             return self.unsalted.clone();
@@ -102,6 +109,7 @@ impl<T: Store> Salted<T> {
     }
 
     /// Counts the salt's store again, and forgets whatever is then past the bound.
+    #[doc(hidden)]
     pub fn enforce_bound(&self, salt: Salt) {
         let BySalt { stores, bytes } = &mut *self.salted.lock();
         if stores.is_empty() {
@@ -122,6 +130,7 @@ impl<T: Store> Salted<T> {
     }
 
     /// The sum of `count` over the stores of all salts.
+    #[doc(hidden)]
     pub fn total(&self, count: impl Fn(&T) -> usize) -> usize {
         let salted = self.salted.lock();
         let stores = salted.stores.values().map(|(store, _)| store).chain([&self.unsalted]);
@@ -136,6 +145,7 @@ pub struct Snapshot<T> {
 }
 
 impl<T: Saved> Salted<T> {
+    #[doc(hidden)]
     pub fn snapshot(&self) -> Snapshot<T> {
         let copy = |(&salt, (store, _)): (&Salt, &(Shared<T>, _))| (salt, store.lock().snapshot());
         let salted = self.salted.lock().stores.iter().map(copy).collect();
@@ -149,6 +159,7 @@ impl<T: Saved> Salted<T> {
     }
 }
 
+#[doc(hidden)]
 impl<T: Saved> From<Snapshot<T>> for Salted<T> {
     fn from(Snapshot { unsalted, salted }: Snapshot<T>) -> Self {
         let stores = Self::new(unsalted);

@@ -14,6 +14,7 @@ pub struct Tree {
 }
 
 impl Tree {
+    /// A tree in which node i holds `tokens[i]`. Each of `parents` must be [`ROOT`] or an earlier node.
     pub fn new(tokens: Vec<u32>, parents: Vec<i32>) -> Result<Self> {
         let nodes = tokens.len();
         ensure!(nodes <= MAX_HISTORY, "a tree may hold {MAX_HISTORY} nodes, got {nodes}");
@@ -32,27 +33,33 @@ impl Tree {
         Ok(Self { tokens, parents })
     }
 
+    /// A tree with no branches, in which each token follows the one before.
     pub fn chain(tokens: Vec<u32>) -> Result<Self> {
         let parents = (ROOT..).take(tokens.len()).collect();
         Self::new(tokens, parents)
     }
 
+    /// Each node's token.
     pub fn tokens(&self) -> &[u32] {
         &self.tokens
     }
 
+    /// Each node's parent: an earlier node, or [`ROOT`].
     pub fn parents(&self) -> &[i32] {
         &self.parents
     }
 
+    /// The number of nodes.
     pub fn len(&self) -> usize {
         self.tokens.len()
     }
 
+    /// Whether the tree has no nodes.
     pub fn is_empty(&self) -> bool {
         self.tokens.is_empty()
     }
 
+    /// Whether each node follows the one before, so that causal attention is enough.
     pub fn is_chain(&self) -> bool {
         self.parents.iter().zip(ROOT..).all(|(&parent, previous)| parent == previous)
     }

@@ -11,7 +11,9 @@ const CONTEXT: usize = 8;
 /// A character that is cut short has at most this many bytes, and so this many U+FFFD.
 const MOST_CUT: usize = 3;
 
+/// A tokenizer's own decoding, for one whose text is not simply its tokens' bytes.
 pub trait Decode: Send + Sync {
+    /// The text of a few consecutive tokens. A character that is cut short must give U+FFFD.
     fn decode(&self, tokens: &[u32]) -> Result<String>;
 
     /// Whether `tokens` end with a U+FFFD that is meant, and is no part of another character.

@@ -22,6 +22,7 @@ pub enum Detokenizer {
 }
 
 impl Detokenizer {
+    /// For a SentencePiece vocabulary, in which each of `byte_tokens` stands for one byte.
     pub fn byte_fallback(vocabulary: Arc<Vocabulary>, byte_tokens: &[u32]) -> Self {
         let byte = |&token: &u32| Some((token, *vocabulary.token_bytes(token)?.first()?));
         let bytes = byte_tokens.iter().filter_map(byte).collect();
@@ -36,6 +37,7 @@ enum Method {
     Callback(Window),
 }
 
+#[doc(hidden)]
 #[derive(Clone)]
 pub struct Decoder {
     method: Method,

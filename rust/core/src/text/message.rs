@@ -3,11 +3,13 @@
 /// One call of a tool, or a piece of it. The `id` and the `name` come whole, in the first piece.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ToolCall {
-    /// Its place among the output's calls.
+    /// The call's place among the output's calls.
     pub index: usize,
+    /// What a tool's result quotes to say which call it answers.
     pub id: String,
+    /// The function that is called.
     pub name: String,
-    /// JSON. In a call that was cut off, only its start.
+    /// The arguments as a JSON object. A call that was cut off has only the start of one.
     pub arguments: String,
     /// Whether the call has ended. Of the pieces, only the last says so.
     pub is_complete: bool,
@@ -18,9 +20,11 @@ pub struct ToolCall {
 pub struct Message {
     /// The thinking, less the white space at its ends.
     pub reasoning: String,
+    /// The answer's text, without the thinking or the calls.
     pub content: String,
+    /// The calls, in order.
     pub tool_calls: Vec<ToolCall>,
-    /// The tokens between the thinking block's tags.
+    /// The number of tokens between the thinking block's tags.
     pub reasoning_tokens: usize,
 }
 

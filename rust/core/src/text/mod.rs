@@ -13,15 +13,17 @@ mod stream;
 mod table;
 mod vocabulary;
 
-pub(crate) use banned::BanMatcher;
-pub use banned::BannedStrings;
+pub(crate) use banned::{BanMatcher, BannedStrings};
 pub use callback::Decode;
-pub use decoder::{Decoder, Detokenizer};
+#[doc(hidden)]
+pub use decoder::Decoder;
+pub use decoder::Detokenizer;
 pub use message::{Message, ToolCall};
 pub(crate) use needle::Needle;
 pub(crate) use sections::{
     Place, Scanner, Section, Tags, WHITE_SPACE, after_white_space, is_white_space,
 };
 pub(crate) use splitter::{Event, Layout, MayStop, Shown, Splitter};
+#[doc(hidden)]
 pub use stream::{StopStrings, TextStream};
 pub use vocabulary::Vocabulary;

@@ -10,6 +10,7 @@ use super::patterns::{Patterns, Search, check_lengths};
 use crate::Result;
 use crate::limits::MAX_STOP_LENGTH;
 
+#[doc(hidden)]
 #[derive(Default)]
 pub struct StopStrings(Patterns);
 
@@ -47,6 +48,7 @@ impl StopStrings {
     }
 }
 
+#[doc(hidden)]
 #[derive(Clone)]
 pub struct TextStream {
     decoder: Decoder,

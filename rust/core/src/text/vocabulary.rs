@@ -13,6 +13,7 @@ pub struct Vocabulary {
 }
 
 impl Vocabulary {
+    /// Takes each token's bytes, in the order of ids. Fails for no tokens, or more than [`MAX_VOCABULARY`].
     pub fn new<T: AsRef<[u8]>>(tokens: impl IntoIterator<Item = T>) -> Result<Self> {
         let (mut bytes, mut ends) = (Vec::new(), Vec::new());
         for token in tokens {
@@ -24,10 +25,12 @@ impl Vocabulary {
         Ok(Self { bytes, ends, sorted: OnceLock::new() })
     }
 
+    /// The number of tokens.
     pub fn size(&self) -> usize {
         self.ends.len()
     }
 
+    /// What a token adds to a text, which may be part of a character. `None` for an id past the end.
     pub fn token_bytes(&self, token: u32) -> Option<&[u8]> {
         let end = *self.ends.get(token as usize)?;
         Some(&self.bytes[token.checked_sub(1).map_or(0, |before| self.ends[before as usize])..end])
@@ -92,6 +95,7 @@ impl Vocabulary {
         Some(tokens)
     }
 
+    /// Every id with its bytes, ascending.
     pub fn tokens(&self) -> impl Iterator<Item = (u32, &[u8])> {
         (0..).map_while(|token| Some((token, self.token_bytes(token)?)))
     }

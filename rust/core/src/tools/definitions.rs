@@ -13,11 +13,14 @@ pub const APPLICATORS: [&str; 4] = ["$ref", "allOf", "anyOf", "oneOf"];
 /// Whether the model may, must or must not call a tool.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum ToolChoice {
+    /// The model chooses between text and calls.
     #[default]
     Auto,
+    /// The model must not call a tool.
     None,
+    /// The model must make at least one call.
     Required,
-    /// It must call the function of this name, once.
+    /// The model must call the function of this name, once.
     Function(String),
 }
 
@@ -31,13 +34,15 @@ pub struct Function {
 /// The functions that a model may call, and how.
 #[derive(Clone, Debug)]
 pub struct Tools {
-    /// As they were given, for the chat template.
+    /// The tools as they were given, for the chat template.
     pub definitions: Value,
     pub(super) functions: Vec<Function>,
+    /// Whether the model may, must or must not call one.
     pub choice: ToolChoice,
     /// Whether an output may hold more than one call, if the format has room for that.
     pub is_parallel: bool,
-    /// The host finds it from the chat template, with [`ToolFormat::detect`]. A request needs one.
+    /// How the model writes a call. A request needs this, and the host finds it from the chat template with
+    /// [`ToolFormat::detect`].
     pub format: Option<ToolFormat>,
 }
 
@@ -59,7 +64,7 @@ impl ToolChoice {
         }
     }
 
-    /// As OpenAI's API writes it.
+    /// The choice as OpenAI's API writes it.
     pub fn to_value(&self) -> Value {
         let json = match self {
             Self::Auto => json!("auto"),
@@ -70,11 +75,12 @@ impl ToolChoice {
         Value::from(json)
     }
 
+    /// Whether an answer of text alone is ruled out.
     pub fn requires_call(&self) -> bool {
         matches!(self, Self::Required | Self::Function(_))
     }
 
-    /// Fails if it asks for a call that these tools cannot make.
+    /// Fails if the choice asks for a call that these tools cannot make.
     pub fn check(&self, tools: Option<&Tools>) -> Result<()> {
         let mut names = tools.iter().flat_map(|tools| &tools.functions).map(|each| &each.name);
         ensure!(tools.is_some() || !self.requires_call(), "tool_choice needs tools, and got none");

@@ -15,9 +15,12 @@ pub struct CallLayout {
     pub call: String,
     /// The start of `opening` and `call` from which the model has begun a call.
     pub trigger: String,
+    /// The text before the first call.
     pub opening: String,
+    /// The text after the last call.
     pub closing: String,
-    /// One of white space alone stands for any. With `None`, an output has one call at most.
+    /// The text between two calls. White space alone stands for any white space. With `None`, an output has
+    /// one call at most.
     pub separator: Option<String>,
     /// One argument, with `$key` and `$value`. With `None`, the arguments are a JSON object.
     pub parameter: Option<String>,
@@ -30,7 +33,7 @@ pub struct CallLayout {
 /// The layouts that a model may choose from, which share a trigger and a way of writing arguments.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ToolFormat {
-    /// Empty for a host's own.
+    /// One of [`NAMES`](Self::NAMES), or empty for a host's own format.
     pub name: &'static str,
     pub(super) layouts: Vec<CallLayout>,
 }
@@ -218,6 +221,7 @@ impl CallLayout {
 }
 
 impl ToolFormat {
+    /// The built-in formats.
     pub const NAMES: [&str; 4] = ["hermes", "qwen-xml", "llama3", "mistral"];
 
     /// The `tools` and the two `messages` to render for [`detect`](Self::detect).
@@ -261,7 +265,7 @@ impl ToolFormat {
         Some(Self { name, layouts: [layout].into_iter().chain(shorter).collect() })
     }
 
-    /// One of [`NAMES`](Self::NAMES).
+    /// The built-in format with one of the [`NAMES`](Self::NAMES).
     pub fn named(name: &str) -> Result<Self> {
         let name = Self::NAMES.into_iter().find(|known| *known == name).ok_or_else(|| {
             Error::Invalid(format!("tool_format must be one of {:?}, got {name:.60?}", Self::NAMES))

@@ -5,10 +5,12 @@ use crate::error::{Error, Result, ensure};
 use crate::kernels::{List, Mask, Row};
 use crate::limits::{MAX_VOCABULARY, check_ids};
 
-/// The logits for one step.
+/// The logits for one token, with any mask. A `&[f32]` or a [`Row`] converts into one.
 #[derive(Clone, Copy, Debug)]
 pub struct Input<'a, R = AnyRow<'a>> {
+    /// The logits, by token id unless `ids` is given. Each must be finite or -inf.
     pub row: R,
+    /// The tokens that may be drawn, or `None` for all.
     pub mask: Option<Mask<'a>>,
     /// The token of each logit, when the row holds only some candidates.
     pub ids: Option<&'a [u32]>,

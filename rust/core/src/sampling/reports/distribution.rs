@@ -10,7 +10,7 @@ use crate::kernels;
 use crate::limits::{MAX_VOCABULARY, check_ids};
 use crate::sampling::candidates::survivors::Survivors;
 
-/// Its order is the likeliest first, and ties to the lower id.
+/// Tokens with their probabilities. The likeliest comes first, and ties go to the lower id.
 #[derive(Clone, Debug)]
 pub struct Distribution {
     /// Ascending. Without them `probs` is a whole row, in which 0 marks a token that is not listed.
@@ -157,15 +157,17 @@ impl Distribution {
         &self.sorted().order
     }
 
-    /// How many tokens it lists, which is never 0.
+    /// How many tokens are listed, which is never 0.
     pub fn count(&self) -> usize {
         self.count
     }
 
+    /// The tokens, the likeliest first. The first call of this or of `probs` sorts them.
     pub fn tokens(&self) -> &[u32] {
         &self.sorted().tokens
     }
 
+    /// The probability of each of [`tokens`](Self::tokens).
     pub fn probs(&self) -> &[f64] {
         &self.sorted().probs
     }

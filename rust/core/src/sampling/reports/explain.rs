@@ -6,15 +6,18 @@ use crate::sampling::candidates::survivors::Survivors;
 /// What is left after one stage.
 #[derive(Clone, Debug, PartialEq)]
 pub struct StageReport {
+    /// The stage's name. The first report is `"logits"`, for the row as it came.
     pub name: &'static str,
     /// How many tokens survive.
     pub tokens: usize,
-    /// Their share of the model's own distribution.
+    /// The survivors' share of the model's own distribution.
     pub mass: f64,
 }
 
+/// What each stage did to one row, from [`Sampler::explain`](crate::sampling::Sampler::explain).
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Explanation {
+    /// A report for each stage, in the order in which they ran.
     pub stages: Vec<StageReport>,
     /// In the order of ids: each token with a finite logit, its probability, and the stages it passed.
     tokens: Vec<(u32, f64, usize)>,

@@ -34,18 +34,21 @@ impl FromStr for LogprobMode {
     }
 }
 
+/// Which log-probabilities to report with a token.
 #[derive(Clone, Copy, Debug)]
 pub struct LogprobRequest {
     /// How many of the likeliest tokens to report.
     pub top: usize,
+    /// Which distribution is reported.
     pub mode: LogprobMode,
-    /// That of the whole row. Raw logprobs need it when the input holds only some ids.
+    /// The logsumexp of the whole row. Raw logprobs need this when the input holds only some ids.
     pub logsumexp: Option<f64>,
     /// Whether to list the tokens that the draw came from.
     pub survivors: bool,
 }
 
 impl LogprobRequest {
+    /// Asks for the token's logprob and the `top` likeliest tokens, with no list of survivors.
     pub fn new(top: usize, mode: LogprobMode) -> Self {
         Self { top, mode, logsumexp: None, survivors: false }
     }
@@ -54,11 +57,15 @@ impl LogprobRequest {
 /// A token with its log-probability, and the likeliest tokens with theirs.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Logprobs {
+    /// The token that the report is about.
     pub token: u32,
+    /// The natural logarithm of the token's probability.
     pub logprob: f64,
+    /// The likeliest tokens, the best first.
     pub top_tokens: Vec<u32>,
+    /// The logprob of each of `top_tokens`.
     pub top_logprobs: Vec<f64>,
-    /// The tokens that it was drawn from, ascending, if they were asked for.
+    /// The tokens that the draw came from, ascending, if they were asked for.
     pub survivors: Option<Vec<u32>>,
 }
 

@@ -72,7 +72,7 @@ pub(crate) fn log_softmax(row: AnyRow, tokens: &[u32]) -> Result<(Vec<f64>, u32)
     })
 }
 
-/// The report on `token`, with the `top` likeliest.
+/// The logprobs of `token` and of the `top` likeliest tokens, under the row's own softmax.
 pub fn raw_logprobs(row: AnyRow, token: u32, top: usize) -> Result<Logprobs> {
     read(row, top, &[token], true, |survivors, log_mass| {
         LogSoftmax::new(survivors, top, log_mass).report(token, survivors.logit(token))

@@ -18,7 +18,10 @@ const BOUNDARY: u32 = u32::MAX;
 /// This many tokens or rows go in within a few milliseconds, which is as long as the lock is held.
 pub(super) const ITEMS_AT_ONCE: usize = 2048;
 
-/// Drafts with no model. It stays within `max_bytes` by forgetting the oldest text.
+/// Drafts with no model, from n-grams and the target's earlier rows. A drafter stays within `max_bytes` by
+/// forgetting the oldest text.
+///
+/// [`Speculation`](crate::speculation::Speculation) shows how to give one to a batch.
 #[derive(Clone)]
 pub struct Drafter {
     vocab_size: usize,
@@ -34,10 +37,14 @@ pub struct Drafter {
 }
 
 impl Drafter {
+    /// The `max_bytes` of a drafter that a batch makes for itself: 256 MiB.
     pub const DEFAULT_BYTES: usize = 1 << 28;
+    /// The smallest `max_bytes`.
     pub const LEAST_BYTES: usize = 1 << 16;
+    /// The largest `max_bytes`.
     pub const MOST_BYTES: u64 = 1 << 36;
 
+    /// An empty drafter for a model with this vocabulary size.
     pub fn new(vocab_size: usize, max_bytes: usize) -> Result<Self> {
         check_size("vocab_size", vocab_size, MAX_VOCABULARY)?;
         let (least, most) = (Self::LEAST_BYTES, Self::MOST_BYTES);
@@ -70,16 +77,18 @@ impl Drafter {
         1 << (Self::sixteenth(self.max_bytes) / size_of::<u32>() * 2 / 5).ilog2()
     }
 
+    /// The vocabulary size of the models that the drafter can serve.
     pub fn vocab_size(&self) -> usize {
         self.vocab_size
     }
 
-    /// How many tokens of earlier responses it holds.
+    /// How many tokens of earlier responses the drafter holds.
     pub fn tokens(&self) -> usize {
         self.texts.iter().flatten().filter(|&&token| token != BOUNDARY).count()
     }
 
     /// Remembers a finished response. A long one goes in by parts, with other threads' turns between.
+    #[doc(hidden)]
     pub fn remember_response(
         shared: &Shared<Self>,
         response: &[u32],

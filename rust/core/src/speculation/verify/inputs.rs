@@ -6,6 +6,7 @@ use crate::error::{Error, Result};
 use crate::sampling::{Distribution, Input, LogprobRequest};
 use crate::speculation::tree::Tree;
 
+/// How a draft's tokens are accepted. Every rule keeps the sampler's distribution exact.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Rule {
     /// Draws as `sample` would and follows the child that holds that token.
@@ -13,7 +14,7 @@ pub enum Rule {
     Match,
     /// Leviathan et al. 2023, for a chain that was sampled from known distributions.
     Rejection,
-    /// Sun et al. 2024, for the same. It accepts a little more.
+    /// Sun et al. 2024, also for a sampled chain. Block verification accepts a little more than rejection.
     Block,
 }
 
@@ -34,11 +35,11 @@ impl FromStr for Rule {
 
 /// The target's logits: row 0 follows the committed text, and row i + 1 follows node i.
 pub trait Rows {
-    /// Only rows that are reached are asked for, some more than once. `accepted` holds the draft's
-    /// tokens on the way there.
+    /// The logits of one row, with any mask. Only rows that are reached are asked for, some more than once.
+    /// `accepted` holds the draft's tokens on the way there.
     fn input(&mut self, row: usize, accepted: &[u32]) -> Result<Input<'_>>;
 
-    /// That of the whole row, for raw logprobs when the input holds only some ids.
+    /// The logsumexp of the whole row, for raw logprobs when the input holds only some ids.
     fn logsumexp(&self, _row: usize) -> Option<f64> {
         None
     }
@@ -58,12 +59,15 @@ impl Rows for &[Input<'_>] {
 /// A draft, and how to judge it.
 #[derive(Clone, Copy)]
 pub struct Verification<'a> {
+    /// The guesses to verify.
     pub draft: &'a Tree,
+    /// How the guesses are accepted.
     pub rule: Rule,
     /// What each node was drawn from. `Rule::Match` does not read it.
     pub distributions: &'a [&'a Distribution],
     /// The most tokens to commit.
     pub max_tokens: usize,
+    /// The report to give with each token, if any.
     pub logprobs: Option<LogprobRequest>,
 }
 

@@ -12,13 +12,14 @@ use crate::error::{Result, ensure};
 use crate::sampling::{LogprobRequest, Logprobs, Sampler};
 use crate::speculation::tree::ROOT;
 
+/// What [`verify`] added to the sampler's history.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Verified {
     /// The tokens that were committed.
     pub tokens: Vec<u32>,
     /// The nodes that were accepted. They hold the first of `tokens`.
     pub path: Vec<usize>,
-    /// One for each token, if they were requested.
+    /// A report for each token, if they were requested.
     pub logprobs: Vec<Logprobs>,
 }
 

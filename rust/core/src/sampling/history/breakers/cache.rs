@@ -16,7 +16,7 @@ struct Entry {
     bytes: usize,
 }
 
-/// Builds the tables for one vocabulary, and remembers the latest.
+/// Builds DRY's [`Breakers`] for one vocabulary, and caches the latest. Make one for a model and share it.
 #[derive(Debug)]
 pub struct BreakerTables {
     vocabulary: Arc<Vocabulary>,
@@ -26,12 +26,15 @@ pub struct BreakerTables {
 impl BreakerTables {
     /// Requests choose their own breakers, so the cache needs bounds.
     const TABLES_KEPT: usize = 32;
+    #[doc(hidden)]
     pub const BYTES_KEPT: usize = 1 << 24;
 
+    /// An empty cache for this vocabulary.
     pub fn new(vocabulary: Arc<Vocabulary>) -> Self {
         Self { vocabulary, entries: Mutex::default() }
     }
 
+    /// The vocabulary that the tables are built from.
     pub fn vocabulary(&self) -> &Arc<Vocabulary> {
         &self.vocabulary
     }
@@ -46,6 +49,7 @@ impl BreakerTables {
     }
 
     /// The same, for a host that has its own way to run long work. No lock is held during `build`.
+    #[doc(hidden)]
     pub fn get_or_build(
         &self,
         breakers: &[Breaker],

@@ -87,6 +87,7 @@ impl LatestBreaker {
 
 impl Breakers {
     /// How many tokens of `window` follow its latest complete breaker, counting up to `most`.
+    #[doc(hidden)]
     pub fn tokens_since(&self, window: &[u32], most: usize) -> usize {
         let since = LatestBreaker::after(self, window, 0).tokens_since(0, window.len());
         since.unwrap_or(most).min(most)

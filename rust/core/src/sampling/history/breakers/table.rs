@@ -30,9 +30,8 @@ pub(super) struct Head {
     pub contained: Vec<u32>,
 }
 
-/// Every token sequence that ends a DRY match.
-///
-/// A flat list would grow as the breakers, times their length, times the tokens that can start one.
+/// Every token sequence that ends a DRY match. [`BreakerTables`](super::BreakerTables) builds and caches
+/// these.
 #[derive(Debug, Default)]
 pub struct Breakers {
     /// Each token that starts a sequence, with its place in `heads`.
@@ -94,11 +93,13 @@ impl Breakers {
     }
 
     /// Whether `token` is a breaker on its own.
+    #[doc(hidden)]
     pub fn is_whole(&self, token: u32) -> bool {
         self.head(token).is_some_and(|head| head.is_whole)
     }
 
     /// The memory that it takes, less the allocator's own.
+    #[doc(hidden)]
     pub fn bytes(&self) -> usize {
         let heads = self.heads.iter().map(|head| head.groups.len() + head.contained.len());
         let tails = || self.groups.iter().flatten();

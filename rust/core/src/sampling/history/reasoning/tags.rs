@@ -40,6 +40,8 @@ enum Pieces {
     Some(BTreeMap<u32, Vec<u8>>),
 }
 
+/// A reasoning budget's tags and message in one vocabulary, for
+/// [`Sampler::with_tags`](crate::sampling::Sampler::with_tags).
 pub struct ReasoningTags {
     pub(super) start: Tag,
     pub(super) end: Tag,
