@@ -67,7 +67,8 @@ def check(expected, tokens, text, reason, logprobs):
         assert (ours.top_tokens, ours.survivors) == (theirs.top_tokens, survivors)
         assert abs(ours.logprob - theirs.logprob) < 1e-4
     assert reason == "error" or text == expected.text
-    assert not any(string in expected.fold(text) for string in expected.banned)
+    free = expected.fold(expected.as_banned_strings_see(text))
+    assert not any(string in free for string in expected.banned)
 
 
 def streamed(stream):

@@ -1,6 +1,7 @@
 """A small language for the controls, and the loop that honours them all, by its definition."""
 
 import codecs
+import re
 
 import numpy as np
 import tokendraw as td
@@ -80,6 +81,30 @@ def characters(tokens):
     return text, [place for (place,) in origins], cut or []
 
 
+BLOCK = re.compile("((?:^ *)?<t>)(.*?)(</t> *|$)")
+
+
+def outside_tags(text, prompt, hides_thinking, is_whole, is_cut_off):
+    """The text under a budget as bans or stops see it, with a NUL for each character that they skip.
+    What may yet become a tag is left off its end."""
+    last = [*BLOCK.finditer(prompt)][-1:]
+    opening = "<t>" if last and not last[0][3] else ""
+    text = opening + text
+    blocks = list(BLOCK.finditer(text))
+    tag = "</t>" if blocks and not blocks[-1][3] else "<t>"
+    held = max(size for size in range(len(tag)) if text.endswith(tag[:size]))
+    if not blocks and not text[: len(text) - held].strip(" "):
+        held = len(text)
+    if is_whole or (is_cut_off and not text[len(text) - held :].strip(" ")):
+        held = 0
+
+    def hidden(block):
+        inner = "\0" * len(block[2]) if hides_thinking else block[2]
+        return "\0" * len(block[1]) + inner + "\0" * len(block[3])
+
+    return BLOCK.sub(hidden, text)[len(opening) : len(text) - held]
+
+
 class Plainly:
     """One request, with no cache and no draft, and its whole text read afresh at each token."""
 
@@ -88,7 +113,7 @@ class Plainly:
         self.fold = str.lower if options.get("banned_strings_ignore_case") else str
         self.banned = list(map(self.fold, options.get("banned_strings", ())))
         self.dropped = PIECES[prompt[-1]] if options.get("heal_prompt") else b""
-        self.prompt = prompt[:-1] if self.dropped else prompt
+        self.prompt, self.prompt_text = prompt[:-1] if self.dropped else prompt, TOY.decode(prompt)
         settings = settings.replace(eos_tokens=[0] if settings.eos_tokens is None else ())
         self.sampler = td.Sampler(settings, seed, self.prompt, td.Vocabulary(PIECES, TOY.encode))
         self.reports, self.bans, self.shown, self.backtracks = [], {}, 0, 0
@@ -99,6 +124,10 @@ class Plainly:
     @property
     def tokens(self):
         return [report.token for report in self.reports]
+
+    def as_banned_strings_see(self, text):
+        has_tags = self.sampler.settings.reasoning_budget is not None
+        return outside_tags(text, self.prompt_text, False, False, True) if has_tags else text
 
     def mask(self):
         """A constraint sees the rest of the token that ends the healing as a token of its own."""
@@ -151,11 +180,18 @@ class Plainly:
         is_end = token in self.sampler.settings.eos_tokens
         text, origins, cut = characters(self.tokens[: -1 if is_end else None])
         self.text, origins = text[len(self.dropped) :], origins[len(self.dropped) :]
-        folded = self.fold(self.text)
+        free = answer = self.text
+        if self.sampler.settings.reasoning_budget is not None:
+            is_cut_off = self.sampler.looping or len(self.reports) == self.max_tokens
+            free, answer = (
+                outside_tags(self.text, self.prompt_text, hides_thinking, is_end, is_cut_off)
+                for hides_thinking in (False, True)
+            )
+        folded = self.fold(free)
         if starts := [folded.find(string) for string in self.banned if string in folded]:
             return self.go_back(origins[min(starts)])
-        if (stop := self.options.get("stop")) and stop in self.text:
-            self.text, is_end = self.text[: self.text.find(stop)], True
+        if (stop := self.options.get("stop")) and stop in answer:
+            self.text, is_end = self.text[: answer.find(stop)], True
         if is_end:
             self.finish_reason = "stop"
         elif self.sampler.looping:
@@ -168,9 +204,8 @@ class Plainly:
         end = len(self.reports)
         if self.banned:
             may_begin = (any(s.startswith(text[i:]) for s in self.banned) for i in range(len(text)))
-            end = min(
-                [end, *cut, *(place for place, may in zip(origins, may_begin, strict=True) if may)]
-            )
+            beginnings = (place for place, may in zip(origins, may_begin, strict=False) if may)
+            end = min([end, *cut, *beginnings, *origins[len(text) :]])
             end -= 16 if self.options.get("constraint") or self.options.get("processors") else 0
         if end > self.shown:
             self.shown, self.backtracks = end, 0
