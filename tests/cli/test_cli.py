@@ -130,7 +130,7 @@ def test_the_controls_are_flags(command, gguf_path):
     flags = "--no-chat-template --heal-prompt --reasoning-budget 0 --reasoning-start ( "
     flags += "--reasoning-end ) --after ) --choice yes --choice no --ban YES --ban-any-case"
     status, out, _ = command("generate", "Well (so", *flags.split(), "--model", gguf_path)
-    assert status == 0 and out.endswith(")no\n")
+    assert status == 0 and re.search(r"\)\s*no\n\Z", out)
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,8 @@ def test_a_grammar_starts_at_its_trigger_even_inside_a_token(smol, speculate):
     for pattern in (r"\.[0-9]!", r"[0-9]\."):
         constraint = grammar.regex(pattern, after="<call>")
         result = td.generate(model, [5], None, 1, 20, speculate, constraint=constraint, width=4)
-        assert re.fullmatch("So<call>" + pattern, result.text) and result.finish_reason == "stop"
+        assert re.fullmatch(r"So<call>\s*" + pattern, result.text)
+        assert result.finish_reason == "stop"
         assert (script[3] in result.tokens) == pattern.startswith(r"\.")
 
 

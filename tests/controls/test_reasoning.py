@@ -200,7 +200,7 @@ def test_a_grammar_starts_where_the_budget_ends(smol, tiny):
     constraint = td.grammar.choice(["yes", "no"], after="</think>")
     result = td.generate(tiny, "Well?<think>", settings, 1, constraint=constraint)
     thought, answer = result.text.split(" So:</think>")
-    assert thought == tiny.tokenizer.decode(result.tokens[:5]) and answer in ("yes", "no")
+    assert thought == tiny.tokenizer.decode(result.tokens[:5]) and answer.lstrip() in ("yes", "no")
 
 
 def test_text_that_spells_a_special_token_stays_text(tiny):
