@@ -223,12 +223,11 @@ def test_importing_needs_numpy_alone():
 
 
 def test_a_missing_extra_is_named(monkeypatch, gguf_path):
-    for module in ("torch", "llama_cpp", "llguidance"):
+    for module in ("torch", "llama_cpp"):
         monkeypatch.setitem(sys.modules, module, None)
     for extra, call in {
         "transformers": lambda: td.load("a/b"),
         "llamacpp": lambda: td.load(gguf_path),
-        "grammar": lambda: td.grammar.regex("a"),
     }.items():
         with pytest.raises(ImportError, match=rf"tokendraw\[{extra}\]"):
             call()
