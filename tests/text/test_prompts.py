@@ -33,14 +33,15 @@ def template(tokenizer, messages, **options):
 def test_messages_and_whatever_the_template_returns_give_the_same_ids(tokenizer):
     text = template(tokenizer, MESSAGES, tokenize=False)
     expected = tokenizer.encode(text, add_special_tokens=False)
-    in_parts = [
-        {"role": "user", "content": [{"type": "text", "text": part} for part in ("hel", "lo")]}
-    ]
+    in_parts = [{"role": "user", "content": [{"type": "text", "text": "hello"}]}]
     prompts = [MESSAGES, in_parts, text, template(tokenizer, MESSAGES)]
     if hasattr(tokenizer, "backend_tokenizer"):
         prompts += [template(tokenizer, MESSAGES, return_tensors=kind) for kind in ("pt", "np")]
         prompts += [template(tokenizer, MESSAGES, return_tensors="pt", return_dict=False)]
     assert [fed(tokenizer, prompt) for prompt in prompts] == [expected] * len(prompts)
+    parts = [{"type": "text", "text": part} for part in ("hel", "lo")]
+    split, joined = ([{"role": "user", "content": content}] for content in (parts, "hel\nlo"))
+    assert fed(tokenizer, split) == fed(tokenizer, joined)
 
 
 @pytest.mark.parametrize("field", ["content", "role"])
