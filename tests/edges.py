@@ -212,7 +212,7 @@ LIMITS = {
     "prompt of text": (2**21, lambda n: run("a" * n)),
     "characters": (2**26, lambda n: td.Batch(2, Blind()).add("a" * n)),
     "messages": (2**16, lambda n: run([USER] * n)),
-    "nesting": (64, lambda n: run([USER | {"more": nested(n - 2)}])),
+    "nesting": (128, lambda n: run([USER | {"more": nested(n - 2)}])),
     "rows": (2**20, lambda n: td.logprobs(np.zeros((n, 2), np.float32), np.zeros(n, np.int8))),
     "max_sequences": (2**12, lambda n: td.Engine(flat_model(), n).generate([[A]], max_tokens=2)),
     "draft": (2**16, lambda n: td.Sampler(td.Settings()).verify(np.zeros((n + 1, 1)), [0] * n)),
