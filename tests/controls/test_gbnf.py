@@ -11,9 +11,9 @@ from helpers import LLAMA_CPP_SOURCE
 
 FILES = sorted((LLAMA_CPP_SOURCE / "grammars").glob("*.gbnf"))
 ATOMS = [
-    '"a"', '"ab"', '"b c"', '""', '"\\n"', '"\\x41\\u00e9"', '"\u732b"', '"the"', '"<|im_start|>"', "[a-c]",
-    "[^a\\n]", "[a-z ]", "[\\]\\-x-]", "[\u3041-\u3093]", '[^"\\\\]', ".", "[0-9]", "<|im_start|>", "<[300]>",
-    "!<|im_start|>", "<[260-270,5]>", '!<[0-40000]>', "[]",
+    '"a"', '"ab"', '"b c"', '""', '"\\n"', '"\\x41\\u00e9"', '"\u732b"', '"the"', '"<|im_start|>"',
+    "[a-c]", "[^a\\n]", "[a-z ]", "[\\]\\-x-]", "[\u3041-\u3093]", '[^"\\\\]', ".", "[0-9]",
+    "<|im_start|>", "<[300]>", "!<|im_start|>", "<[260-270,5]>", '!<[0-40000]>', "[]",
 ]  # fmt: skip
 REPEATS = ["", "", "", "", "*", "+", "?", "{2}", "{0,3}", "{ 1, }", "{0,20}"]
 
@@ -52,7 +52,7 @@ def walk(model, rules, dice, steps):
     whole = np.array(list(map(is_whole_text, pieces)))
     for step in range(steps):
         ours = np.unpackbits(state.mask([]).view(np.uint8), bitorder="little")[: len(pieces)] > 0
-        # llama.cpp lets some bytes by that are in no UTF-8, and stops some that begin a negated class.
+        # llama.cpp passes some bytes that are no UTF-8, and stops some that begin a negated class.
         compared = whole if is_whole_text(text) else np.zeros_like(whole)
         wanted = theirs.mask()
         assert [pieces[token] for token in np.flatnonzero((ours != wanted) & compared)[:5]] == [], (
@@ -124,6 +124,22 @@ def test_llama_cpps_own_grammars(gguf, file):
 def test_what_a_greedy_lexer_or_a_plain_stack_would_get_wrong(tiny, rules, good, bad):
     constraint = td.grammar.gbnf(rules)
     assert allows(tiny, constraint, good) and not allows(tiny, constraint, bad)
+
+
+def test_requests_share_masks_only_where_their_states_are_the_same(tiny):
+    """Each meets its calls in its own order, and some differ only in a caller further out."""
+    rules = 'root ::= "(" item ")" | "[" item "]" | "{" root "}"\nitem ::= "a"+ | "<" item ">"'
+    dice, tokens = random.Random(0), tiny.tokenizer.convert_tokens_to_ids(list("([{<a>}])"))
+    for turn in range(30):
+        # A comment makes it another grammar, which has no masks yet.
+        texts = rules, f"{rules} # {turn}"
+        shared, fresh = (td.grammar.gbnf(text).start(tiny, [2]) for text in texts)
+        for _ in range(9):
+            mask = fresh.mask([])
+            assert (shared.mask([]) == mask).all()
+            allowed = [token for token in tokens if mask[token // 32] >> token % 32 & 1]
+            chosen = dice.sample(allowed, min(len(allowed), 1))
+            shared.accept(chosen), fresh.accept(chosen)
 
 
 def test_by_default_forced_text_has_the_tokenizers_tokens_and_special_tokens_match_no_text(tiny):

@@ -67,6 +67,8 @@ pub const MAX_GBNF_NODES: usize = 1 << 20;
 pub const MAX_CACHED_GRAMMARS: usize = 128;
 /// About the most bytes that a tokenizer's compiled grammars take.
 pub const MAX_CACHED_GRAMMAR_BYTES: usize = 1 << 26;
+/// The most bytes of GBNF masks that are kept for a tokenizer.
+pub const MAX_CACHED_MASK_BYTES: usize = 1 << 25;
 /// The most tools in a request.
 pub const MAX_TOOLS: usize = 512;
 /// The most bytes in a tool's name.

@@ -17,6 +17,8 @@ mod guidance;
 #[cfg(feature = "grammar")]
 mod lark;
 #[cfg(feature = "grammar")]
+mod mask_cache;
+#[cfg(feature = "grammar")]
 mod matcher;
 #[cfg(feature = "grammar")]
 mod schema;

@@ -6,6 +6,7 @@ use llguidance::ParserFactory;
 use llguidance::api::ParserLimits;
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
 
+use super::mask_cache::MaskCache;
 use crate::error::{Error, Result};
 use crate::shared::get_or_race;
 use crate::text::Vocabulary;
@@ -42,6 +43,7 @@ pub struct Tokens {
     pub vocabulary: Arc<Vocabulary>,
     /// Sorted.
     pub specials: Vec<u32>,
+    pub masks: MaskCache,
     environment: TokEnv,
     factory: OnceLock<Result<ParserFactory, String>>,
     plain_text: OnceLock<PlainText>,
@@ -59,8 +61,8 @@ impl Tokens {
         let pieces: Vec<_> = vocabulary.tokens().map(marked).chain([Vec::new()]).collect();
         let info = TokRxInfo::new(pieces.len() as u32, vocabulary.size() as u32);
         let environment = Arc::new(ApproximateTokEnv::new(TokTrie::from(&info, &pieces)));
-        let (factory, plain_text) = Default::default();
-        Self { vocabulary, specials, environment, factory, plain_text }
+        let (masks, factory, plain_text) = Default::default();
+        Self { vocabulary, specials, masks, environment, factory, plain_text }
     }
 
     pub fn trie(&self) -> &TokTrie {

@@ -12,12 +12,14 @@ use std::sync::Arc;
 use foldhash::HashSet;
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
+use sha2::{Digest as _, Sha256};
 
 use super::network::{Network, Node, NodeId, RETURN};
 use crate::error::{Result, ensure};
+use crate::grammar::mask_cache::Digest;
 
-/// The most items that one question may visit, which takes some tens of milliseconds.
-const MOST_WORK: usize = 1 << 20;
+/// The most items that one question may visit, which takes about a tenth of a second.
+const MOST_WORK: usize = 1 << 22;
 /// Past this many bytes the states are dropped, and built again as they are needed.
 const STATE_BYTES: usize = 8 << 20;
 /// Frames cannot be dropped, so past this many bytes the text fails.
@@ -43,6 +45,8 @@ pub struct Automaton {
     classes: usize,
     frames: IndexSet<Items, RandomState>,
     frame_bytes: usize,
+    /// Those of the first frames. A frame names only earlier ones.
+    frame_digests: Vec<Digest>,
     states: IndexSet<Items, RandomState>,
     state_bytes: usize,
     /// For each state, one for each class of bytes.
@@ -57,6 +61,7 @@ impl Automaton {
             network: network.into(),
             frames: IndexSet::from_iter([Items::default()]),
             frame_bytes: 0,
+            frame_digests: Vec::new(),
             states: IndexSet::default(),
             state_bytes: 0,
             transitions: Vec::new(),
@@ -111,6 +116,26 @@ impl Automaton {
             self.work += self.classes / 8;
         }
         state as State
+    }
+
+    /// Frames are numbered in the order in which a text meets them, so this goes by what they hold.
+    pub fn digest(&mut self, state: State) -> Digest {
+        while let Some(frame) = self.frames.get_index(self.frame_digests.len()) {
+            self.frame_digests.push(self.digest_of(frame));
+            self.frame_bytes += size_of::<Digest>();
+        }
+        self.digest_of(self.items(state))
+    }
+
+    fn digest_of(&self, items: &[Item]) -> Digest {
+        let named = |&(node, frame): &Item| (node, &self.frame_digests[frame as usize]);
+        let (mut items, mut hasher) = (items.iter().map(named).collect::<Vec<_>>(), Sha256::new());
+        items.sort_unstable();
+        for (node, frame) in items {
+            hasher.update(node.to_le_bytes());
+            hasher.update(frame);
+        }
+        hasher.finalize().into()
     }
 
     pub fn is_complete(items: &Items) -> bool {

@@ -21,6 +21,8 @@ const MOST_EXPLORED: usize = 4 * LONGEST_PLAIN;
 /// What does not change from one text to another.
 struct Tables {
     tokens: Arc<Tokens>,
+    /// Its number in the cache of masks.
+    number: u64,
     /// The tokens that no text matches: those that a token rule names, and special ones that are not textual.
     opaque: SimpleVob,
     /// The tokens that nothing matches, not even a token rule.
@@ -37,7 +39,8 @@ pub struct Gbnf {
     automaton: Automaton,
     /// The items at the start, and after each token.
     history: Vec<Items>,
-    masks: HashMap<State, SimpleVob>,
+    /// The latest of those in the shared cache, which need no lock and no digest.
+    masks: HashMap<State, Arc<SimpleVob>>,
 }
 
 /// Reads the bytes of the vocabulary's trie.
@@ -104,8 +107,8 @@ impl Gbnf {
         unusable.sort_unstable();
         // Built now, so that no step has to.
         tokens.plain_text();
-        let tables =
-            Tables { plain: plain_characters(&network), tokens, opaque, unusable, textual }.into();
+        let (plain, number) = (plain_characters(&network), tokens.masks.new_grammar());
+        let tables = Tables { plain, number, tokens, opaque, unusable, textual }.into();
         let (automaton, history, masks) = (Automaton::new(network), Vec::new(), HashMap::default());
         let mut matcher = Self { tables, automaton, history, masks };
         let start = matcher.automaton.start();
@@ -256,17 +259,25 @@ impl Matcher for Gbnf {
     }
 
     fn mask(&mut self) -> Result<SimpleVob> {
-        let (mask, new_state) = self.ask(|matcher, state| match matcher.masks.get(&state) {
-            Some(known) => (known.clone(), None),
-            None => (matcher.new_mask(state), Some(state)),
-        })?;
-        if let Some(state) = new_state {
-            if self.masks.len() == MOST_KEPT_MASKS {
-                self.masks.clear();
+        let tables = self.tables.clone();
+        let (state, new_key, mask) = self.ask(|matcher, state| {
+            if let Some(known) = matcher.masks.get(&state) {
+                return (state, None, known.clone());
             }
-            self.masks.insert(state, mask.clone());
+            let key = (tables.number, matcher.automaton.digest(state));
+            match tables.tokens.masks.get(&key) {
+                Some(shared) => (state, None, shared),
+                None => (state, Some(key), matcher.new_mask(state).into()),
+            }
+        })?;
+        if let Some(key) = new_key {
+            tables.tokens.masks.keep(key, mask.clone());
         }
-        Ok(mask)
+        if self.masks.len() == MOST_KEPT_MASKS {
+            self.masks.clear();
+        }
+        self.masks.insert(state, mask.clone());
+        Ok(SimpleVob::clone(&mask))
     }
 
     fn forced_bytes(&mut self, most: usize) -> Result<Vec<u8>> {
