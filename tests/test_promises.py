@@ -203,9 +203,9 @@ def test_damaged_sampler_state_is_refused():
 
 
 def public_objects():
-    from tokendraw.hosts import llamacpp, lm_eval, mlx, ray, transformers, vllm
+    from tokendraw.hosts import llamacpp, lm_eval, mlx, openai, ray, transformers, vllm
 
-    hosts = llamacpp, lm_eval, mlx, ray, transformers, vllm
+    hosts = llamacpp, lm_eval, mlx, openai, ray, transformers, vllm
     for module in (td, td.backends, td.grammar, td.testing, *hosts):
         for name in module.__all__:
             value = getattr(module, name)

@@ -21,7 +21,7 @@ fn body(lines: &[u8]) -> Value {
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let Some((&choice, rest)) = data.split_first() else { return };
     let mut table = TokenTable::new(Vocabulary::new((0..=255).map(|byte| [byte])).unwrap());
-    table.encode = Some(Box::new(|text, _| Ok(text.bytes().map(u32::from).collect())));
+    table.encode = Some(Arc::new(|text, _| Ok(text.bytes().map(u32::from).collect())));
     let model =
         ModelInfo { eos_tokens: vec![0], tokenizer: Some(Arc::new(table)), ..ModelInfo::new(256) };
     let dialect = Dialect::ALL[usize::from(choice) % Dialect::ALL.len()];

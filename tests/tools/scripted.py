@@ -46,7 +46,8 @@ def each_call(text, between=""):
 
 JSON_CALL = '{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}'
 XML_CALL = (
-    "<tool_call>\n<function={{ f.name }}>\n{% for k, v in f.arguments | items %}<parameter={{ k }}>\n"
+    "<tool_call>\n<function={{ f.name }}>\n"
+    "{% for k, v in f.arguments | items %}<parameter={{ k }}>\n"
     "{{ v | tojson if v is mapping or (v is sequence and v is not string) else v }}\n</parameter>\n"
     "{% endfor %}</function>\n</tool_call>"
 )
@@ -108,7 +109,7 @@ class Pieces:
 
 
 def actor(tokenizer, script):
-    """It wants to say these tokens, or this text, and then end. `.prompts` has what it was shown."""
+    """It wants to say these tokens or this text, and then end. `.prompts` has what it saw."""
     tokens = tokenizer.encode(script, add_special_tokens=False) if type(script) is str else script
     tokens, prompts = [*tokens, tokenizer.eos_token_id], []
     floor = np.linspace(0, -1, len(tokenizer), dtype=np.float32)

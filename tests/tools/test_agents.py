@@ -1,4 +1,4 @@
-"""Real clients finish a loop of two tools against the example server, and the command calls tools."""
+"""Real clients finish a loop of two tools on the example server, and the command calls tools."""
 
 import json
 

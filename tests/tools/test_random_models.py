@@ -14,9 +14,10 @@ from tools.scripted import ASK, TEMPLATES, WEATHER, Pieces, tool
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]"]
 # Tokens that run into a tag or out of one, or that end a value.
 PIECES = [
-    "<tool", "_call>", "_call>\n{", "_call>x", ">\n\n", "</th", "ink>", "ink> <tool_call>\n", "\n\n",
-    ' {"', '{"name', '{"name": "', '": "', '", "', '"}', '"}}', "}\n</", "a b", "ab", "\n</parameter>\n",
-    "\n</", "True", "None", "so", " so", "\xe9", b"\xa9<", "[TOOL_", "CALLS]f", "</function>\n",
+    "<tool", "_call>", "_call>\n{", "_call>x", ">\n\n", "</th", "ink>", "ink> <tool_call>\n",
+    "\n\n", ' {"', '{"name', '{"name": "', '": "', '", "', '"}', '"}}', "}\n</", "a b", "ab",
+    "\n</parameter>\n", "\n</", "True", "None", "so", " so", "\xe9", b"\xa9<", "[TOOL_", "CALLS]f",
+    "</function>\n",
 ]  # fmt: skip
 MIXED = {
     "properties": {

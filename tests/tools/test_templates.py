@@ -1,7 +1,7 @@
-"""The template is the oracle: what it writes for a call, the grammar takes and the parser reads back.
+"""The template is the oracle: the grammar takes the call that it writes, and the parser reads it.
 
-Beside the templates here, it tries those of llama.cpp's source, once `scripts/build-llama-server` has
-fetched that, and those in any folders that TOKENDRAW_TEMPLATES lists.
+Beside the templates here, it tries those of llama.cpp's source, once `scripts/test` has fetched
+that, and those in any folders that TOKENDRAW_TEMPLATES lists.
 """
 
 import os

@@ -28,6 +28,7 @@ struct Entry {
 
 /// From tokens to text, and the strings in it.
 #[derive(Clone)]
+#[expect(clippy::large_enum_variant, reason = "the large one is the usual one")]
 pub(super) enum Reader {
     /// With no stream, the text is empty.
     Plain {

@@ -206,15 +206,15 @@ impl Sections {
     }
 
     /// The answer's constraint with the bytes that are held as its tokens, if they can be its start.
-    fn held_as_answer(
-        &mut self,
-        walk: &Walk,
-    ) -> Result<Option<(&mut Box<dyn Constraint>, Vec<u32>)>> {
+    fn held_as_answer(&mut self, walk: &Walk) -> Result<Option<(&mut dyn Constraint, Vec<u32>)>> {
         let Some(tokens) = self.last_bytes(&walk.waiting, walk.scanner.held.len()) else {
             return Ok(None);
         };
         let can_begin = self.answer.can_begin_with(&tokens)?;
-        Ok(self.inside(Place::Prose).filter(|_| can_begin).map(|answer| (answer, tokens)))
+        Ok(self
+            .inside(Place::Prose)
+            .filter(|_| can_begin)
+            .map(|answer| (&mut **answer as _, tokens)))
     }
 
     fn base_mask(&mut self, walk: &Walk) -> Result<Option<MaskBuffer>> {

@@ -45,7 +45,7 @@ pub fn arrange(
     let mut tags = thinking.map_or_else(Tags::default, Thinking::section_tags);
     let prompt_end = thinking.map(|thinking| thinking.prompt_end);
     if tags.reopens {
-        let is_open = prompt_end == Some(PromptEnd::InBlock);
+        let is_open = prompt_end == Some(PromptEnd::Inside);
         let start = if is_open { Place::Thinking } else { Place::Opening { may_think: true } };
         let tags = Tags { gap: WHITE_SPACE.into(), ..tags }.into();
         return Ok((constraints, Some(Layout { tags, start, calls: None, has_message: false })));
@@ -64,12 +64,12 @@ pub fn arrange(
         let is_constrained = matches!(answer, Answer::Constrained { .. });
         (tags.call_openers, tags.call_tag) = calls.plan.triggers(is_constrained);
     }
-    let may_think = prompt_end == Some(PromptEnd::BeforeBlock);
+    let may_think = prompt_end == Some(PromptEnd::Before);
     let start = match prompt_end {
-        Some(PromptEnd::InBlock) => Place::Thinking,
+        Some(PromptEnd::Inside) => Place::Thinking,
         // White space at the start of a free answer is its own.
-        None | Some(PromptEnd::BeforeBlock) if answer.is_free() => Place::Opening { may_think },
-        None | Some(PromptEnd::AfterBlock { has_space: true })
+        None | Some(PromptEnd::Before) if answer.is_free() => Place::Opening { may_think },
+        None | Some(PromptEnd::After { has_space: true })
             if !answer.is_free() && tags.call_openers.is_empty() =>
         {
             Place::Prose

@@ -6,13 +6,14 @@ use crate::model::{Encoding, Tokenizer};
 use crate::sampling::{Phrase, Sampler, Settings};
 use crate::text::{Needle, Place, Scanner, Tags, Vocabulary};
 
+/// Where a prompt ends, beside a thinking block.
 #[derive(Clone, Copy, PartialEq)]
 pub enum PromptEnd {
     /// The output may open a block.
-    BeforeBlock,
-    InBlock,
+    Before,
+    Inside,
     /// The prompt has just closed one, and may have white space after the tag.
-    AfterBlock {
+    After {
         has_space: bool,
     },
 }
@@ -73,8 +74,7 @@ impl Thinking {
             tags.is_some() || !is_single,
             "with reasoning, reasoning_start and reasoning_end must spell more than white space"
         );
-        let mut thinking =
-            Self { tags, is_single, prompt_end: PromptEnd::BeforeBlock, turn_start: 0 };
+        let mut thinking = Self { tags, is_single, prompt_end: PromptEnd::Before, turn_start: 0 };
         for (place, tag) in [start, end].into_iter().enumerate() {
             let is_spelling = |special: &&(u32, String)| tag.bytes() == Some(special.1.as_bytes());
             match (&thinking.tags, specials.iter().rfind(is_spelling)) {
@@ -109,7 +109,7 @@ impl Thinking {
     pub fn begin(&self, sampler: &mut Sampler, prompt: &[u32]) {
         let end =
             if self.is_single { prompt.len() } else { sampler.prompt_len().min(prompt.len()) };
-        let single = self.is_single.then_some(self.prompt_end == PromptEnd::BeforeBlock);
+        let single = self.is_single.then_some(self.prompt_end == PromptEnd::Before);
         if self.is_single || self.turn_start > 0 {
             sampler.begin_reasoning(&prompt[self.turn_start.min(end)..end], single);
         }
@@ -131,8 +131,8 @@ fn prompt_end(tags: &[String; 2], turn: &[u32], vocabulary: &Vocabulary) -> Prom
     let text: Vec<_> = turn.iter().flat_map(|&token| vocabulary.piece(token)).copied().collect();
     scanner.push(&anywhere, &text, |_, _| {});
     match space_after_tag(turn, tags[1].as_bytes(), vocabulary) {
-        _ if scanner.place == Place::Thinking => PromptEnd::InBlock,
-        Some(has_space) => PromptEnd::AfterBlock { has_space },
-        None => PromptEnd::BeforeBlock,
+        _ if scanner.place == Place::Thinking => PromptEnd::Inside,
+        Some(has_space) => PromptEnd::After { has_space },
+        None => PromptEnd::Before,
     }
 }

@@ -10,9 +10,11 @@ use crate::error::{Result, ensure};
 use crate::grammar::{CallGrammar, Grammar, lark_string};
 use crate::limits::MAX_CALL_GRAMMAR_BYTES;
 
+/// `ANY` is any bytes, as the complement of an empty class. Only in that form does llguidance see at once that
+/// nothing lies outside it, without searching every length.
 const TERMINALS: &str = r#"
 SPACE: /[ \t\r\n]{1,4}/
-ANY: /(?s:.*)/
+ANY: ~/[a&&b]/
 INTEGER: /-?(0|[1-9][0-9]{0,17})/
 NUMBER: INTEGER /(\.[0-9]{1,18})?([eE][-+]?[0-9]{1,2})?/
 KEY: /[^\x00-\x1f<>"]{1,128}/
