@@ -1,4 +1,4 @@
-"""For `llama_cpp.Llama`: a logits processor and a draft model."""
+"""For llama-cpp-python: a `Llama` on our sampler, a logits processor and a draft model."""
 
 import ctypes
 from collections.abc import Sequence
@@ -13,8 +13,9 @@ from .._native import Drafter
 from .._sampling.settings import Settings
 from .._text.vocabulary import Vocabulary
 from ._follow import DraftFollower, Ids, SamplerFollower, running_call
+from ._llama import Llama
 
-__all__ = ["DraftModel", "LogitsProcessor", "vocabulary"]
+__all__ = ["DraftModel", "Llama", "LogitsProcessor", "vocabulary"]
 
 _api = require("llama_cpp", "llamacpp")
 _internals = require("llama_cpp._internals", "llamacpp")

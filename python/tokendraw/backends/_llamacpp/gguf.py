@@ -9,6 +9,7 @@ import sys
 import weakref
 from collections.abc import Sequence
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 from ..._extras import require
@@ -101,7 +102,8 @@ class GgufFile:
 class GgufTokenizer:
     """The file's own tokenizer and chat template, called as a transformers tokenizer is."""
 
-    def __init__(self, file: GgufFile) -> None:
+    def __init__(self, file: GgufFile | SimpleNamespace) -> None:
+        """`file` is anything with llama_cpp as its `api`, and a loaded `model`."""
         self._file, self._api = file, file.api
         self.vocab = self._api.llama_model_get_vocab(file.model)
         bos, eos = self._api.llama_vocab_bos(self.vocab), self._api.llama_vocab_eos(self.vocab)
