@@ -388,7 +388,7 @@ td_status td_sampler_restart(td_sampler *sampler,
                              td_error *error);
 
 // Draws the next token from one row. The output does not grow until you accept it. With no
-// grammar and no tools, this allocates nothing once the thread has drawn from such a row.
+// grammar and no tools, this allocates nothing once its thread's buffers have grown.
 td_status td_sampler_sample(td_sampler *sampler,
                             const td_logits *logits,
                             uint32_t *token,

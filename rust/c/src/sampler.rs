@@ -104,7 +104,7 @@ pub unsafe extern "C" fn td_sampler_restart(
 }
 
 /// Draws the next token from one row. The output does not grow until you accept it. With no
-/// grammar and no tools, this allocates nothing once the thread has drawn from such a row.
+/// grammar and no tools, this allocates nothing once its thread's buffers have grown.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn td_sampler_sample(
     sampler: *mut td_sampler,
