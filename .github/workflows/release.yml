@@ -38,7 +38,7 @@ jobs:
       - name: Test MLX on Apple silicon
         if: matrix.os == 'macos-15'
         run: |
-          python -m pip install --constraint requirements.lock "$(echo dist/*.whl)[mlx,transformers,grammar]" gguf
+          python -m pip install --constraint requirements.lock "$(echo dist/*.whl)[mlx,transformers]" gguf
           python -m pytest tests/backends/test_mlx.py tests/hosts/test_mlx_prompts.py
       - uses: actions/upload-artifact@v4
         with:
