@@ -48,7 +48,8 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         ["auto", "required"][usize::from(options & 1)],
     );
     let body = Value::from_json(body.as_bytes()).unwrap();
-    let mut spec = parse_request(body, Dialect::OpenAi, None, None).unwrap().specs().next().unwrap();
+    let mut spec =
+        parse_request(body, Dialect::OpenAi, None, None).unwrap().specs().next().unwrap();
     spec.options.reasoning = options & 2 > 0;
     let mut batch = Batch::new(MODEL.clone(), Mode::Off.into()).unwrap();
     batch.add(spec).unwrap();
