@@ -133,6 +133,8 @@ def test_drafts_change_no_text(ours, gguf_path):
 def test_errors_reach_the_caller(ours):
     with pytest.raises(ValueError, match="grammar"):
         ours(PROMPT, grammar=llama_cpp.LlamaGrammar.from_string("root ::= missing"))
+    with pytest.raises(TypeError, match="LlamaGrammar or a tokendraw grammar, got str"):
+        ours(PROMPT, grammar='root ::= "a"')
     with pytest.raises(ZeroDivisionError):
         ours(PROMPT, logits_processor=[lambda ids, scores: 1 / 0])
     assert text(ours(PROMPT, max_tokens=2))

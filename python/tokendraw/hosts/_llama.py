@@ -79,6 +79,9 @@ class _RequestSampler:
         self._settings = _settings(given, llama.last_n_tokens_size, ends, self._extras)
         if isinstance(grammar, _api.LlamaGrammar):
             grammar = gbnf(grammar._grammar, canonical=False)
+        elif grammar is not None and not hasattr(grammar, "start"):
+            kind = type(grammar).__name__
+            raise TypeError(f"grammar must be a LlamaGrammar or a tokendraw grammar, got {kind}")
         self._grammar = None if grammar is None else grammar.start(self._model, ends)
         seed = llama._seed % 2**32 if llama._seed < 0 else llama._seed
         self._seed = None if seed == _api.LLAMA_DEFAULT_SEED else seed
