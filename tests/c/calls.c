@@ -255,6 +255,9 @@ static void batches(void) {
         OK(td_batch_add(batch, request, choice, &ids[choice], &error));
     }
     td_request_free(request);
+    request = request_of("{}");
+    CHECK(td_request_get_info(request)->max_tokens == 1 << 24);
+    td_request_free(request);
     request = request_of("{\"messages\": [{\"role\": \"user\", \"content\": \"a\"}]}");
     FAILS(td_batch_add(batch, request, 0, ids, &error), TD_BAD_REQUEST, "chat template");
     td_request_free(request);
@@ -279,6 +282,9 @@ static void batches(void) {
     const td_logits one = rows_of(rising, 1, WIDTH);
     td_verify_options options = {.size = sizeof options, .seconds = -1};
     INVALID(td_batch_verify(batch, &one, NULL, &outputs, &error), "rows");
+    td_logits narrow = logits;
+    narrow.width--;
+    INVALID(td_batch_verify(batch, &narrow, NULL, &outputs, &error), "width");
     INVALID(td_batch_verify(batch, &logits, &options, &outputs, &error), "seconds");
     INVALID(td_batch_verify(batch, &logits, NULL, NULL, &error), "outputs must not be NULL");
     options.seconds = 0.1, options.threads = 2;

@@ -85,7 +85,7 @@ BLOCK = re.compile("((?:^ *)?<t>)(.*?)(</t> *|$)")
 
 
 def outside_tags(text, prompt, hides_thinking, is_whole, is_cut_off):
-    """The text under a budget as bans or stops see it, with a NUL for each character that they skip.
+    """The text under a budget as bans or stops see it, with a NUL for each skipped character.
     What may yet become a tag is left off its end."""
     last = [*BLOCK.finditer(prompt)][-1:]
     opening = "<t>" if last and not last[0][3] else ""

@@ -162,6 +162,7 @@ typedef struct {
 typedef struct {
     // The outputs wanted: `n` for each prompt. Make a sampler or add a request for each.
     size_t choices;
+    // The body's, or its dialect's default. JSON with no prompt and no messages has none, and gets 2^24.
     size_t max_tokens;
     bool stream;
     bool include_usage;
@@ -170,10 +171,12 @@ typedef struct {
     bool logprobs;
     size_t top_logprobs;
     uint32_t logprob_mode;
-    // Its stop strings. A batch matches them. With a sampler, that is your work.
+    // Its stop strings. A batch matches them. With a sampler, that is your work. Under a
+    // grammar, a batch stops at one only where the grammar may end.
     const td_text *stops;
     size_t stop_count;
-    // The keys that nothing read: yours to honour, log or refuse.
+    // The keys that nothing read: yours to honour, log or refuse. Labels such as "model" are among
+    // them, but for the dialect "tokendraw".
     const td_text *unread;
     size_t unread_count;
 } td_request_info;
@@ -227,7 +230,8 @@ typedef struct {
     // The tokens accepted since the prompt. They last until the sampler is next changed.
     const uint32_t *output;
     size_t output_length;
-    // Whether the output should end here. After tool calls too, it is TD_FINISH_STOP.
+    // Whether the output should end here. After tool calls too, it is TD_FINISH_STOP. A sampler
+    // takes tokens past its end, so look after each td_sampler_accept or td_sampler_verify.
     td_finish_reason finish_reason;
 } td_sampler_state;
 
@@ -265,7 +269,7 @@ typedef struct {
 // What to run in one forward pass.
 typedef struct {
     const td_entry *const *entries;
-    // It is 0 once no request is left.
+    // It is 0 if no request is left, or if `requests` lists none.
     size_t count;
     // The rows of logits that td_batch_verify needs.
     size_t rows;
@@ -443,7 +447,8 @@ td_status td_batch_add(td_batch *batch,
                        uint64_t *id,
                        td_error *error);
 
-// Takes a request out, even between a step and its verification. One that has left is no error.
+// Takes a request out. One that has left is no error. Between a step and its verification, its
+// rows are still expected.
 td_status td_batch_cancel(td_batch *batch, uint64_t id, td_error *error);
 
 // Says what to run next. No request changes, so if your pass fails you can propose again. The

@@ -63,7 +63,7 @@ pub struct td_entry {
 #[repr(C)]
 pub struct td_step {
     pub entries: *const *const td_entry,
-    /// It is 0 once no request is left.
+    /// It is 0 if no request is left, or if `requests` lists none.
     pub count: usize,
     /// The rows of logits that td_batch_verify needs.
     pub rows: usize,
@@ -125,7 +125,8 @@ pub unsafe extern "C" fn td_batch_add(
     })
 }
 
-/// Takes a request out, even between a step and its verification. One that has left is no error.
+/// Takes a request out. One that has left is no error. Between a step and its verification, its
+/// rows are still expected.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn td_batch_cancel(
     batch: *mut td_batch,
@@ -208,7 +209,10 @@ pub unsafe extern "C" fn td_batch_verify(
         let missing =
             || Error::Invalid("no step has been proposed since the last was verified".into());
         let step = handle.step.as_ref().ok_or_else(missing)?;
-        let outputs = handle.batch.verify(step, &Rows::read(logits)?.plain()?, threads, seconds)?;
+        let (rows, least) = (Rows::read(logits)?.plain()?, handle.model.vocab_size);
+        let width = rows.width;
+        require!(width >= least, "width must be at least vocab_size {least}, got {width}");
+        let outputs = handle.batch.verify(step, &rows, threads, seconds)?;
         (handle.step, handle.lent_outputs) = Default::default();
         place.write(lend_outputs(outputs, &mut handle.lent_outputs));
         Ok(())

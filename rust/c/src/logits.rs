@@ -69,7 +69,7 @@ pub struct Rows<'a> {
     bytes: &'a [u8],
     format: Format,
     count: usize,
-    width: usize,
+    pub width: usize,
     stride: usize,
     ids: Option<&'a [u32]>,
     masks: Option<&'a [u32]>,

@@ -51,6 +51,7 @@ pub struct td_body {
 pub struct td_request_info {
     /// The outputs wanted: `n` for each prompt. Make a sampler or add a request for each.
     pub choices: usize,
+    /// The body's, or its dialect's default. JSON with no prompt and no messages has none, and gets 2^24.
     pub max_tokens: usize,
     pub stream: bool,
     pub include_usage: bool,
@@ -59,10 +60,12 @@ pub struct td_request_info {
     pub logprobs: bool,
     pub top_logprobs: usize,
     pub logprob_mode: u32,
-    /// Its stop strings. A batch matches them. With a sampler, that is your work.
+    /// Its stop strings. A batch matches them. With a sampler, that is your work. Under a
+    /// grammar, a batch stops at one only where the grammar may end.
     pub stops: *const td_text,
     pub stop_count: usize,
-    /// The keys that nothing read: yours to honour, log or refuse.
+    /// The keys that nothing read: yours to honour, log or refuse. Labels such as "model" are among
+    /// them, but for the dialect "tokendraw".
     pub unread: *const td_text,
     pub unread_count: usize,
 }
@@ -76,7 +79,7 @@ impl td_request {
         };
         let info = td_request_info {
             choices: parsed.prompts.len().max(1) * parsed.n,
-            max_tokens: parsed.max_tokens.unwrap_or(RequestSpec::DEFAULT_MAX_TOKENS),
+            max_tokens: parsed.max_tokens.unwrap_or(MAX_HISTORY),
             stream: parsed.stream,
             include_usage: parsed.include_usage,
             logprobs: options.logprobs.is_some(),
@@ -133,6 +136,8 @@ pub unsafe extern "C" fn td_request_parse(
             require!(count < 2, "prompt can stand for one of the body's, and that has {count}");
             parsed.prompts = vec![Prompt::Tokens(prompt.into())];
         }
+        // With no prompt in the body, nothing says which of a dialect's limits is meant.
+        parsed.max_tokens.get_or_insert(MAX_HISTORY);
         let options = &mut parsed.options;
         (options.reasoning, options.generation_prompt) =
             (body.reasoning, generation_prompt.map(Into::into));

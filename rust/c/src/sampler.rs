@@ -29,7 +29,8 @@ pub struct td_sampler_state {
     /// The tokens accepted since the prompt. They last until the sampler is next changed.
     pub output: *const u32,
     pub output_length: usize,
-    /// Whether the output should end here. After tool calls too, it is TD_FINISH_STOP.
+    /// Whether the output should end here. After tool calls too, it is TD_FINISH_STOP. A sampler
+    /// takes tokens past its end, so look after each td_sampler_accept or td_sampler_verify.
     pub finish_reason: td_finish_reason,
 }
 
