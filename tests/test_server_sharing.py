@@ -124,7 +124,7 @@ def test_a_client_that_does_not_read_holds_up_no_other(gate):
         wait_until(lambda: texts_held(client) == 0)
 
 
-@pytest.mark.parametrize("slow", [(td.grammar, "regex"), (td.Engine, "streams")], ids=["a", "b"])
+@pytest.mark.parametrize("slow", [(td, "parse_request"), (td.Engine, "streams")], ids=["a", "b"])
 def test_others_are_served_while_a_request_is_read(gate, monkeypatch, slow):
     began, may_end, work = threading.Event(), threading.Event(), getattr(*slow)
 
