@@ -51,6 +51,25 @@ def test_parse_and_add(measure, data, tokenizer, form):
     measure(f"parsing and adding a request, from {form}", "tokendraw", add, lambda turn: (), 2000)
 
 
+@pytest.mark.parametrize("length", [8000, 32_000])
+@pytest.mark.parametrize("case", ["a prompt", "an output", "an output under DRY and a penalty"])
+def test_export_and_restore(measure, data, tokenizer, case, length):
+    text, batch = corpus.long_text(data, length)[:length].tolist(), td.Batch(V, tokenizer, ())
+    fields = {"dry_multiplier": 0.8, "repeat_penalty": 1.1} if "DRY" in case else {}
+    start, settings = length if case == "a prompt" else 1, td.Settings(temperature=0, **fields)
+    request = batch.add(text[:start], settings, 1, 10**6, stop=[f"{s}\0" for s in STOPS])
+    row = np.full((1, V), -np.inf, np.float32)
+    for token in text[start:]:
+        row[0, token] = 0
+        batch.verify(batch.propose(), row)
+        row[0, token] = -np.inf
+
+    def move():
+        batch.cancel(batch.restore(batch.export(request)))
+
+    measure(f"moving {length} tokens of {case}", "tokendraw", move, lambda turn: (), 60)
+
+
 class Instant:
     """Gives its one row for every node, whatever it is fed."""
 

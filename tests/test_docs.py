@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 import tokendraw as td
-from helpers import ROOT
+from helpers import ROOT, hashed_row
 from tokendraw._cli import main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -68,3 +68,16 @@ def test_the_demo_makes_its_edit(smol, capsys):
     assert plain == drafted == demo["CODE"].replace("value", "price") != demo["CODE"]
     assert int(fewer_passes) < int(passes) == int(tokens)
     assert re.search(r"The same text, \d+\.\d times as fast", shown)
+
+
+def test_the_draft_heads_guesses_are_accepted(smol, capsys):
+    def toy(tokens):
+        return hashed_row(tokens, smol.vocab_size)
+
+    model, head = (
+        td.backends.from_function(toy, smol.vocab_size, tokenizer=smol.tokenizer) for _ in range(2)
+    )
+    runpy.run_path(str(ROOT / "examples" / "draft_head.py"))["main"](model, head, 40)
+    shown = capsys.readouterr().out
+    alone, with_head = map(float, re.findall(r"([\d.]+) tokens a step", shown))
+    assert alone < 1.2 and with_head > 3.5 and "The same texts." in shown

@@ -1,14 +1,14 @@
 """Types for the Rust binding. `help()` on any of these gives its full description."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self, SupportsIndex, TypeAlias, final, overload
 
 import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import disjoint_base
 
-from ._engine.results import ToolCall
+from ._engine.results import Stats, ToolCall
 from ._sampling.settings import Settings
 
 __all__ = [
@@ -68,6 +68,7 @@ __all__ = [
     "read_settings",
     "rejection_sample",
     "request_keys",
+    "restore_request",
     "sample_batch",
     "setting_fields",
     "simd_level",
@@ -251,8 +252,8 @@ def verify_batch(
 ) -> list[Verified | None]:
     """`Sampler.verify` for each sampler, with the rows of all drafts end to end."""
 
-def logprobs(logits: _Array, tokens: _Ids) -> NDArray[np.float64]:
-    """The log-softmax of each row at that row's token."""
+def logprobs(logits: _Array, tokens: _Ids, *, temperature: float = 1.0) -> NDArray[np.float64]:
+    """The log-softmax of each row over `temperature`, at that row's token."""
 
 def rejection_sample(
     target: Distribution, draft: Distribution, token: int, u_accept: float, u_resample: float
@@ -410,8 +411,13 @@ class Vocabulary:
 class Request:
     """Names one request of a `Batch`."""
 
+    def sampler(self) -> Sampler: ...
     @property
     def seed(self) -> int: ...
+    @property
+    def tokens(self) -> list[int]: ...
+    @property
+    def stats(self) -> Stats: ...
 
 @final
 class Step:
@@ -478,6 +484,14 @@ def parse_request(
 def request_keys() -> list[tuple[str, str, list[str]]]: ...
 def turns_on_sampling(name: str, value: object) -> bool: ...
 def check_costs(costs: object) -> None: ...
+def restore_request(
+    state: bytes,
+    model: object,
+    tables: object,
+    context_length: int | None,
+    constraints: list[Any],
+    processors: list[Any],
+) -> NewRequest: ...
 def check_prompt_length(length: int, longest: int | None) -> None: ...
 
 class RequestError(ValueError):
@@ -573,6 +587,7 @@ class RequestBuilder:
         constraints: list[Any],
         processors: list[Any],
         cache_salt: str | bytes | None,
+        prediction: str | _Ids | None,
         reasoning: bool,
         generation_prompt: str | None,
     ) -> NewRequest: ...
@@ -599,7 +614,9 @@ class Batch:
         tree: bool,
         requests: Iterable[Request] | None,
         costs: Sequence[float] | None,
+        drafts: Mapping[Request, Draft | _Ids] | None,
     ) -> Step: ...
+    def export(self, request: Request) -> bytes: ...
     def verify(
         self, step: Step, logits: _Array, threads: int, seconds: float | None
     ) -> list[Output]: ...
@@ -663,11 +680,12 @@ class Engine:
 @final
 class Scoring:
     def __new__(
-        cls, model: Model, pairs: list[tuple[list[int], list[int]]], budget: int
+        cls, model: Model, pairs: list[tuple[list[int], list[int]]], budget: int, temperature: float
     ) -> Self: ...
     def step(self) -> bool: ...
     def progress(self) -> tuple[int, int]: ...
     def scores(self) -> list[tuple[float, bool]]: ...
+    def token_logprobs(self) -> list[NDArray[np.float64]]: ...
 
 @final
 class PromptScoring:

@@ -296,6 +296,60 @@ static void batches(void) {
     td_batch_free(batch);
 }
 
+static void host_drafts_and_moving(void) {
+    td_request *request = request_of("{\"prompt\": \"ab\", \"temperature\": 0, \"n_predict\": 4}");
+    td_batch *batch, *other;
+    uint64_t id;
+    OK(td_batch_new(model, &batch, &error));
+    OK(td_batch_new(model, &other, &error));
+    OK(td_batch_add(batch, request, 0, &id, &error));
+    td_request_free(request);
+
+    td_sampler *head;
+    INVALID(td_batch_fork_sampler(batch, 99, &head, &error), "request 99");
+    OK(td_batch_fork_sampler(batch, id, &head, &error));
+    uint32_t guesses[] = {draw(head, rows_of(rising, 1, WIDTH)), WIDTH};
+    td_sampler_free(head);
+    double probs[] = {0.9, 2};
+    td_host_draft draft = {.size = sizeof draft, .id = id, .tokens = guesses, .length = 2};
+    const td_step_limits limits = {
+        .size = sizeof limits, .max_draft_tokens = 2, .drafts = &draft, .draft_count = 1};
+    const td_step *step;
+    INVALID(td_batch_propose(batch, &limits, &step, &error), "ids below 4");
+    guesses[1] = C, draft.probs = probs;
+    INVALID(td_batch_propose(batch, &limits, &step, &error), "probs");
+    probs[1] = 0.8;
+    OK(td_batch_propose(batch, &limits, &step, &error));
+    td_logits logits = rows_of(rising, 3, WIDTH);
+    const td_outputs *outputs;
+    OK(td_batch_verify(batch, &logits, NULL, &outputs, &error));
+    CHECK(!strcmp(outputs->items[0]->text.data, "ccc"));
+
+    const uint8_t *state;
+    const uint32_t *tokens;
+    size_t length;
+    INVALID(td_batch_export(batch, id, NULL, &length, &error), "state must not be NULL");
+    OK(td_batch_export(batch, id, &state, &length, &error));
+    INVALID(td_batch_restore(other, state, length - 1, &id, &error), "damaged");
+    OK(td_batch_restore(other, state, length, &id, &error));
+    td_batch_free(batch);
+    OK(td_batch_get_tokens(other, id, &tokens, &length, &error));
+    CHECK(length == 5 && tokens[1] == B && tokens[4] == C);
+    OK(td_batch_propose(other, NULL, &step, &error));
+    CHECK(step->entries[0]->keep == 0 && step->entries[0]->feed_length == 5);
+    logits.rows = 1;
+    OK(td_batch_verify(other, &logits, NULL, &outputs, &error));
+    const td_output *last = outputs->items[0];
+    CHECK(last->finish_reason == TD_FINISH_LENGTH && last->steps == 2 && last->source_count == 1);
+    CHECK(!strcmp(last->draft_counts->source.data, "host") && last->draft_counts->accepted == 2);
+    td_batch_free(other);
+
+    double score;
+    OK(td_score(&logits, guesses, 0.5, &score, &error));
+    CHECK(fabs(score - (4 - log(1 + exp(2) + exp(4) + exp(-18)))) < 1e-6);
+    INVALID(td_score(&logits, guesses, 0, &score, &error), "temperature");
+}
+
 int main(void) {
     OK(td_model_new(&info, &model, &error));
     models();
@@ -304,6 +358,7 @@ int main(void) {
     logprobs();
     grammars_and_drafts();
     batches();
+    host_drafts_and_moving();
     td_model_free(model);
     return 0;
 }

@@ -128,3 +128,24 @@ def test_a_continuation_that_merges_wholly_into_the_context_is_still_scored(tiny
     some, thing, something = map(tiny.tokenizer.encode, ("some", "thing", "something"))
     assert len(something) == len(some)
     assert td.score(tiny, [("some", "thing")]) == td.score(tiny, [(some, thing)]) != [0]
+
+
+@given(st.lists(st.tuples(ids.filter(len), ids), max_size=8), st.sampled_from([1, 0.3, 2.5, 1e-4]))
+def test_each_token_is_scored_at_a_temperature(pairs, temperature):
+    model, options = hashing_model(), {"temperature": temperature, "batch_tokens": 5}
+    arrays = td.Engine(model).score(pairs, per_token=True, **options)
+    for (context, tokens), array, total in zip(
+        pairs, arrays, td.score(model, pairs, **options), strict=True
+    ):
+        rows = [hashed_row(context + tokens[:place]) for place in range(len(tokens))]
+        scaled = (log_softmax(row.astype(float) / temperature) for row in rows)
+        expected = [row[token] for row, token in zip(scaled, tokens, strict=True)]
+        assert array.dtype == np.float64 and array == pytest.approx(expected, abs=1e-5)
+        assert total == pytest.approx(array.sum())
+        assert td.logprobs(rows, tokens, temperature=temperature).tolist() == array.tolist()
+
+
+@pytest.mark.parametrize("temperature", [0, -1, np.inf, np.nan])
+def test_a_temperature_that_gives_no_distribution_is_refused(temperature):
+    with pytest.raises(ValueError, match="temperature must be finite and above 0"):
+        td.score(hashing_model(), [([1], [2])], temperature=temperature)

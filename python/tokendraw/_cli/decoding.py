@@ -2,13 +2,22 @@
 
 import argparse
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from .. import Constraint, Engine, Settings, _native, grammar
 from .._engine.runner import Options
 from . import display, models, options, tools
+from .readers.files import read_text
 
 _MAX_TOKENS = 256
+
+
+def _file_text(name: str) -> str:
+    try:
+        return read_text(Path(name))
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"{name}: {getattr(error, 'strerror', error)}") from None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,6 +62,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "pool of phrases; model, the draft model; ouroboros, the draft model with a pool",
     )
     models.add_draft_model(group)
+    expected = group.add_mutually_exclusive_group()
+    expected.add_argument(
+        "--prediction",
+        type=options.text,
+        metavar="TEXT",
+        help="what the answer is expected to be, to draft from",
+    )
+    expected.add_argument(
+        "--prediction-file",
+        type=_file_text,
+        dest="prediction",
+        metavar="FILE",
+        help="the same from a file, such as the one that is to be edited",
+    )
     group.add_argument(
         "--rule",
         choices=("match", "rejection", "block"),
@@ -78,8 +101,9 @@ def _check_speculation(arguments: argparse.Namespace) -> None:
     if arguments.draft_model and mode in ("off", "pool"):
         options.note(f"--draft-model has no effect with --speculate {mode}")
         arguments.draft_model = None
-    if arguments.width and mode == "off":
-        options.note("--width has no effect with --speculate off")
+    for name in ("width", "prediction"):
+        if getattr(arguments, name) and mode == "off":
+            options.note(f"--{name} has no effect with --speculate off")
 
 
 def _note_idle_controls(arguments: argparse.Namespace) -> None:
@@ -113,6 +137,7 @@ def request_options(arguments: argparse.Namespace) -> Options:
         banned_strings=arguments.ban,
         banned_strings_ignore_case=arguments.ban_any_case,
         heal_prompt=arguments.heal_prompt,
+        prediction=arguments.prediction,
         rule=arguments.rule,
         width=arguments.width,
     )

@@ -1,16 +1,17 @@
 """All the work between two forward passes, for a host that runs its own model."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Unpack
 
 from .. import _native
-from .._native import Drafter, Output, Request, Step
+from .._native import Draft, Drafter, Output, Request, Step
 from .._sampling.settings import Settings
 from .._text.prompts import Prompt
 from .._text.tokenizer import Tokenizer
+from .constraint import Constraint
 from .model import Model
-from .request import RequestMaker, RequestOptions, check_option_names
+from .request import Processor, RequestMaker, RequestOptions, check_option_names
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,28 @@ class Batch:
         """Takes a request out, unless it has finished. It gets no more outputs."""
         self._native.cancel(request)
 
+    def export(self, request: Request) -> bytes:
+        """The whole request, for `restore`. It stays in this batch until you cancel it.
+
+        The bytes hold its text in the clear.
+        """
+        return self._native.export(request)
+
+    def restore(
+        self,
+        state: bytes,
+        *,
+        constraint: Constraint | Sequence[Constraint] | None = None,
+        processors: Sequence[Processor] | None = None,
+    ) -> Request:
+        """Adds an exported request, which goes on as it would have. Its first step feeds it all.
+
+        Your own constraints and processors cannot be stored, so pass them again.
+        """
+        length = self._context_length
+        maker = RequestMaker(self._model, length, constraint=constraint, processors=processors)
+        return self._native.add(maker.restore(state))
+
     def propose(
         self,
         max_nodes: int = 0,
@@ -90,14 +113,16 @@ class Batch:
         requests: Iterable[Request] | None = None,
         *,
         costs: Sequence[float] | None = None,
+        drafts: Mapping[Request, Draft | Sequence[int]] | None = None,
     ) -> Step:
         """What to feed next, for `requests` or for all. It changes no text.
 
         Up to `max_nodes` draft nodes go to the likeliest guesses of all of them, as chains unless
         `tree`. With `costs`, the time of this step for each number of nodes from 0 to `max_nodes`,
-        it takes only as many as pay. So it does once `verify` has been told `seconds`.
+        it takes only as many as pay. So it does once `verify` has been told `seconds`. `drafts` has
+        your own head's guesses at what follows `request.tokens`, which compete for the same nodes.
         """
-        return self._native.propose(max_nodes, tree, requests, costs)
+        return self._native.propose(max_nodes, tree, requests, costs, drafts)
 
     def verify(
         self, step: Step, logits: Any, threads: int = 1, *, seconds: float | None = None

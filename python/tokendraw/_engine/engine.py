@@ -1,7 +1,7 @@
 """Many texts at once, on a model that we run."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any, Unpack
 
 from .. import _native
@@ -11,7 +11,7 @@ from ..backends._protocol import Backend
 from .constraint import Constraint
 from .results import Generation
 from .runner import MAX_WAITING, Costs, Options, Runner, Speculate
-from .score import BATCH_TOKENS, Part, score
+from .score import BATCH_TOKENS, Part, Progress, score
 from .stream import Stream
 
 
@@ -38,6 +38,13 @@ def _seeds(seeds: Any, count: int) -> list[Any]:
     if seeds is None:
         return [None] * count
     return [_native.output_seed(seeds, place) for place in range(count)]
+
+
+def _predictions(given: Any, count: int) -> list[Any] | None:
+    """A list of ids is one prediction for all."""
+    first = given[0] if isinstance(given, list | tuple) and given else 0
+    is_for_each = first is None or isinstance(first, Sized) or getattr(given, "ndim", 1) == 2
+    return _for_each("prediction", given, count) if is_for_each else None
 
 
 class Engine:
@@ -81,10 +88,11 @@ class Engine:
     ) -> list[Generation]:
         """Continues each prompt to its end, and returns the results in order.
 
-        `settings`, `seeds`, `max_tokens` and `cache_salt` are one value, or one for each prompt.
-        The first prompt keeps a single seed, and the others derive theirs from it. `constraints`
-        has a `constraint` for each prompt. The options are those of `tokendraw.stream`. A bad
-        argument raises before any work. A request that fails later has the reason "error".
+        `settings`, `seeds`, `max_tokens`, `cache_salt` and `prediction` are one value, or one for
+        each prompt. The first prompt keeps a single seed, and the others derive theirs from it.
+        `constraints` has a `constraint` for each prompt. The options are those of
+        `tokendraw.stream`. A bad argument raises before any work. A request that fails later has
+        the reason "error".
         """
         streams = self._submit(prompts, settings, seeds, max_tokens, constraints, options, False)
         try:
@@ -127,6 +135,8 @@ class Engine:
         count = len(prompts)
         if salts := _for_each("cache_salt", options.get("cache_salt"), count):
             del options["cache_salt"]
+        if predictions := _predictions(options.get("prediction"), count):
+            del options["prediction"]
         maker = self._runner.read_options(options)
         if len(maker.constraints) == count > 1:
             raise ValueError(
@@ -144,6 +154,7 @@ class Engine:
             _for_each("max_tokens", max_tokens, count) or [max_tokens] * count,
             own or [None] * count,
             salts or [None] * count,
+            predictions or [None] * count,
             strict=True,
         )
         requests: list[_native.NewRequest] = []
@@ -171,11 +182,20 @@ class Engine:
         pairs: Iterable[tuple[Prompt, Part]],
         *,
         batch_tokens: int = BATCH_TOKENS,
-        progress: Callable[[int, int], object] | None = None,
-    ) -> list[float]:
+        progress: Progress = None,
+        per_token: bool = False,
+        temperature: float = 1.0,
+    ) -> list[Any]:
         """As `tokendraw.score`. Its passes take turns with those of the engine's requests."""
         model = self._runner.model.backend
-        return score(model, pairs, batch_tokens=batch_tokens, progress=progress)
+        return score(
+            model,
+            pairs,
+            batch_tokens=batch_tokens,
+            progress=progress,
+            per_token=per_token,
+            temperature=temperature,
+        )
 
     def clear_cache(self) -> None:
         """Empties the KV caches of the model and the draft model, for every engine that uses them.

@@ -37,6 +37,7 @@ class RequestOptions(TypedDict, total=False):
     parallel_tool_calls: bool | None
     tool_format: str | Mapping[str, Any] | None
     cache_salt: str | bytes | None
+    prediction: str | Sequence[int] | None
 
 
 def check_option_names(options: Mapping[str, Any], known: type) -> None:
@@ -54,7 +55,7 @@ def checked_prompt(backend: Any, prompt: Prompt, longest: int | None) -> list[in
     return ids
 
 
-def _flag(name: str, value: Any) -> bool:
+def checked_flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
     return bool(value)
@@ -97,6 +98,7 @@ class RequestMaker:
         parallel_tool_calls: bool | None = None,
         tool_format: str | Mapping[str, Any] | None = None,
         cache_salt: str | bytes | None = None,
+        prediction: str | Sequence[int] | None = None,
         rule: str = "match",
         width: int | None = None,
         has_text: bool = True,
@@ -105,9 +107,9 @@ class RequestMaker:
         if template is not None and not isinstance(template, Mapping):
             raise TypeError(f"template must be a dict, got {type(template).__name__}")
         self._template = self._chat_arguments = template or {}
-        self._has_text = has_text
-        self._reasoning = None if reasoning == "auto" else _flag("reasoning", reasoning)
-        is_parallel = parallel_tool_calls is None or _flag(
+        self._has_text, self._prediction = has_text, prediction
+        self._reasoning = None if reasoning == "auto" else checked_flag("reasoning", reasoning)
+        is_parallel = parallel_tool_calls is None or checked_flag(
             "parallel_tool_calls", parallel_tool_calls
         )
         callable_tools = _native.Tools(tools, tool_choice, is_parallel)
@@ -116,11 +118,11 @@ class RequestMaker:
         self._builder = _native.RequestBuilder(
             stop,
             banned_strings,
-            _flag("banned_strings_ignore_case", banned_strings_ignore_case),
-            _flag("heal_prompt", heal_prompt),
+            checked_flag("banned_strings_ignore_case", banned_strings_ignore_case),
+            checked_flag("heal_prompt", heal_prompt),
             logprobs,
             logprob_mode,
-            _flag("survivors", survivors),
+            checked_flag("survivors", survivors),
             rule,
             width,
             cache_salt,
@@ -160,8 +162,9 @@ class RequestMaker:
         max_tokens: int,
         constraint: Constraint | Sequence[Constraint] | None = None,
         cache_salt: str | bytes | None = None,
+        prediction: str | Sequence[int] | None = None,
     ) -> _native.NewRequest:
-        """The last two are for this request alone."""
+        """The last three are for this request alone."""
         model, longest = self._model, longest_prompt(self._context_length)
         arguments = self._chat_arguments if is_chat(prompt) else self._template
         return self._builder.build(
@@ -176,5 +179,12 @@ class RequestMaker:
             self.constraints + _callbacks("constraints", constraint, "start", _A_GRAMMAR),
             self._processors,
             cache_salt,
+            self._prediction if prediction is None else prediction,
             *self._thinking(prompt, settings),
+        )
+
+    def restore(self, state: bytes) -> _native.NewRequest:
+        model, callbacks = self._model, (self.constraints, self._processors)
+        return _native.restore_request(
+            state, model.backend, model.tables, self._context_length, *callbacks
         )

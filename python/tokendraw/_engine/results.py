@@ -16,10 +16,10 @@ class Stats:
     """The work behind one text.
 
     `steps` counts the target's forward passes. `drafted` and `accepted` count tokens by source:
-    "request", "memory", "recycled", "pool", "model" or "grammar". `reason` says why the speculation
-    that was asked for is off, or went on without its draft model. `cached_tokens` of the
-    `prompt_tokens` were not fed, since the cache had them. A shared pass counts in full for each.
-    `reasoning_tokens` of the `tokens` were between the tags of the thinking block.
+    "request", "memory", "recycled", "pool", "model", "grammar", "host" or "prediction". `reason`
+    says why the speculation that was asked for is off, or went on without its draft model.
+    `cached_tokens` of the `prompt_tokens` were not fed, since the cache had them. A shared pass
+    counts in full for each. `reasoning_tokens` of the `tokens` were inside the thinking block.
     """
 
     steps: int = 0

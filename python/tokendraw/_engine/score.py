@@ -8,9 +8,11 @@ from .._text.prompts import Prompt, is_chat, listed_ids
 from .._text.windows import check_texts, encode_text, longest_prompt
 from ..backends._protocol import Backend, check_backend_type
 from .model import Model
+from .request import checked_flag
 
 Part = str | Sequence[int]
 IdPair = tuple[list[int], list[int]]
+Progress = Callable[[int, int], object] | None
 BATCH_TOKENS = 384
 
 
@@ -56,20 +58,22 @@ def tokenise_pair(model: Backend, name: str, pair: Any) -> IdPair:
     return ids(context, True) or start, continuation_ids
 
 
-def score_ids(
-    model: Backend,
-    pairs: list[IdPair],
-    batch_tokens: int = BATCH_TOKENS,
-    progress: Callable[[int, int], object] | None = None,
-) -> list[tuple[float, bool]]:
-    """For each pair, its log-probability and whether greedy decoding would give it."""
+def _scored(
+    model: Backend, pairs: list[IdPair], batch_tokens: int, progress: Progress, temperature: float
+) -> _native.Scoring:
     budget = _native.checked_count("batch_tokens", batch_tokens)
-    owner = Model(model)
-    scoring = _native.Scoring(owner.native, pairs, budget)
+    scoring = _native.Scoring(Model(model).native, pairs, budget, temperature)
     while scoring.step():
         if progress:
             progress(*scoring.progress())
-    return scoring.scores()
+    return scoring
+
+
+def score_ids(
+    model: Backend, pairs: list[IdPair], batch_tokens: int = BATCH_TOKENS, progress: Progress = None
+) -> list[tuple[float, bool]]:
+    """For each pair, its log-probability and whether greedy decoding would give it."""
+    return _scored(model, pairs, batch_tokens, progress, 1.0).scores()
 
 
 def score(
@@ -77,17 +81,22 @@ def score(
     pairs: Iterable[tuple[Prompt, Part]],
     *,
     batch_tokens: int = BATCH_TOKENS,
-    progress: Callable[[int, int], object] | None = None,
-) -> list[float]:
+    progress: Progress = None,
+    per_token: bool = False,
+    temperature: float = 1.0,
+) -> list[Any]:
     """The summed log-probability of each continuation after its context, in the order given.
 
-    Each part is text or ids, and a context may be chat messages. Shared tokens are fed once, in
-    passes of at most `batch_tokens`. After each pass `progress` gets the tokens fed so far and
-    their total.
+    Each part is text or ids, and a context may be chat messages. With `per_token`, a pair gets a
+    float64 array in place of the sum. The logits are first divided by `temperature`. Shared tokens
+    are fed once, in passes of at most `batch_tokens`. After each pass `progress` gets the tokens
+    fed so far and their total.
     """
     check_backend_type("model", model)
+    per_token = checked_flag("per_token", per_token)
     ids = [tokenise_pair(model, f"pair {index}", pair) for index, pair in enumerate(pairs)]
-    return [logprob for logprob, _ in score_ids(model, ids, batch_tokens, progress)]
+    scoring = _scored(model, ids, batch_tokens, progress, temperature)
+    return scoring.token_logprobs() if per_token else [total for total, _ in scoring.scores()]
 
 
 def prompt_logprobs(
@@ -98,7 +107,7 @@ def prompt_logprobs(
     window: int | None = None,
     stride: int | None = None,
     batch_tokens: int = BATCH_TOKENS,
-    progress: Callable[[int, int], object] | None = None,
+    progress: Progress = None,
 ) -> list[_native.Logprobs | None]:
     """A report on each token of `text`, with the `top` likeliest. The first token's is None.
 

@@ -104,9 +104,12 @@ class Reply:
             "total_tokens": read + made,
         }
         usage["prompt_tokens_details"] = {"cached_tokens": cached}
-        return usage | (
-            {"completion_tokens_details": {"reasoning_tokens": thought}} if thought else {}
-        )
+        details = {"reasoning_tokens": thought} if thought else {}
+        if predicted := sum(each.drafted["prediction"] for each in stats):
+            accepted = sum(each.accepted["prediction"] for each in stats)
+            details["accepted_prediction_tokens"] = accepted
+            details["rejected_prediction_tokens"] = predicted - accepted
+        return usage | ({"completion_tokens_details": details} if details else {})
 
     def _choice(self, index: int, key: str, is_last: bool, is_first: bool = False) -> Json:
         """What is not yet sent. `_dumps` spells out its reports."""

@@ -235,6 +235,18 @@ typedef struct {
     td_finish_reason finish_reason;
 } td_sampler_state;
 
+// Up to 1,024 guesses at what follows a request's tokens.
+typedef struct {
+    size_t size;
+    uint64_t id;
+    const uint32_t *tokens;
+    size_t length;
+    // As in a td_entry, or NULL for a chain.
+    const int32_t *parents;
+    // The chance that each token and all before it are right, or NULL.
+    const double *probs;
+} td_host_draft;
+
 // What a step may hold. With NULL in its place, that is every request and no drafts.
 typedef struct {
     size_t size;
@@ -247,6 +259,10 @@ typedef struct {
     size_t request_count;
     // What a pass costs with 0, 1, ... `max_draft_tokens` draft tokens, in any unit, or NULL.
     const double *costs;
+    // Your own draft head's guesses, at most one for each of the step's requests. They compete
+    // with the batch's own for `max_draft_tokens`.
+    const td_host_draft *drafts;
+    size_t draft_count;
 } td_step_limits;
 
 // One request's part in a forward pass.
@@ -304,6 +320,14 @@ typedef struct {
     bool complete;
 } td_tool_call;
 
+// The draft tokens that one source has given a request.
+typedef struct {
+    // "request", "recycled", "grammar", "host" or "prediction".
+    td_text source;
+    size_t drafted;
+    size_t accepted;
+} td_draft_count;
+
 // What one step gave one request.
 typedef struct {
     uint64_t id;
@@ -333,6 +357,10 @@ typedef struct {
     td_text stop_string;
     // With TD_FINISH_ERROR, why. Otherwise NULL.
     const td_error *error;
+    // Its steps so far. Once it has finished, `draft_counts` has its totals by source.
+    size_t steps;
+    const td_draft_count *draft_counts;
+    size_t source_count;
 } td_output;
 
 // An output for each request of a step that was not cancelled since.
@@ -373,6 +401,14 @@ td_status td_raw_logprobs(const td_logits *logits,
                           td_token_logprob *top,
                           size_t *top_count,
                           td_error *error);
+
+// Scores one token in each row, as RL training does: `scores[i]` gets the logprob of `tokens[i]`
+// under the softmax of row i over `temperature`.
+td_status td_score(const td_logits *logits,
+                   const uint32_t *tokens,
+                   double temperature,
+                   double *scores,
+                   td_error *error);
 
 // Makes the sampler for one of a request's choices, from 0. The request need have no prompt.
 td_status td_sampler_new(const td_request *request,
@@ -465,6 +501,36 @@ td_status td_batch_verify(td_batch *batch,
                           const td_verify_options *options,
                           const td_outputs **outputs,
                           td_error *error);
+
+// Gives a request's prompt and every token drawn so far. They last until the batch next changes.
+td_status td_batch_get_tokens(const td_batch *batch,
+                              uint64_t id,
+                              const uint32_t **tokens,
+                              size_t *length,
+                              td_error *error);
+
+// Makes a copy of a request's sampler, with no grammar. A draft head that draws from it has the
+// request's own noise, and so agrees with the model far more often. Free it with td_sampler_free.
+td_status td_batch_fork_sampler(const td_batch *batch,
+                                uint64_t id,
+                                td_sampler **sampler,
+                                td_error *error);
+
+// Gives a whole request as bytes, which hold its text in the clear. They last until the next
+// export, or until the batch is freed. The request stays until you cancel it.
+td_status td_batch_export(td_batch *batch,
+                          uint64_t id,
+                          const uint8_t **state,
+                          size_t *length,
+                          td_error *error);
+
+// Adds an exported request, and gives its new id. Its first step has `keep` 0 and feeds all its
+// tokens, and it then goes on as it would have. The model must have the same vocabulary.
+td_status td_batch_restore(td_batch *batch,
+                           const uint8_t *state,
+                           size_t length,
+                           uint64_t *id,
+                           td_error *error);
 
 #ifdef __cplusplus
 }  // extern "C"

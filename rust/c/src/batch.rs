@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use tokendraw_core::batch::{Batch, Entry, Step, StepLimits};
-use tokendraw_core::limits::{MAX_DRAFT, MAX_ROWS};
-use tokendraw_core::speculation::Mode;
-use tokendraw_core::{Error, ModelInfo};
+use tokendraw_core::limits::{MAX_DRAFT, MAX_ROWS, MAX_WIDTH};
+use tokendraw_core::speculation::{Draft, Mode, Tree};
+use tokendraw_core::{Error, ModelInfo, Result};
 
 use crate::error::{bad_request, call, require, td_error, td_status};
 use crate::logits::{Rows, td_logits};
@@ -18,12 +18,13 @@ use crate::request::td_request;
 
 /// Runs many requests: their sampling, drafts, grammars, text, stop strings and tool calls.
 pub struct td_batch {
-    batch: Batch,
+    pub(crate) batch: Batch,
     model: Arc<ModelInfo>,
     /// The step that has been proposed and not yet verified.
     step: Option<Step>,
     lent_step: Lent,
     lent_outputs: Lent,
+    pub(crate) exported: Vec<u8>,
 }
 
 /// What a step may hold. With NULL in its place, that is every request and no drafts.
@@ -39,6 +40,40 @@ pub struct td_step_limits {
     pub request_count: usize,
     /// What a pass costs with 0, 1, ... `max_draft_tokens` draft tokens, in any unit, or NULL.
     pub costs: *const f64,
+    /// Your own draft head's guesses, at most one for each of the step's requests. They compete
+    /// with the batch's own for `max_draft_tokens`.
+    pub drafts: *const td_host_draft,
+    pub draft_count: usize,
+}
+
+/// Up to 1,024 guesses at what follows a request's tokens.
+#[repr(C)]
+pub struct td_host_draft {
+    pub size: usize,
+    pub id: u64,
+    pub tokens: *const u32,
+    pub length: usize,
+    /// As in a td_entry, or NULL for a chain.
+    pub parents: *const i32,
+    /// The chance that each token and all before it are right, or NULL.
+    pub probs: *const f64,
+}
+
+unsafe fn host_drafts(first: *const td_host_draft, count: usize) -> Result<Vec<(u64, Draft)>> {
+    // SAFETY: the header's contract.
+    let read = |place| unsafe {
+        let td_host_draft { id, tokens, length, parents, probs, .. } =
+            *sized("each of drafts", first.wrapping_add(place))?;
+        let tokens = limited("a draft's tokens", tokens, length, MAX_WIDTH)?.into();
+        let tree = match parents.is_null() {
+            true => Tree::chain(tokens),
+            false => Tree::new(tokens, slice("parents", parents, length)?.into()),
+        };
+        let probs = (!probs.is_null()).then(|| slice("probs", probs, length)).transpose()?;
+        Ok((id, Draft { probs: probs.map(Into::into), ..tree?.into() }))
+    };
+    require!(count <= MAX_ROWS, "drafts may have {MAX_ROWS} items, got {count}");
+    (0..count).map(read).collect()
 }
 
 /// One request's part in a forward pass.
@@ -89,13 +124,14 @@ pub unsafe extern "C" fn td_batch_new(
     call!(error, {
         let (model, place) = (shared("model", model)?, out("batch", batch)?);
         let batch = Batch::new(ModelInfo::clone(&model.0), Mode::Auto.into())?;
-        let (step, lent_step, lent_outputs) = Default::default();
+        let (step, lent_step, lent_outputs, exported) = Default::default();
         place.write(new_handle(td_batch {
             batch,
             model: model.0.clone(),
             step,
             lent_step,
             lent_outputs,
+            exported,
         }));
         Ok(())
     })
@@ -150,7 +186,7 @@ pub unsafe extern "C" fn td_batch_propose(
 ) -> td_status {
     call!(error, {
         let (handle, place) = (exclusive("batch", batch)?, out("step", step)?);
-        let mut own = StepLimits::default();
+        let (mut own, drafts) = (StepLimits::default(), &mut Vec::new());
         if !limits.is_null() {
             let td_step_limits { max_draft_tokens, tree, requests, request_count, costs, .. } =
                 *sized("limits", limits)?;
@@ -161,7 +197,9 @@ pub unsafe extern "C" fn td_batch_propose(
             let listed = limited("requests", requests, request_count, MAX_ROWS)?;
             let table = (!costs.is_null()).then(|| slice("costs", costs, max_draft_tokens + 1));
             let requests = (!requests.is_null()).then_some(listed);
+            *drafts = host_drafts((*limits).drafts, (*limits).draft_count)?;
             own = StepLimits {
+                drafts,
                 max_nodes: max_draft_tokens,
                 tree,
                 requests,

@@ -18,6 +18,8 @@ mod sampler;
 mod batch;
 mod outputs;
 
+mod running;
+
 use std::ffi::c_char;
 
 /// The library's version, such as "0.2.0". The string lasts for ever.

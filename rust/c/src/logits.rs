@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
 use tokendraw_core::limits::{MAX_ROWS, MAX_VOCABULARY};
-use tokendraw_core::sampling::{Input, LogprobMode, Logprobs, raw_logprobs};
+use tokendraw_core::sampling::{Input, LogprobMode, Logprobs, logprobs, raw_logprobs};
 use tokendraw_core::speculation::Logits;
 use tokendraw_core::{AnyRow, Error, Format, Mask, Result, Row};
 
@@ -211,5 +211,27 @@ pub unsafe extern "C" fn td_raw_logprobs(
         let (input, report) =
             (Rows::read(logits)?.plain()?.only()?, Report::new(logprob, top, top_count)?);
         raw_logprobs(input.row, token, report.room()).map(|found| report.write(&found))
+    })
+}
+
+/// Scores one token in each row, as RL training does: `scores[i]` gets the logprob of `tokens[i]`
+/// under the softmax of row i over `temperature`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn td_score(
+    logits: *const td_logits,
+    tokens: *const u32,
+    temperature: f64,
+    scores: *mut f64,
+    error: *mut td_error,
+) -> td_status {
+    call!(error, {
+        let table = Rows::read(logits)?.plain()?;
+        let (tokens, places) =
+            (slice("tokens", tokens, table.count)?, out_slice("scores", scores, table.count)?);
+        let rows: Vec<_> = (0..table.count).map(|index| table.input(index).row).collect();
+        for (place, score) in places.iter_mut().zip(logprobs(&rows, tokens, temperature)?) {
+            place.write(score);
+        }
+        Ok(())
     })
 }

@@ -1,7 +1,8 @@
 //! What a step gives each request.
 
-use tokendraw_core::batch::{FinishReason, Output};
+use tokendraw_core::batch::{Counts, FinishReason, Output};
 use tokendraw_core::sampling::Logprobs;
+use tokendraw_core::speculation::Source;
 use tokendraw_core::text::ToolCall;
 
 use crate::error::td_error;
@@ -59,6 +60,15 @@ pub struct td_logprobs {
     pub top_count: usize,
 }
 
+/// The draft tokens that one source has given a request.
+#[repr(C)]
+pub struct td_draft_count {
+    /// "request", "recycled", "grammar", "host" or "prediction".
+    pub source: td_text,
+    pub drafted: usize,
+    pub accepted: usize,
+}
+
 /// What one step gave one request.
 #[repr(C)]
 pub struct td_output {
@@ -89,6 +99,10 @@ pub struct td_output {
     pub stop_string: td_text,
     /// With TD_FINISH_ERROR, why. Otherwise NULL.
     pub error: *const td_error,
+    /// Its steps so far. Once it has finished, `draft_counts` has its totals by source.
+    pub steps: usize,
+    pub draft_counts: *const td_draft_count,
+    pub source_count: usize,
 }
 
 /// An output for each request of a step that was not cancelled since.
@@ -114,7 +128,19 @@ fn lend_output(output: Output, lent: &mut Lent) -> td_output {
         top_count: report.top_tokens.len(),
     };
     let reports = output.logprobs.iter().map(report).collect();
+    let Counts { steps, drafted, accepted, .. } = output.counts;
+    let used =
+        (0..drafted.len()).filter(|&source| output.finish_reason.is_some() && drafted[source] > 0);
+    let count = |source: usize| td_draft_count {
+        source: lent.text(Source::NAMES[source]),
+        drafted: drafted[source],
+        accepted: accepted[source],
+    };
+    let counts: Vec<_> = used.map(count).collect();
     td_output {
+        steps,
+        source_count: counts.len(),
+        draft_counts: lent.list(counts),
         id: output.id,
         entry: output.entry,
         path_length: output.path.len(),

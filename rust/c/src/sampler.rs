@@ -17,8 +17,8 @@ use crate::request::td_request;
 /// Draws one output under a request's settings, grammar, tools and reasoning budget. It reads no
 /// text, so `banned_strings` and `heal_prompt` need a batch.
 pub struct td_sampler {
-    sampler: RequestSampler,
-    vocab_size: usize,
+    pub(crate) sampler: RequestSampler,
+    pub(crate) vocab_size: usize,
 }
 
 /// Where a sampler stands. Set `size`, and td_sampler_get_state fills the rest.

@@ -33,7 +33,9 @@ pub const MAX_CHOICES: usize = 128;
 pub const MAX_BREAKER_LENGTH: usize = 64;
 /// The most nodes in a draft.
 pub const MAX_DRAFT: usize = 1 << 16;
-/// The most draft nodes that a request may fix for each of its steps.
+/// The most tokens in a predicted output, and the most characters.
+pub const MAX_PREDICTION: usize = 1 << 20;
+/// The most draft nodes that a request may fix for each of its steps, and the most in a host's own draft.
 pub const MAX_WIDTH: usize = 1 << 10;
 /// The most bytes in a stop string.
 pub const MAX_STOP_LENGTH: usize = 1 << 16;

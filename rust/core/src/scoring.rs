@@ -3,7 +3,7 @@
 use crate::AnyRow;
 use crate::error::{Result, ensure};
 use crate::limits::{MAX_HISTORY, check_ids, check_size};
-use crate::sampling::{each_row, log_softmax};
+use crate::sampling::{check_temperature, each_row, log_softmax};
 use crate::speculation::tree::{ROOT, Tree};
 
 #[derive(Clone, Copy, Debug)]
@@ -25,9 +25,10 @@ pub struct Pass {
     pub keep: Vec<usize>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Score {
-    pub logprob: f64,
+    /// One for each token of the continuation.
+    pub logprobs: Vec<f64>,
     /// Whether each token of the continuation is the model's best.
     pub is_greedy: bool,
 }
@@ -59,13 +60,15 @@ pub struct Scorer {
     /// The tokens down to the last node that was handed out.
     trail: Vec<u32>,
     scores: Vec<Score>,
+    temperature: f64,
 }
 
 impl Scorer {
     /// Feeding this many cached tokens again costs about as much as ending a pass early.
     const MOST_REFED: usize = 48;
 
-    pub fn new(pairs: &[(Vec<u32>, Vec<u32>)], limits: Limits) -> Result<Self> {
+    pub fn new(pairs: &[(Vec<u32>, Vec<u32>)], limits: Limits, temperature: f64) -> Result<Self> {
+        check_temperature(temperature)?;
         check_size("batch_tokens", limits.budget, MAX_HISTORY)?;
         let mut texts = Vec::new();
         for (pair, (context, continuation)) in pairs.iter().enumerate() {
@@ -109,8 +112,17 @@ impl Scorer {
             }));
         }
         queries.sort_by_key(|query| query.node);
-        let scores = vec![Score { logprob: 0.0, is_greedy: true }; pairs.len()];
-        Ok(Self { limits, nodes, queries, fed: 0, answered: 0, trail: Vec::new(), scores })
+        let scores = vec![Score { logprobs: Vec::new(), is_greedy: true }; pairs.len()];
+        Ok(Self {
+            limits,
+            nodes,
+            queries,
+            fed: 0,
+            answered: 0,
+            trail: Vec::new(),
+            scores,
+            temperature,
+        })
     }
 
     /// How many nodes have been handed out, and how many there are.
@@ -180,12 +192,14 @@ impl Scorer {
         let tokens = |queries: &[Query]| queries.iter().map(|query| query.token).collect();
         let (tokens, vocab_size): (Vec<Vec<_>>, _) =
             (groups().map(tokens).collect(), self.limits.vocab_size);
-        let scored =
-            each_row(rows, |index, row| log_softmax(row.truncated(vocab_size), &tokens[index]))?;
+        let scored = each_row(rows, |index, row| {
+            log_softmax(row.truncated(vocab_size), &tokens[index], self.temperature)
+        })?;
         for (queries, scored) in groups().zip(scored) {
             let (logprobs, best) = scored?;
             for (query, logprob) in queries.iter().zip(logprobs) {
-                self.scores[query.pair].logprob += logprob;
+                // Nodes are in depth-first order, so a pair's tokens come in theirs.
+                self.scores[query.pair].logprobs.push(logprob);
                 self.scores[query.pair].is_greedy &= query.token == best;
             }
         }

@@ -6,7 +6,10 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 
-use crate::{Error, Result};
+use crate::{Error, Result, Value};
+
+/// More levels than JSON text may have.
+const DEEPEST_VALUE: usize = 256;
 
 /// One kind of saved thing, and the newest version of its format.
 #[derive(Clone, Copy)]
@@ -83,12 +86,55 @@ impl Writer {
         self.0.extend(values.iter().flat_map(|value| value.to_le_bytes()));
     }
 
+    pub fn optional<T>(&mut self, value: Option<T>, write: impl FnOnce(T, &mut Self)) {
+        self.u32(value.is_some().into());
+        if let Some(value) = value {
+            write(value, self);
+        }
+    }
+
+    pub fn text(&mut self, text: &str) {
+        self.nested(text.as_bytes());
+    }
+
+    /// A number for its type, and then its content. JSON would lose infinities, and keys that are ids.
+    pub fn value(&mut self, value: &Value) {
+        match value {
+            Value::Null | Value::Overlong(_) | Value::Other(_) => self.u32(0),
+            Value::Bool(is_on) => self.u32(1 + u32::from(*is_on)),
+            Value::Int(number) => {
+                self.0.extend(3u32.to_le_bytes().into_iter().chain(number.to_le_bytes()))
+            }
+            Value::Float(number) => {
+                self.0.extend(4u32.to_le_bytes().into_iter().chain(number.to_le_bytes()))
+            }
+            Value::Text(text) => {
+                self.u32(5);
+                self.text(text);
+            }
+            Value::List(items) => {
+                self.u32(6);
+                self.size(items.len());
+                items.iter().for_each(|item| self.value(item));
+            }
+            Value::Object(entries) => {
+                self.u32(7);
+                self.size(entries.len());
+                entries
+                    .iter()
+                    .flat_map(|(key, value)| [key, value])
+                    .for_each(|each| self.value(each));
+            }
+        }
+    }
+
     pub fn finish(mut self) -> Vec<u8> {
         self.u32(crc32fast::hash(&self.0));
         self.0
     }
 }
 
+#[derive(Clone)]
 pub struct Reader<'a> {
     kind: Kind,
     version: u32,
@@ -149,9 +195,45 @@ impl<'a> Reader<'a> {
         self.take().map(u64::from_le_bytes)
     }
 
+    pub fn f64(&mut self) -> Result<f64> {
+        self.take().map(f64::from_le_bytes)
+    }
+
+    pub fn optional<T>(&mut self, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<Option<T>> {
+        (self.u32()? > 0).then(|| read(self)).transpose()
+    }
+
+    pub fn text(&mut self) -> Result<&'a str> {
+        str::from_utf8(self.nested()?)
+            .map_err(|_| self.kind.damaged("it has a text that is not UTF-8"))
+    }
+
+    pub fn value(&mut self) -> Result<Value> {
+        self.value_within(DEEPEST_VALUE)
+    }
+
+    fn value_within(&mut self, levels: usize) -> Result<Value> {
+        let levels =
+            levels.checked_sub(1).ok_or_else(|| self.kind.damaged("it is nested too deeply"))?;
+        Ok(match self.u32()? {
+            0 => Value::Null,
+            flag @ (1 | 2) => Value::Bool(flag == 2),
+            3 => Value::Int(self.take().map(i128::from_le_bytes)?),
+            4 => Value::Float(self.f64()?),
+            5 => self.text()?.into(),
+            6 => (0..self.count()?).map(|_| self.value_within(levels)).collect::<Result<_>>()?,
+            7 => {
+                let count = self.count()?;
+                let entry = |_| Ok((self.value_within(levels)?, self.value_within(levels)?));
+                Value::Object((0..count).map(entry).collect::<Result<_>>()?)
+            }
+            other => return Err(self.kind.damaged(format!("it has a value of type {other}"))),
+        })
+    }
+
     /// A time or a count, which is never negative, and never so large that arithmetic on it fails.
     pub fn amount(&mut self) -> Result<f64> {
-        let value = f64::from_bits(self.u64()?);
+        let value = self.f64()?;
         if value == 0.0 || (1e-100..=1e100).contains(&value) {
             return Ok(value);
         }

@@ -193,8 +193,11 @@ fn reports_without_a_sampler_are_the_whole_rows() {
         let (here, there) =
             ([rows[0][..].into(), rows[1][..].into()], [device.row(0), device.row(1)]);
         let (tokens, k) = (dice.tokens(2000, 2), dice.pick(&[1, 14]));
-        for (ours, theirs) in
-            logprobs(&there, &tokens).unwrap().into_iter().zip(logprobs(&here, &tokens).unwrap())
+        let temperature = dice.pick(&[1.0, 0.6, 3.0, 1e-9]);
+        for (ours, theirs) in logprobs(&there, &tokens, temperature)
+            .unwrap()
+            .into_iter()
+            .zip(logprobs(&here, &tokens, temperature).unwrap())
         {
             assert!(ours == theirs || (ours - theirs).abs() < 1.02 * MASS_TOLERANCE);
         }

@@ -139,7 +139,7 @@ fn raw_logprobs_are_the_log_softmax_and_the_same_everywhere() {
             };
             let values: Vec<_> = (0..len).map(logit).collect();
             let total: f64 = values.iter().map(|&value| f64::from(value).exp()).sum();
-            let run = || logprobs(&[values[..].into()], &[0]).unwrap()[0];
+            let run = || logprobs(&[values[..].into()], &[0], 1.0).unwrap()[0];
             let ours = run();
             assert!((ours - (f64::from(values[0]) - total.ln())).abs() < 1e-6, "{len} {spread}");
             everywhere(|| assert_eq!(run(), ours));

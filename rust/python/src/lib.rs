@@ -38,9 +38,10 @@ mod _native {
     #[pymodule_export]
     use super::{
         batch::{
+            handle::Request,
             host::Batch,
-            request::{NewRequest, RequestBuilder, check_prompt_length},
-            step::{Output, Request, Step},
+            request::{NewRequest, RequestBuilder, check_prompt_length, restore_request},
+            step::{Output, Step},
         },
         convert::{checked_count, checked_ids},
         engine::{

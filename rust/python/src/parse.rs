@@ -6,6 +6,7 @@ use pyo3::types::{PyBytes, PyDict, PyString};
 use pyo3::{IntoPyObjectExt, intern};
 use tokendraw_core::limits::MAX_IDS;
 use tokendraw_core::request::{self as core, Dialect, KEYS, Key, Prompt, Scope};
+use tokendraw_core::sampling::Phrase;
 use tokendraw_core::tools::ToolChoice;
 use tokendraw_core::{Error, Tokenizer, Value};
 
@@ -94,8 +95,12 @@ pub fn parse_request(
         "banned_strings_ignore_case": options.banned_strings_ignore_case.then_some(true),
         "heal_prompt": options.heal_prompt.then_some(true),
         "logprobs": options.logprobs.map(|request| request.top),
-        "logprob_mode": options.logprobs.map(|request| format!("{:?}", request.mode).to_lowercase()),
+        "logprob_mode": options.logprobs.map(|request| request.mode.name()),
         "cache_salt": options.cache_salt.map(|salt| PyBytes::new(py, &salt)),
+        "prediction": options.prediction.map(|prediction| match prediction {
+            Phrase::Text(text) => text.into_py_any(py),
+            Phrase::Tokens(tokens) => tokens.into_py_any(py),
+        }).transpose()?,
         "tools": tools.map(|tools| to_object(py, &tools.definitions, false)).transpose()?,
         "tool_choice": choice.map(|choice| to_object(py, &choice.to_value(), false)).transpose()?,
         "parallel_tool_calls": tools.is_some_and(|tools| !tools.is_parallel).then_some(false),

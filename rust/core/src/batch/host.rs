@@ -1,14 +1,19 @@
 //! The batch that a host drives: it adds requests, runs each step's pass itself, and hands back the logits.
 
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
 use super::request::Request;
 use super::step::{Entry, Output, ScheduledRequest, Step, accepted_nodes};
 use super::stepping::Requests;
-use crate::error::{Result, ensure};
+use crate::error::{Error, Result, ensure};
 use crate::model::ModelInfo;
 use crate::request::{Callbacks, RequestSpec};
 use crate::shared::Shared;
 use crate::speculation::budget::{Budget, CostModel, Costs, Sizing};
-use crate::speculation::{Logits, Mode, Speculation};
+use crate::speculation::guides::HostDraft;
+use crate::speculation::{Draft, Logits, Mode, Speculation};
 
 /// What a step may hold. The default is every request, with no drafts.
 #[derive(Clone, Copy, Default)]
@@ -21,6 +26,9 @@ pub struct StepLimits<'a> {
     pub requests: Option<&'a [u64]>,
     /// What the step costs with each number of nodes from 0 to `max_nodes`, in any unit.
     pub costs: Option<&'a [f64]>,
+    /// The guesses of the host's own draft head, each with the id of the request whose
+    /// [`tokens`](Request::tokens) it follows. They compete with the batch's own for `max_nodes`.
+    pub drafts: &'a [(u64, Draft)],
 }
 
 /// The requests that a host is running, and all the work between its forward passes.
@@ -90,6 +98,19 @@ impl Batch {
         self.requests.get(id)
     }
 
+    /// A request as bytes, from which any batch with the same vocabulary can go on. The request stays here
+    /// until it is cancelled. The bytes hold its text in the clear.
+    pub fn export(&self, id: u64) -> Result<Vec<u8>> {
+        let gone = || Error::Invalid(format!("request {id} has finished or was cancelled"));
+        self.get(id).ok_or_else(gone)?.export()
+    }
+
+    /// Adds an exported request and returns its new id. Its first step feeds all its tokens. For one with
+    /// callbacks, use [`Request::restore`].
+    pub fn restore(&mut self, state: &[u8]) -> Result<u64> {
+        Ok(self.insert(Request::restore(state, &self.model, Callbacks::default())?))
+    }
+
     /// The tokens to run before the entry's draft, after cutting its cache to `entry.keep`.
     pub fn feed(&self, entry: &Entry) -> &[u32] {
         let tokens =
@@ -100,7 +121,7 @@ impl Batch {
     /// What to run next. No request changes, so a step whose pass fails can be proposed again.
     pub fn propose(
         &mut self,
-        StepLimits { max_nodes, tree, requests, costs }: StepLimits,
+        StepLimits { max_nodes, tree, requests, costs, drafts }: StepLimits,
     ) -> Result<Step> {
         let ids = requests.map_or_else(|| self.requests.ids(), Into::into);
         let table;
@@ -130,8 +151,26 @@ impl Batch {
             }
             (None, None) => Sizing::Whole,
         };
-        let scheduled: Vec<_> =
-            ids.iter().map(|&id| ScheduledRequest::new(id, max_nodes, tree)).collect();
+        let mut host_drafts = HashMap::default();
+        for (id, draft) in drafts {
+            let earlier =
+                host_drafts.insert(*id, Arc::new(HostDraft::new(draft, self.model.vocab_size)?));
+            ensure!(earlier.is_none(), "drafts has two for request {id}");
+        }
+        let schedule = |&id: &u64| ScheduledRequest {
+            host_draft: host_drafts.remove(&id),
+            ..ScheduledRequest::new(id, max_nodes, tree)
+        };
+        let scheduled: Vec<_> = ids.iter().map(schedule).collect();
+        if let Some(id) = host_drafts.keys().min() {
+            return Err(Error::Invalid(format!(
+                "drafts has one for request {id}, which is not in this step"
+            )));
+        }
+        ensure!(
+            drafts.is_empty() || self.requests.speculator().drafter.is_some(),
+            "drafts need the mode \"auto\""
+        );
         self.requests.propose(&scheduled, Budget::new(max_nodes, sizing, scheduled.len()), None)
     }
 

@@ -7,6 +7,7 @@ use super::step::{FinishReason, Output, Run};
 use crate::error::{Result, ensure};
 use crate::limits::MAX_BACKTRACKS;
 use crate::sampling::Logprobs;
+use crate::storage::{self, Writer};
 use crate::text::{BanMatcher, Event, MayStop, Shown, Splitter, TextStream};
 
 /// A token that has been drawn and not yet given out.
@@ -36,6 +37,28 @@ pub(super) enum Reader {
         bans: Option<BanMatcher>,
     },
     Split(Box<Splitter>),
+}
+
+impl Reader {
+    fn push(
+        &mut self,
+        token: u32,
+        position: usize,
+        shown: &mut Shown,
+        may_stop: MayStop,
+    ) -> Result<Option<Event>> {
+        let (stream, bans) = match self {
+            Self::Split(splitter) => return splitter.push(token, position, shown, may_stop),
+            Self::Plain { stream, bans } => (stream, bans),
+        };
+        if let Some(bans) = bans
+            && let Some(start) = bans.push(token, position)?
+        {
+            return Ok(Some(Event::Banned(start)));
+        }
+        let Some(stream) = stream else { return Ok(None) };
+        Ok(stream.push(token, &mut shown.text, may_stop)?.map(|stop| Event::Stop(stop.into())))
+    }
 }
 
 #[derive(Clone)]
@@ -81,18 +104,53 @@ impl OutputBuffer {
     pub fn push(&mut self, held: Held, may_stop: MayStop) -> Result<Option<Event>> {
         let (token, position, last) = (held.token, self.len(), self.entries.len());
         self.push_end(held);
-        let shown = &mut self.entries[last].shown;
-        let (stream, bans) = match &mut self.reader {
-            Reader::Split(splitter) => return splitter.push(token, position, shown, may_stop),
-            Reader::Plain { stream, bans } => (stream, bans),
-        };
-        if let Some(bans) = bans
-            && let Some(start) = bans.push(token, position)?
-        {
-            return Ok(Some(Event::Banned(start)));
+        self.reader.push(token, position, &mut self.entries[last].shown, may_stop)
+    }
+
+    /// What cannot be told from the tokens alone.
+    pub fn write(&self, writer: &mut Writer) {
+        writer.size(self.entries.len());
+        for Entry { held, .. } in &self.entries {
+            writer.u32(held.is_drafted.into());
+            writer.optional(held.logprobs.as_ref(), Logprobs::write);
         }
-        let Some(stream) = stream else { return Ok(None) };
-        Ok(stream.push(token, &mut shown.text, may_stop)?.map(|stop| Event::Stop(stop.into())))
+        writer.size(self.bans.len());
+        self.bans.iter().flat_map(|ban| [ban.0 as u32, ban.1]).for_each(|word| writer.u32(word));
+        writer.size(self.backtracks);
+    }
+
+    /// Has an empty buffer read the `output` of a request that has not ended, and so met no stop string.
+    pub fn read(&mut self, state: &mut storage::Reader, output: &[u32]) -> Result<()> {
+        let (held, never) = (state.count()?, &mut |_: &str| Ok(false));
+        ensure!(held <= output.len(), "it holds back {held} of {} tokens", output.len());
+        let ((released, held), mut shown) =
+            (output.split_at(output.len() - held), Shown::default());
+        let mut is_clean = true;
+        for &token in released {
+            is_clean &= self.reader.push(token, self.released, &mut shown, never)?.is_none();
+            self.released += 1;
+            shown.text.clear();
+        }
+        for &token in held {
+            let (is_drafted, logprobs) = (state.u32()? > 0, state.optional(Logprobs::read)?);
+            is_clean &= self.push(Held { token, is_drafted, logprobs }, never)?.is_none();
+        }
+        ensure!(is_clean, "its text has one of its banned strings");
+        for _ in 0..state.count()? {
+            let (position, least) =
+                (state.u32()? as usize, self.bans.last().map_or(self.released, |ban| ban.0));
+            ensure!(
+                (least..=self.len()).contains(&position),
+                "it has a ban outside its held tokens"
+            );
+            self.bans.push((position, state.u32()?));
+        }
+        self.backtracks = state.size()?.min(MAX_BACKTRACKS);
+        ensure!(
+            self.has_bans || (held.is_empty() && self.bans.is_empty()),
+            "it holds tokens back for no banned strings"
+        );
+        Ok(())
     }
 
     /// Reads what only the end of the text settles, and adds that to `rest`. `end` is the position after the

@@ -9,15 +9,17 @@ use super::healing::Healed;
 use super::options::Options;
 use super::output_buffer::{Held, OutputBuffer, Reader};
 use super::rows::{Halt, Processor, RequestRows};
-use super::step::{Entry, FinishReason, Output};
+use super::step::{Counts, Entry, FinishReason, Output};
 use crate::Salt;
 use crate::error::{Error, Result, ensure};
 use crate::limits::{MAX_HISTORY, MAX_VOCABULARY, MAX_WIDTH};
+use crate::request::Origin;
 use crate::sampling::{LogprobMode, LogprobRequest, Logprobs, Sampler, Settings, raw_logprobs};
 use crate::speculation::Logits;
 use crate::speculation::drafter::Shares;
 use crate::speculation::speculator::Drafting;
 use crate::speculation::verify::{Rule, Verification, Verified};
+use crate::storage::{Reader as StateReader, Writer};
 use crate::text::{BanMatcher, Decoder, Detokenizer, Event, Shown, Splitter, TextStream};
 
 /// A grammar or a processor may leave nothing in place of a banned string, and then the text has to
@@ -27,9 +29,10 @@ const DEAD_END_MARGIN: usize = 16;
 /// A request that is ready to run, from [`RequestSpec::build`](crate::request::RequestSpec::build).
 pub struct Request {
     pub(super) sampler: Sampler,
-    pub(super) drafting: Drafting,
+    pub(crate) drafting: Drafting,
+    pub(crate) origin: Box<Origin>,
     /// The longest that its text may get, with the prompt.
-    limit: usize,
+    pub(crate) limit: usize,
     output_buffer: OutputBuffer,
     constraint: Option<Box<dyn Constraint>>,
     /// Set when an interrupt may have left the constraint ahead of the text, or half way through a call.
@@ -39,7 +42,7 @@ pub struct Request {
     logprobs: Option<LogprobRequest>,
     /// How many of its tokens the host holds.
     pub(super) held: usize,
-    pub(super) steps: u64,
+    pub(super) counts: Counts,
     /// The greatest length from which it has gone back.
     furthest: usize,
     /// What went wrong while it was drafting, or after its last tokens. Its next output carries it.
@@ -83,7 +86,7 @@ fn may_end_before(
 
 impl Request {
     /// The sampler holds the prompt.
-    pub(crate) fn new(mut sampler: Sampler, options: Options) -> Result<Self> {
+    pub(crate) fn new(mut sampler: Sampler, options: Options, origin: Origin) -> Result<Self> {
         let Options { stops, banned, constraints, processors, healing, width, .. } = options;
         if let Some(healing) = &healing {
             sampler.force_nothing_for(healing.bytes());
@@ -125,9 +128,10 @@ impl Request {
             limit: prompt.len().saturating_add(options.max_tokens).min(MAX_HISTORY),
             output_buffer: OutputBuffer::new(prompt.len(), reader, has_bans, margin),
             drafting: Drafting::new(width, options.rule, options.salt),
+            origin: origin.into(),
             logprobs: options.logprobs,
             held: 0,
-            steps: 0,
+            counts: Counts::default(),
             furthest: 0,
             failure: None,
             is_constraint_stale: false,
@@ -148,7 +152,13 @@ impl Request {
         self.sampler.seed()
     }
 
-    /// The request's sampler, for its settings and its history.
+    /// The work behind the output so far.
+    pub fn counts(&self) -> Counts {
+        self.counts
+    }
+
+    /// The request's sampler. A draft head that draws from a [`fork`](Sampler::fork) of it has the request's own
+    /// noise, and so agrees with the model far more often.
     pub fn sampler(&self) -> &Sampler {
         &self.sampler
     }
@@ -389,11 +399,10 @@ impl Request {
         })
     }
 
-    /// Completes a step that began at the length `start`.
     pub(super) fn advance(
         &mut self,
         emitted: Emitted,
-        start: usize,
+        Entry { position: start, draft, .. }: &Entry,
         path: Vec<usize>,
     ) -> Result<Output> {
         let Emitted { mut output, back_to, failure } = emitted;
@@ -407,10 +416,37 @@ impl Request {
         // The last token is fed in the next step, even if it was a node or the host has it.
         let most = self.tokens().len() - usize::from(output.finish_reason.is_none());
         output.path = path;
-        output.path.truncate(most.saturating_sub(start));
+        output.path.truncate(most.saturating_sub(*start));
         self.held = most.min(start + output.path.len());
-        self.steps += 1;
+        self.counts.add_step(draft, &output);
         Ok(output)
+    }
+
+    /// All that has happened since the request was built. An error that waits for its next output is left out,
+    /// since the row that caused it would be asked for again.
+    pub(crate) fn write_progress(&self, writer: &mut Writer) {
+        writer.list(&self.tokens()[self.sampler.prompt_len()..]);
+        self.sampler.write_adaptive_states(writer);
+        self.output_buffer.write(writer);
+        writer.size(self.furthest);
+        self.counts.write(writer);
+    }
+
+    /// Takes a new request through that output. Its text and its grammar follow from the tokens.
+    pub(crate) fn read_progress(&mut self, reader: &mut StateReader) -> Result<()> {
+        let (output, room) = (reader.list()?, self.remaining());
+        ensure!(output.len() < room.max(1), "its {} tokens leave no room for more", output.len());
+        self.sampler.accept(&output)?;
+        self.sampler.read_adaptive_states(reader)?;
+        self.output_buffer.read(reader, &output)?;
+        let released = self.output_buffer.released() - self.sampler.prompt_len();
+        (self.furthest, self.counts) = (reader.size()?, Counts::read(reader, released)?);
+        if let Some(constraint) = self.constraint.as_mut().filter(|_| !output.is_empty()) {
+            constraint.accept(&output[..released])?;
+            // A grammar reads its tokens only when it is asked something, which should not be within a step.
+            constraint.may_end_before(&output[released..], "")?;
+        }
+        Ok(())
     }
 
     /// Adds the drawn tokens to the output buffer one by one, so that how they were batched cannot matter.

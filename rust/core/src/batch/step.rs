@@ -1,13 +1,17 @@
 //! What a batch asks of one forward pass, and what it makes of the logits.
 
-use crate::Error;
+use std::sync::Arc;
+
+use crate::error::{Error, Result, ensure};
 use crate::sampling::Logprobs;
-use crate::speculation::Draft;
+use crate::speculation::guides::HostDraft;
 use crate::speculation::speculator::Recycling;
+use crate::speculation::{Draft, Source};
+use crate::storage::{Reader, Writer};
 use crate::text::{Message, Shown};
 
 /// A request that is to take part in a step.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct ScheduledRequest {
     pub id: u64,
     /// The most draft nodes that it may get, unless it has a fixed width, and the most in any case.
@@ -18,6 +22,7 @@ pub struct ScheduledRequest {
     pub priority: f64,
     /// Index of an earlier request in this step with identical tokens, whose logits are reused. It has no draft.
     pub shares_logits_with: Option<usize>,
+    pub host_draft: Option<Arc<HostDraft>>,
 }
 
 impl ScheduledRequest {
@@ -29,6 +34,7 @@ impl ScheduledRequest {
             may_branch,
             priority: 1.0,
             shares_logits_with: None,
+            host_draft: None,
         }
     }
 }
@@ -48,8 +54,9 @@ pub struct Entry {
     /// Where the entry's rows of logits start: one for the last token fed, and then one for each node.
     pub first_row: usize,
     pub(super) recycling: Recycling,
+    pub(super) host_draft: Option<Arc<HostDraft>>,
     /// How many steps the request had made. Its length cannot tell, since it may go back.
-    pub(super) steps: u64,
+    pub(super) steps: usize,
 }
 
 /// What one forward pass must run, from [`Batch::propose`](super::Batch::propose).
@@ -103,6 +110,55 @@ pub struct Run {
     pub message: Option<Box<Message>>,
 }
 
+/// The work behind one request's output so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    /// The steps that have been verified.
+    pub steps: usize,
+    /// The tokens that have been given out.
+    pub tokens: usize,
+    /// Those of `tokens` that were between the thinking block's tags.
+    pub reasoning_tokens: usize,
+    /// Draft nodes by their [`Source`], in the order of [`Source::NAMES`].
+    pub drafted: [usize; Source::NAMES.len()],
+    /// Those of `drafted` that were accepted.
+    pub accepted: [usize; Source::NAMES.len()],
+}
+
+impl Counts {
+    pub(super) fn add_step(&mut self, draft: &Draft, output: &Output) {
+        let thinking = output.runs.iter().filter_map(|run| run.message.as_ref());
+        self.reasoning_tokens += thinking.map(|message| message.reasoning_tokens).sum::<usize>();
+        (self.steps, self.tokens) = (self.steps + 1, self.tokens + output.tokens.len());
+        draft.sources.iter().for_each(|&source| self.drafted[source as usize] += 1);
+        output.path.iter().for_each(|&node| self.accepted[draft.sources[node] as usize] += 1);
+    }
+
+    pub(super) fn write(&self, writer: &mut Writer) {
+        let totals = [self.steps, self.reasoning_tokens, self.drafted.len()];
+        totals
+            .iter()
+            .chain(&self.drafted)
+            .chain(&self.accepted)
+            .for_each(|&count| writer.size(count));
+    }
+
+    pub(super) fn read(reader: &mut Reader, tokens: usize) -> Result<Self> {
+        let mut count = || {
+            let count = reader.size()?;
+            ensure!(count < usize::MAX / 2, "it has a count of {count}");
+            Ok(count)
+        };
+        let (steps, reasoning_tokens, sources) = (count()?, count()?, count()?);
+        let mut counts = Self { steps, tokens, reasoning_tokens, ..Self::default() };
+        ensure!(sources <= counts.drafted.len(), "it has {sources} sources of drafts");
+        for own in counts.drafted[..sources].iter_mut().chain(&mut counts.accepted[..sources]) {
+            *own = count()?;
+        }
+        Ok(counts)
+    }
+}
+
 /// What one step gave one request.
 #[derive(Debug, Default)]
 pub struct Output {
@@ -126,6 +182,8 @@ pub struct Output {
     pub stop_string: Option<String>,
     /// The error that ended the request, if one did.
     pub error: Option<Error>,
+    /// The request's totals, with this step.
+    pub counts: Counts,
 }
 
 impl Output {

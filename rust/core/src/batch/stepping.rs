@@ -132,7 +132,8 @@ impl Requests {
                 draft: Draft::default(),
                 first_row: 0,
                 recycling: Recycling::None,
-                steps: request.steps,
+                host_draft: each.host_draft.clone(),
+                steps: request.counts.steps,
             });
             let max_draft_tokens =
                 request.drafting.width.unwrap_or(each.max_draft_tokens).min(each.capacity);
@@ -151,6 +152,7 @@ impl Requests {
                         may_branch: each.may_branch,
                         worth: each.priority,
                         forced,
+                        host_draft: each.host_draft.clone(),
                     },
                 ));
             }
@@ -201,7 +203,7 @@ impl Requests {
         {
             let Some(request) = request else { continue };
             ensure!(
-                request.steps == step.entries[place].steps,
+                request.counts.steps == step.entries[place].steps,
                 "this step is out of date: one of its requests has moved on"
             );
             jobs.push((place, request));
@@ -242,6 +244,7 @@ impl Requests {
                 conclude(&self.speculator, request, entry, drawn, emitted, self.detach)
             });
             outputs.push(Output {
+                counts: request.counts,
                 id: entry.id,
                 entry: place,
                 ..output.unwrap_or_else(Output::failed)
@@ -313,9 +316,11 @@ fn conclude(
     emitted: Emitted,
     detach: Detach,
 ) -> Result<Output> {
-    let output = request.advance(emitted, entry.position, drawn.verified.path)?;
+    let output = request.advance(emitted, entry, drawn.verified.path)?;
     let sources = speculator.of(request.salt());
-    sources.learn(&request.sampler, &mut request.drafting, &entry.draft.tree, drawn.recycled)?;
+    let (Request { sampler, drafting, .. }, start) = (&mut *request, entry.position);
+    let drafts = (&entry.draft.tree, entry.host_draft.as_deref());
+    sources.learn(sampler, drafting, start, drafts, drawn.recycled)?;
     if output.finish_reason.is_some() {
         sources.finish(&request.sampler, &request.drafting, detach)?;
         speculator.enforce_bounds(request.salt());

@@ -170,7 +170,7 @@ impl Engine {
                 [ended - began, model.seconds, draft_model.map_or(0.0, |model| model.seconds)],
             );
         }
-        self.deliver(&work, &step, outputs, ended.is_ok());
+        self.deliver(&work, outputs, ended.is_ok());
         ended.map(drop)
     }
 
@@ -222,7 +222,7 @@ impl Engine {
         ensure!(!work.is_empty(), "the text does not fit the backend's cache");
         for &(place, work) in &work {
             let stats = &mut self.running(place).submitted.progress.lock().stats;
-            if stats.steps == 0 && stats.tokens == 0 {
+            if stats.steps == 0 && stats.counts.tokens == 0 {
                 stats.cached_tokens = match work {
                     ScheduledWork::Feeds { start, .. } => start,
                     ScheduledWork::SharesLogitsWith(_) => self.tokens(place).len(),
@@ -334,7 +334,7 @@ impl Engine {
         }
     }
 
-    fn deliver(&mut self, work: &Work, step: &Step, outputs: Vec<Output>, has_passed: bool) {
+    fn deliver(&mut self, work: &Work, outputs: Vec<Output>, has_passed: bool) {
         let mut places = work.iter().map(|(place, _)| *place);
         for output in outputs {
             let Some(place) = places.find(|&place| self.running(place).id == output.id) else {
@@ -342,11 +342,10 @@ impl Engine {
             };
             let submitted = &mut self.scheduler.running[place].submitted;
             submitted.is_suspect &= !has_passed;
-            let draft = &step.entries[output.entry].draft;
             // Its reader may have aborted it during the pass.
             let mut progress = submitted.progress.lock();
             if !progress.is_finished() {
-                progress.deliver(output, draft);
+                progress.deliver(output);
             }
         }
     }

@@ -4,9 +4,8 @@ use std::collections::VecDeque;
 use std::task::Waker;
 
 use crate::Error;
-use crate::batch::{FinishReason, Output, Run};
+use crate::batch::{Counts, FinishReason, Output, Run};
 use crate::sampling::Logprobs;
-use crate::speculation::{Draft, Source};
 use crate::text::Message;
 
 /// Some new tokens, all from a draft or none, and the text that can now be shown.
@@ -25,14 +24,10 @@ pub struct Chunk {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Stats {
     pub steps: usize,
-    pub tokens: usize,
-    /// Those between the thinking block's tags.
-    pub reasoning_tokens: usize,
+    /// Its steps leave out the passes that fed only a part of the prompt.
+    pub counts: Counts,
     /// The tokens of the prompt that were not fed for this request.
     pub cached_tokens: usize,
-    /// By source.
-    pub drafted: [usize; Source::NAMES.len()],
-    pub accepted: [usize; Source::NAMES.len()],
     pub seconds: f64,
     pub backend_seconds: f64,
     pub draft_model_seconds: f64,
@@ -89,16 +84,12 @@ impl Progress {
         self.finish();
     }
 
-    pub(super) fn deliver(&mut self, output: Output, draft: &Draft) {
-        let Output { path, tokens, logprobs, text, mut runs, finish_reason, error, .. } = output;
+    pub(super) fn deliver(&mut self, output: Output) {
+        let Output { counts, tokens, logprobs, text, mut runs, finish_reason, error, .. } = output;
         if let Some(error) = error {
             return self.fail(error);
         }
-        self.stats.tokens += tokens.len();
-        draft.sources.iter().for_each(|&source| self.stats.drafted[source as usize] += 1);
-        path.iter().for_each(|&node| self.stats.accepted[draft.sources[node] as usize] += 1);
-        let thinking = runs.iter().filter_map(|run| Some(run.message.as_ref()?.reasoning_tokens));
-        self.stats.reasoning_tokens += thinking.sum::<usize>();
+        self.stats.counts = counts;
         if let Some(Run { is_drafted, message, .. }) = runs.pop() {
             let mut rest = Chunk { tokens, text, logprobs, finish_reason, is_drafted, message };
             self.chunks.extend(runs.into_iter().map(|run| Chunk {

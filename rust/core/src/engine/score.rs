@@ -21,6 +21,7 @@ impl Scoring {
         pairs: &[(Vec<u32>, Vec<u32>)],
         capabilities: Capabilities,
         budget: usize,
+        temperature: f64,
     ) -> Result<Self> {
         let Capabilities { vocab_size, can_branch, can_roll_back, .. } = capabilities;
         let limits = Limits {
@@ -31,7 +32,7 @@ impl Scoring {
             can_roll_back,
         };
         let cache_owner = Arc::new(CacheOwner { max_sequences: 1, reuses_prefix: false });
-        Ok(Self { scorer: Scorer::new(pairs, limits)?, cache_owner })
+        Ok(Self { scorer: Scorer::new(pairs, limits, temperature)?, cache_owner })
     }
 
     pub fn scorer(&self) -> &Scorer {

@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 
 use super::keys::{Dialect, KEYS, Key, NESTED, Off, Otherwise};
 use crate::error::{Error, Result, ensure};
-use crate::limits::{MAX_IDS, MAX_KEYS, MAX_PROMPT_WITHOUT_CONTEXT};
+use crate::limits::{MAX_IDS, MAX_KEYS, MAX_PREDICTION, MAX_PROMPT_WITHOUT_CONTEXT};
 use crate::value::Value;
 
 /// How much of a body is read.
@@ -28,7 +28,11 @@ impl Scope {
 
     /// The most items that any list under that key may have.
     pub fn longest_list(name: &str) -> usize {
-        if name == "prompt" { MAX_PROMPT_WITHOUT_CONTEXT } else { MAX_IDS }
+        match name {
+            "prompt" => MAX_PROMPT_WITHOUT_CONTEXT,
+            "prediction" => MAX_PREDICTION,
+            _ => MAX_IDS,
+        }
     }
 
     /// Whether that value is an object of named fields.

@@ -4,17 +4,20 @@
 
 use std::sync::Arc;
 
+use super::body::blame;
 use super::constraints::{ConstraintContext, StartConstraint};
 use super::sections::{Calls, arrange};
 use super::spec::{Prompt, RequestOptions, RequestSpec};
+use super::state::Origin;
 use super::thinking::Thinking;
 use crate::Salt;
 use crate::batch::{Healing, Options, Processor, Request};
 use crate::error::{Error, Result, ensure};
-use crate::limits::MAX_HISTORY;
+use crate::limits::{MAX_HISTORY, MAX_PREDICTION};
 use crate::model::{Encoding, ModelInfo, Tokenizer};
 use crate::sampling::noise::random_seed;
-use crate::sampling::{Plan, Sampler, Settings};
+use crate::sampling::{Phrase, Plan, Sampler, Settings};
+use crate::speculation::guides::Prediction;
 use crate::text::{BannedStrings, StopStrings};
 
 /// The host's own code that one request runs.
@@ -29,7 +32,8 @@ pub struct Callbacks<'a> {
 /// Makes requests that have the same options, and share the matchers of their strings.
 #[doc(hidden)]
 pub struct RequestBuilder {
-    options: RequestOptions,
+    /// Without the salt's secret.
+    options: Arc<RequestOptions>,
     stops: Arc<StopStrings>,
     banned: Arc<BannedStrings>,
     calls: Option<Calls>,
@@ -46,6 +50,7 @@ pub struct OwnOptions<'a> {
     pub max_tokens: usize,
     pub reasoning: bool,
     pub generation_prompt: Option<&'a str>,
+    pub prediction: Option<&'a Phrase>,
 }
 
 impl RequestSpec {
@@ -60,25 +65,25 @@ impl RequestSpec {
 
 impl RequestBuilder {
     pub fn new(mut options: RequestOptions) -> Result<Self> {
-        let banned = std::mem::take(&mut options.banned_strings);
+        let banned = options.banned_strings.clone();
         Ok(Self {
             calls: options
                 .tools
-                .take()
+                .clone()
                 .map(|tools| Calls::new(tools, !banned.is_empty()))
                 .transpose()?,
-            stops: StopStrings::new(std::mem::take(&mut options.stop))?.into(),
+            stops: StopStrings::new(options.stop.clone())?.into(),
             banned: BannedStrings::new(banned, options.banned_strings_ignore_case)?.into(),
             salt: options.cache_salt.take().map_or(Ok(Salt::default()), |salt| Salt::new(&salt))?,
-            options,
+            options: options.into(),
         })
     }
 
     /// Those of a request that has no salt and no reasoning but the builder's.
     pub(super) fn own_options(&self, seed: Option<u64>, max_tokens: usize) -> OwnOptions<'_> {
-        let RequestOptions { reasoning, ref generation_prompt, .. } = self.options;
-        let generation_prompt = generation_prompt.as_deref();
-        OwnOptions { seed, salt: self.salt, max_tokens, reasoning, generation_prompt }
+        let RequestOptions { reasoning, ref generation_prompt, ref prediction, .. } = *self.options;
+        let (generation_prompt, prediction) = (generation_prompt.as_deref(), prediction.as_ref());
+        OwnOptions { seed, salt: self.salt, max_tokens, reasoning, generation_prompt, prediction }
     }
 
     pub fn build(
@@ -90,8 +95,27 @@ impl RequestBuilder {
         callbacks: Callbacks,
     ) -> Result<Request> {
         let prompt = prompt_tokens(model, prompt)?;
+        let Callbacks { constraints, processors } = &callbacks;
+        let grammars: Vec<_> =
+            constraints.iter().filter_map(|each| each.grammar().cloned()).collect();
+        let mut origin = Origin {
+            shared_options: self.options.clone(),
+            settings: settings.clone(),
+            whole_prompt: self.options.heal_prompt.then(|| prompt.clone()),
+            reasoning: own.reasoning,
+            generation_prompt: own.generation_prompt.map(Into::into),
+            callbacks: [constraints.len() - grammars.len(), processors.len()],
+            grammars,
+            vocab_size: model.vocab_size,
+            eos_tokens: model.eos_tokens.clone(),
+            detokenizer: None,
+        };
         let (sampler, options) = self.parts(model, prompt, settings, own, callbacks)?;
-        Request::new(sampler, options)
+        origin.detokenizer = options.detokenizer.clone();
+        let mut request = Request::new(sampler, options, origin)?;
+        let prediction = own.prediction.map(|given| prediction(model, given).map(Box::new));
+        request.drafting.prediction = prediction.transpose().map_err(blame("prediction"))?;
+        Ok(request)
     }
 
     pub(super) fn parts(
@@ -99,10 +123,10 @@ impl RequestBuilder {
         model: &ModelInfo,
         mut prompt: Vec<u32>,
         mut settings: Settings,
-        OwnOptions { seed, salt, max_tokens, reasoning, generation_prompt }: OwnOptions,
+        OwnOptions { seed, salt, max_tokens, reasoning, generation_prompt, .. }: OwnOptions,
         Callbacks { constraints, processors }: Callbacks,
     ) -> Result<(Sampler, Options)> {
-        let RequestOptions { heal_prompt, logprobs, rule, width, .. } = self.options;
+        let RequestOptions { heal_prompt, logprobs, rule, width, .. } = *self.options;
         let tokenizer = model.tokenizer.as_deref();
         for (name, is_given) in [
             ("stop strings", !self.stops.is_empty()),
@@ -191,6 +215,26 @@ pub(super) fn prompt_tokens(model: &ModelInfo, prompt: Prompt) -> Result<Vec<u32
         tokens.extend(tokenizer.start_token()?);
     }
     check_prompt_length(tokens.len(), model.longest_prompt()).map(|()| tokens)
+}
+
+fn prediction(model: &ModelInfo, given: &Phrase) -> Result<Prediction> {
+    let tokens = match (given, &model.tokenizer) {
+        (Phrase::Tokens(tokens), _) => tokens.clone(),
+        (Phrase::Text(text), Some(tokenizer)) => {
+            let length = text.chars().count();
+            ensure!(
+                length <= MAX_PREDICTION,
+                "prediction may hold {MAX_PREDICTION} characters, got {length}"
+            );
+            tokenizer.encode(text, Encoding::Fragment)?
+        }
+        (Phrase::Text(_), None) => {
+            return Err(Error::Invalid(
+                "there is no tokenizer, so prediction must be token ids".into(),
+            ));
+        }
+    };
+    model.detach.run(tokens.len() > 1 << 14, || Prediction::new(tokens, model.vocab_size))
 }
 
 #[doc(hidden)]

@@ -35,6 +35,12 @@ pub trait StartConstraint {
     fn must_end(&self) -> bool {
         false
     }
+
+    /// The grammar that this is, if it is one of ours, which an exported request can hold.
+    #[doc(hidden)]
+    fn grammar(&self) -> Option<&GrammarSpec> {
+        None
+    }
 }
 
 impl ConstraintContext<'_> {
@@ -108,5 +114,9 @@ impl StartConstraint for GrammarSpec {
 
     fn must_end(&self) -> bool {
         true
+    }
+
+    fn grammar(&self) -> Option<&GrammarSpec> {
+        Some(self)
     }
 }

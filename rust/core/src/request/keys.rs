@@ -342,6 +342,7 @@ pub const KEYS: &[Key] = &[
     option("logprob_mode"),
     option("post_sampling_probs").by(LLAMA).off(Zero),
     option("cache_salt"),
+    option("prediction").off(Empty),
     option("stream"),
     option("stream_options.include_usage"),
     option("tools").off(Empty),
@@ -405,7 +406,7 @@ pub const KEYS: &[Key] = &[
     hosts("stream_options.continuous_usage_stats", Zero),
 
     label("model"), label("user"), label("metadata"), label("store"), label("service_tier"),
-    label("safety_identifier"), label("prediction"),
+    label("safety_identifier"),
     label("prompt_cache_key"), label("prompt_cache_retention"), label("prompt_cache_options"),
     label("request_id"), label("session_id"), label("cache_prompt"), label("id_slot"),
     label("n_cache_reuse"), label("n_keep"), label("stream_interval"), label("skip_special_tokens"),

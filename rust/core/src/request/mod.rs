@@ -15,6 +15,7 @@ mod prompts;
 mod sampler;
 mod sections;
 mod spec;
+mod state;
 mod thinking;
 mod tools;
 
@@ -30,3 +31,4 @@ pub use keys::{KEYS, Key, Off, Otherwise};
 pub use parse::{Parsed, parse_request, parse_settings};
 pub use sampler::RequestSampler;
 pub use spec::{Prompt, RequestOptions, RequestSpec};
+pub(crate) use state::Origin;

@@ -7,8 +7,8 @@ use super::spec::RequestOptions;
 use super::tools::read_tools;
 use crate::Salt;
 use crate::error::{Error, Result, ensure};
-use crate::limits::{MAX_CHOICES, MAX_HISTORY, MAX_PATTERN_BYTES, MAX_TEXTS};
-use crate::sampling::{LogprobMode, LogprobRequest};
+use crate::limits::{MAX_CHOICES, MAX_HISTORY, MAX_PATTERN_BYTES, MAX_PREDICTION, MAX_TEXTS};
+use crate::sampling::{LogprobMode, LogprobRequest, Phrase};
 use crate::text::{BannedStrings, StopStrings};
 use crate::value::Value;
 
@@ -103,9 +103,35 @@ pub fn read_options(body: &mut Body, is_chat: bool, has_prompt: bool) -> Result<
         grammars: read_grammars(body)?,
         tools: read_tools(body)?,
         template: read_template(body, is_chat || !has_prompt)?,
+        prediction: body.read_as("prediction", read_prediction)?,
         cache_salt,
         ..RequestOptions::default()
     })
+}
+
+/// OpenAI's object, whose content is a text or text parts. That content alone will do too, as will token ids.
+fn read_prediction(key: &str, value: Value) -> Result<Phrase> {
+    if let Some(kind) = value.get("type").filter(|&kind| *kind != "content".into()) {
+        return Err(Error::Invalid(format!(
+            "{key} must have the type \"content\", got {}",
+            kind.excerpt()
+        )));
+    }
+    let content = value.get("content").unwrap_or(&value);
+    if let Value::Text(text) = content {
+        return Ok(Phrase::Text(text.clone()));
+    } else if !matches!(content, Value::List(_) | Value::Overlong(_)) {
+        return Err(
+            content.wrong_type(&format!("the content of {key}"), "a text, text parts or token ids")
+        );
+    }
+    let items = content.list(key, MAX_PREDICTION)?;
+    if let Some(Value::Object(_)) = items.first() {
+        let name = format!("the text of each part of {key}");
+        let texts = items.iter().map(|part| part.get("text").unwrap_or(&Value::Null).text(&name));
+        return texts.collect::<Result<_>>().map(Phrase::Text);
+    }
+    items.iter().map(|item| item.id(key)).collect::<Result<_>>().map(Phrase::Tokens)
 }
 
 /// `logprobs` is a flag beside `top_logprobs` in a chat, and a count in a completion.

@@ -9,9 +9,9 @@ use std::sync::Arc;
 use super::body::refusal;
 use super::build::{Callbacks, RequestBuilder, check_prompt_length, prompt_tokens};
 use super::spec::{Prompt, RequestSpec};
-use crate::batch::{AllOf, Constraint, FinishReason, MaskBuffer, packed};
+use crate::batch::{AllOf, Constraint, FinishReason, MaskBuffer, Request, packed};
 use crate::error::{Error, Result, ensure};
-use crate::limits::check_ids;
+use crate::limits::{MAX_HISTORY, check_ids};
 use crate::model::ModelInfo;
 use crate::sampling::noise::random_seed;
 use crate::sampling::{
@@ -97,6 +97,17 @@ impl RequestSampler {
         let (builder, seed) = (RequestBuilder::new(options)?, seed.map_or_else(random_seed, Ok)?);
         let recipe = Recipe { model: model.clone(), builder, settings, seed, max_tokens };
         Self::started(recipe.into(), &prompt)
+    }
+
+    /// A copy of a batch's request's sampler, for a draft head to draw from. It has no grammar and no limit.
+    pub fn fork_of(model: &ModelInfo, request: &Request) -> Result<Self> {
+        let (sampler, max_tokens) = (request.sampler().clone(), MAX_HISTORY);
+        let (builder, settings) =
+            (RequestBuilder::new(Default::default())?, sampler.settings().clone());
+        let recipe =
+            Recipe { model: model.clone(), builder, settings, seed: sampler.seed(), max_tokens };
+        let (recipe, grammar) = (recipe.into(), GrammarProgress::Absent);
+        Ok(Self { recipe, sampler, grammar, max_tokens, ends: Vec::new(), pending: None })
     }
 
     fn started(recipe: Arc<Recipe>, prompt: &[u32]) -> Result<Self> {

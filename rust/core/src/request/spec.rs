@@ -1,7 +1,7 @@
 //! A request as plain data.
 
 use crate::grammar::GrammarSpec;
-use crate::sampling::{LogprobRequest, Settings};
+use crate::sampling::{LogprobRequest, Phrase, Settings};
 use crate::speculation::verify::Rule;
 use crate::tools::Tools;
 use crate::value::Value;
@@ -42,6 +42,9 @@ pub struct RequestOptions {
     pub generation_prompt: Option<String>,
     /// Arguments for the chat template, as an object. Only the host reads these.
     pub template: Option<Value>,
+    /// What the output is expected to be, such as a file that is to be edited. The request drafts from it, and
+    /// its tokens do not change.
+    pub prediction: Option<Phrase>,
     /// The secret for the request's [`Salt`](crate::Salt).
     pub cache_salt: Option<Vec<u8>>,
     /// How drafts that were sampled from known distributions are verified. A batch's own drafts are always

@@ -42,7 +42,7 @@ pub use plan::Plan;
 pub use reports::distribution::Distribution;
 pub use reports::explain::{Explanation, StageReport};
 pub use reports::logprobs::{LogprobMode, LogprobRequest, Logprobs};
-pub(crate) use reports::raw::{each_row, log_softmax};
+pub(crate) use reports::raw::{check_temperature, each_row, log_softmax};
 pub use reports::raw::{logprobs, raw_logprobs, top_tokens};
 pub(crate) use reports::residual::{Residual, check_uniform};
 pub(crate) use sampler::Pending;

@@ -111,6 +111,11 @@ impl Sampler {
             .run(prompt.len() > LONG_PROMPT, || Self::with_tags(plan, seed, prompt, breakers, tags))
     }
 
+    /// The plan that the sampler runs.
+    pub fn plan(&self) -> &Arc<Plan> {
+        &self.plan
+    }
+
     /// The settings of the sampler's plan.
     pub fn settings(&self) -> &Settings {
         &self.plan.settings
@@ -418,12 +423,31 @@ impl Sampler {
         writer.list(generated);
         self.history.breakers.write(&mut writer);
         self.history.reasoning.iter().for_each(|reasoning| reasoning.tags().write(&mut writer));
+        self.write_adaptive_states(&mut writer);
+        writer.finish()
+    }
+
+    pub(crate) fn write_adaptive_states(&self, writer: &mut Writer) {
         writer.size(self.states.len());
         for (len, state) in &self.states {
             writer.size(*len);
-            state.saved().iter().for_each(|value| writer.u64(value.to_bits()));
+            state.saved().iter().for_each(|&value| writer.f64(value));
         }
-        writer.finish()
+    }
+
+    /// For a sampler that has accepted its output, and drawn none of it.
+    pub(crate) fn read_adaptive_states(&mut self, reader: &mut Reader) -> Result<()> {
+        for _ in 0..reader.count()? {
+            let (len, state) = (reader.size()?, [reader.f64()?, reader.f64()?]);
+            let earlier = self.states.last().map_or(self.prompt_len(), |entry| entry.0);
+            let state = self.plan.adaptive.and_then(|draw| draw.restored(state));
+            ensure!(
+                earlier < len && len <= self.history().len() && state.is_some(),
+                "its state does not fit its history and settings"
+            );
+            self.states.extend(state.map(|state| (len, state)));
+        }
+        Ok(())
     }
 
     /// Reads what `to_bytes` wrote, for the same settings.
@@ -435,18 +459,7 @@ impl Sampler {
             let tags = tags.transpose()?.map(Arc::new);
             let mut sampler = Self::with_tags(plan, seed, &prompt, Some(breakers), tags)?;
             sampler.accept(&generated)?;
-            for _ in 0..reader.count()? {
-                let (len, state) =
-                    (reader.size()?, [reader.u64()?, reader.u64()?].map(f64::from_bits));
-                let earlier = sampler.states.last().map_or(prompt.len(), |entry| entry.0);
-                let state = sampler.plan.adaptive.and_then(|draw| draw.restored(state));
-                ensure!(
-                    earlier < len && len <= sampler.history().len() && state.is_some(),
-                    "its state does not fit its history and settings"
-                );
-                sampler.states.extend(state.map(|state| (len, state)));
-            }
-            Ok(sampler)
+            sampler.read_adaptive_states(reader).map(|()| sampler)
         })
     }
 }

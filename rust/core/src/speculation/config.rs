@@ -137,6 +137,7 @@ impl Speculation {
                 .transpose()?,
             remembers,
             pool,
+            host_trust: Salted::default(),
             draft_model: draft_model.map(|(timings, table)| DraftModelConfig {
                 stats: timings.acceptance,
                 timings: timings.as_draft_model,

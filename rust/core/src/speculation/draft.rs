@@ -18,12 +18,16 @@ pub enum Source {
     Model,
     /// Tokens that a grammar or the reasoning budget forces.
     Grammar,
+    /// The host's own draft head.
+    Host,
+    /// The request's predicted output.
+    Prediction,
 }
 
 impl Source {
     /// The sources' names, in the order of the variants.
-    pub const NAMES: [&'static str; 6] =
-        ["request", "memory", "recycled", "pool", "model", "grammar"];
+    pub const NAMES: [&'static str; 8] =
+        ["request", "memory", "recycled", "pool", "model", "grammar", "host", "prediction"];
 
     /// The source's entry in [`NAMES`](Self::NAMES).
     pub fn name(self) -> &'static str {

@@ -6,6 +6,7 @@ mod config;
 mod draft;
 #[doc(hidden)]
 pub mod drafter;
+pub(crate) mod guides;
 mod logits;
 mod parts;
 #[doc(hidden)]

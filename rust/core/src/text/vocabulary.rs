@@ -10,6 +10,7 @@ pub struct Vocabulary {
     ends: Vec<usize>,
     /// The ids, by their bytes.
     sorted: OnceLock<Vec<u32>>,
+    checksum: OnceLock<u32>,
 }
 
 impl Vocabulary {
@@ -22,7 +23,7 @@ impl Vocabulary {
             check_size("the size of a vocabulary", ends.len(), MAX_VOCABULARY)?;
         }
         check_size("the size of a vocabulary", ends.len(), MAX_VOCABULARY)?;
-        Ok(Self { bytes, ends, sorted: OnceLock::new() })
+        Ok(Self { bytes, ends, sorted: OnceLock::new(), checksum: OnceLock::new() })
     }
 
     /// The number of tokens.
@@ -49,6 +50,18 @@ impl Vocabulary {
     /// An id past the table is padding, and has no bytes.
     pub(crate) fn piece(&self, token: u32) -> &[u8] {
         self.token_bytes(token).unwrap_or_default()
+    }
+
+    /// A CRC-32 of each token that has bytes: its id and its length, as 32 bits each, and then its bytes.
+    pub(crate) fn checksum(&self) -> u32 {
+        *self.checksum.get_or_init(|| {
+            let mut all = Vec::new();
+            for (token, bytes) in self.tokens().filter(|entry| !entry.1.is_empty()) {
+                all.extend([token, bytes.len() as u32].map(u32::to_le_bytes).as_flattened());
+                all.extend(bytes);
+            }
+            crc32fast::hash(&all)
+        })
     }
 
     pub(crate) fn sorted(&self) -> &[u32] {

@@ -4,7 +4,8 @@ use serde_json::Value as Json;
 
 use super::pattern::Pattern;
 use crate::error::{Error, Result, ensure};
-use crate::limits::MAX_TAG;
+use crate::limits::{MAX_NAMES, MAX_TAG};
+use crate::storage::{Reader, Writer};
 use crate::value::Value;
 
 /// One way to write calls. The output ends with `opening`, the calls with a `separator` between them, and
@@ -116,6 +117,16 @@ impl CallLayout {
             }
         }
         Ok(layout)
+    }
+
+    /// What `read` takes.
+    fn to_value(&self) -> Value {
+        let Self { call, trigger, opening, closing, separator, parameter, only_at_start, lead_in } =
+            self;
+        Value::from(serde_json::json!({
+            "call": call, "trigger": trigger, "opening": opening, "closing": closing, "separator": separator,
+            "parameter": parameter, "only_at_start": only_at_start, "lead_in": lead_in,
+        }))
     }
 
     /// The call's text before its arguments, and after them.
@@ -286,6 +297,29 @@ impl ToolFormat {
             Value::Object(description) => Self::new(CallLayout::read(description)?),
             _ => Err(format.wrong_type("tool_format", "a name or a description")),
         }
+    }
+
+    /// Its very layouts, since a template may have chosen among those of its name.
+    pub(crate) fn store(&self, writer: &mut Writer) {
+        writer.text(self.name);
+        writer.value(&self.layouts.iter().map(CallLayout::to_value).collect());
+    }
+
+    pub(crate) fn load(reader: &mut Reader) -> Result<Self> {
+        let (name, stored, mut layouts) = (reader.text()?, reader.value()?, Vec::new());
+        for layout in stored.list("its tool format", MAX_NAMES)? {
+            layouts.append(&mut Self::read(layout)?.layouts);
+        }
+        let is_of_name =
+            |layout| known_layouts().iter().any(|known| (known.0, &known.1) == (name, layout));
+        ensure!(
+            layouts.len() == 1 || (layouts.len() > 1 && layouts.iter().all(is_of_name)),
+            "its tool format is not well formed"
+        );
+        Ok(Self {
+            name: Self::NAMES.into_iter().find(|known| *known == name).unwrap_or(""),
+            layouts,
+        })
     }
 
     /// The text of a message's `tool_calls`, for a template that would leave them out.

@@ -5,17 +5,19 @@ use std::sync::Mutex;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyList;
+use pyo3::types::{PyBytes, PyList, PyMapping, PyWeakrefReference};
 use pyo3::{PyTraverseError, PyVisit};
 use tokendraw_core::ModelInfo;
 use tokendraw_core::batch::{self as core, StepLimits};
 use tokendraw_core::limits::{MAX_DRAFT, MAX_ROWS};
+use tokendraw_core::sampling::Sampler;
 use tokendraw_core::shared::Shared;
-use tokendraw_core::speculation::{Mode, Speculation};
+use tokendraw_core::speculation::{self, Mode, Speculation};
 
+use super::handle::Request;
 use super::logits::HostLogits;
 use super::request::NewRequest;
-use super::step::{BatchId, Output, Request, Step, read_only};
+use super::step::{BatchId, Output, Step, read_only};
 use crate::convert::{self, Optional};
 use crate::errors::{require, run};
 use crate::locks::{DETACH, exclusive};
@@ -37,11 +39,14 @@ struct Delivery {
     was_interrupted: bool,
 }
 
+const UNDELIVERED: &str =
+    "an interrupt came just as the last step was verified: verify it again to get its outputs";
+
 fn is_undelivered(last: &Option<Delivery>) -> bool {
     last.as_ref().is_some_and(|last| last.was_interrupted)
 }
 
-#[pyclass(frozen, module = "tokendraw._native")]
+#[pyclass(frozen, weakref, module = "tokendraw._native")]
 pub struct Batch {
     id: BatchId,
     state: Mutex<State>,
@@ -55,6 +60,19 @@ impl Batch {
             "{name} must be of this batch, got one of another"
         );
         Ok(request.get().id)
+    }
+
+    fn read_drafts(&self, value: &Bound<PyAny>) -> PyResult<Vec<(u64, speculation::Draft)>> {
+        let drafts =
+            convert::instance::<PyMapping>("drafts", "a dict from requests to drafts", value)?;
+        convert::each("drafts", "a dict", drafts.items()?.as_any(), MAX_ROWS, |entry| {
+            let id = self.request_id("each key of drafts", &entry.get_item(0)?)?;
+            Ok((id, Draft::coerce(&entry.get_item(1)?)?.get().0.clone()))
+        })
+    }
+
+    pub fn sampler(&self, id: u64) -> PyResult<Option<Sampler>> {
+        Ok(exclusive("batch", &self.state)?.batch.get(id).map(|request| request.sampler().clone()))
     }
 }
 
@@ -84,13 +102,21 @@ impl Batch {
         Ok(state.handles.len().max(is_undelivered(&state.last).into()))
     }
 
-    fn add(&self, py: Python, request: &NewRequest) -> PyResult<Py<Request>> {
-        let mut state = exclusive("batch", &self.state)?;
+    fn add(this: &Bound<Self>, request: &NewRequest) -> PyResult<Py<Request>> {
+        let (owner, own) = (PyWeakrefReference::new(this)?.unbind(), this.get());
+        let State { batch, handles, .. } = &mut *exclusive("batch", &own.state)?;
         let (request, references) = request.take()?;
-        let (seed, id) = (request.seed(), state.batch.insert(request));
-        let handle = Py::new(py, Request { batch: self.id.clone(), id, seed })?;
-        state.handles.insert(id, (handle.clone_ref(py), references));
+        let id = batch.insert(request);
+        let request = batch.get(id).expect("it has just been added");
+        let handle = Py::new(this.py(), Request::new(owner, own.id.clone(), id, request))?;
+        handles.insert(id, (handle.clone_ref(this.py()), references));
         Ok(handle)
+    }
+
+    fn export<'py>(&self, request: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyBytes>> {
+        let (id, state) = (self.request_id("request", request)?, exclusive("batch", &self.state)?);
+        require!(!is_undelivered(&state.last), "{UNDELIVERED}");
+        Ok(PyBytes::new(request.py(), &run(|| state.batch.export(id))?))
     }
 
     fn cancel(&self, request: &Bound<PyAny>) -> PyResult<()> {
@@ -107,9 +133,12 @@ impl Batch {
         tree: bool,
         requests: Optional,
         costs: Optional,
+        drafts: Optional,
     ) -> PyResult<Step> {
         let (py, max_nodes) = (max_nodes.py(), convert::count("max_nodes", max_nodes)?);
         let given = costs.map(read_costs).transpose()?;
+        let drafts =
+            &drafts.map(|drafts| self.read_drafts(drafts)).transpose()?.unwrap_or_default();
         let id = |request: &Bound<PyAny>| self.request_id("each of requests", request);
         let ids = requests
             .map(|requests| {
@@ -117,13 +146,15 @@ impl Batch {
             })
             .transpose()?;
         let State { batch, handles, last } = &mut *exclusive("batch", &self.state)?;
-        require!(
-            !is_undelivered(last),
-            "an interrupt came just as the last step was verified: verify it again to get its outputs"
-        );
+        require!(!is_undelivered(last), "{UNDELIVERED}");
         *last = None;
-        let limits =
-            StepLimits { max_nodes, tree, requests: ids.as_deref(), costs: given.as_deref() };
+        let limits = StepLimits {
+            max_nodes,
+            tree,
+            requests: ids.as_deref(),
+            costs: given.as_deref(),
+            drafts,
+        };
         let step = run(|| batch.propose(limits))?;
         let entries = || step.entries.iter();
         let feed = |entry| read_only(py, batch.feed(entry));
@@ -170,6 +201,7 @@ impl Batch {
         };
         let convert = |output: core::Output| {
             let request = handles[&output.id].0.clone_ref(py);
+            request.get().record_step(&output, batch.get(output.id));
             if output.finish_reason.is_some() {
                 handles.remove(&output.id);
             }

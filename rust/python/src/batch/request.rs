@@ -3,18 +3,20 @@
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::PyString;
 use tokendraw_core::Result;
 use tokendraw_core::batch::{self as core, Constraint};
 use tokendraw_core::request::{
     self, Callbacks, ConstraintContext, OwnOptions, Prompt, RequestOptions, StartConstraint,
 };
-use tokendraw_core::sampling::Settings;
+use tokendraw_core::sampling::{Phrase, Settings};
 use tokendraw_core::shared::Shared;
 
 use super::callbacks::{HostConstraint, HostProcessor};
 use crate::calls::call;
 use crate::convert::{self, Optional};
-use crate::errors::{call_back, run, run_long};
+use crate::errors::{call_back, run, run_long, wrong_type};
 use crate::grammar::Grammar;
 use crate::references::References;
 use crate::sampling::reports;
@@ -38,6 +40,38 @@ pub struct NewRequest {
 }
 
 impl NewRequest {
+    fn make<'py>(
+        model: &Bound<'py, PyAny>,
+        host: &HostModel,
+        constraints: Vec<Bound<'py, PyAny>>,
+        processors: Vec<Bound<PyAny>>,
+        build: impl FnOnce(Callbacks) -> Result<core::Request>,
+    ) -> PyResult<Self> {
+        let references = std::cell::RefCell::new(References::default());
+        let hold =
+            |(place, function)| HostProcessor::boxed(place, references.borrow_mut().hold(function));
+        let unstarted = |constraint: Bound<'py, PyAny>| {
+            let built_in = constraint.getattr_opt(intern!(model.py(), "_grammar"))?;
+            Ok(match built_in.as_ref().and_then(|grammar| grammar.cast::<Grammar>().ok()) {
+                Some(grammar) => Box::new(grammar.get().0.clone()) as Box<dyn StartConstraint>,
+                None => Box::new(Unstarted { constraint, model, references: &references }),
+            })
+        };
+        let callbacks = Callbacks {
+            constraints: constraints.into_iter().map(unstarted).collect::<PyResult<_>>()?,
+            processors: processors.iter().enumerate().map(hold).collect(),
+        };
+        let request = run(|| build(callbacks))?;
+        let mut references = references.take();
+        references.append(&mut host.take_references());
+        Ok(Self {
+            seed: request.seed(),
+            has_room: request.remaining() > 0,
+            prompt_tokens: request.tokens().len(),
+            request: Shared::new(Some((request, references))),
+        })
+    }
+
     pub fn take(&self) -> PyResult<(core::Request, References)> {
         self.request
             .lock()
@@ -129,6 +163,7 @@ impl RequestBuilder {
         constraints: Vec<Bound<'py, PyAny>>,
         processors: Vec<Bound<PyAny>>,
         cache_salt: Optional,
+        prediction: Optional,
         reasoning: bool,
         generation_prompt: Option<&str>,
     ) -> PyResult<NewRequest> {
@@ -139,32 +174,37 @@ impl RequestBuilder {
         let seed = seed.map(|seed| convert::word("seed", seed)).transpose()?;
         let salt = cache_salt.map_or(Ok(self.0.salt), |salt| convert::salt(Some(salt)))?;
         let max_tokens = convert::count("max_tokens", max_tokens)?;
-
-        let references = std::cell::RefCell::new(References::default());
-        let hold =
-            |(place, function)| HostProcessor::boxed(place, references.borrow_mut().hold(function));
-        let unstarted = |constraint: Bound<'py, PyAny>| {
-            let built_in = constraint.getattr_opt(intern!(model.py(), "_grammar"))?;
-            Ok(match built_in.as_ref().and_then(|grammar| grammar.cast::<Grammar>().ok()) {
-                Some(grammar) => Box::new(grammar.get().0.clone()) as Box<dyn StartConstraint>,
-                None => Box::new(Unstarted { constraint, model, references: &references }),
-            })
-        };
-        let callbacks = Callbacks {
-            constraints: constraints.into_iter().map(unstarted).collect::<PyResult<_>>()?,
-            processors: processors.iter().enumerate().map(hold).collect(),
-        };
-        let own = OwnOptions { seed, salt, max_tokens, reasoning, generation_prompt };
-        let request = run(|| self.0.build(&host.info, prompt, settings, own, callbacks))?;
-        let mut references = references.take();
-        references.append(&mut host.take_references());
-        Ok(NewRequest {
-            seed: request.seed(),
-            has_room: request.remaining() > 0,
-            prompt_tokens: request.tokens().len(),
-            request: Shared::new(Some((request, references))),
+        let prediction = prediction.map(read_prediction).transpose()?;
+        let prediction = prediction.as_ref();
+        let own = OwnOptions { seed, salt, max_tokens, reasoning, generation_prompt, prediction };
+        NewRequest::make(model, &host, constraints, processors, |callbacks| {
+            self.0.build(&host.info, prompt, settings, own, callbacks)
         })
     }
+}
+
+fn read_prediction(given: &Bound<PyAny>) -> PyResult<Phrase> {
+    match given.cast::<PyString>() {
+        Ok(text) => Ok(Phrase::Text(text.to_str()?.into())),
+        Err(_) => convert::ids("prediction", given).map(Phrase::Tokens),
+    }
+}
+
+#[pyfunction]
+pub fn restore_request<'py>(
+    state: &Bound<PyAny>,
+    model: &Bound<'py, PyAny>,
+    tables: &Bound<PyAny>,
+    context_length: Option<usize>,
+    constraints: Vec<Bound<'py, PyAny>>,
+    processors: Vec<Bound<PyAny>>,
+) -> PyResult<NewRequest> {
+    let bytes: PyBackedBytes =
+        state.extract().map_err(|_| wrong_type("state", "bytes, as export returns", state))?;
+    let host = HostModel::new(model, tables, context_length, true)?;
+    NewRequest::make(model, &host, constraints, processors, |callbacks| {
+        core::Request::restore(&bytes, &host.info, callbacks)
+    })
 }
 
 #[pyfunction]

@@ -1,4 +1,4 @@
-//! What a host sees of a batch: its requests, a step, and the step's outputs.
+//! What a host sees of a batch: a step, and the step's outputs.
 
 use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
@@ -9,29 +9,13 @@ use tokendraw_core::batch as core;
 use tokendraw_core::shared::Shared;
 use tokendraw_core::text::Message;
 
+use super::handle::Request;
 use crate::errors::to_python;
 use crate::sampling::reports::Logprobs;
 use crate::tools::tool_calls;
 
 /// Stands for one batch, so that another's request or step is refused.
 pub type BatchId = Shared<()>;
-
-/// Names one request of a `Batch`. It can be a key of a dict.
-#[pyclass(frozen, weakref, module = "tokendraw")]
-pub struct Request {
-    pub batch: BatchId,
-    pub id: u64,
-    /// The seed in use, also when it came from the OS.
-    #[pyo3(get)]
-    pub seed: u64,
-}
-
-#[pymethods]
-impl Request {
-    fn __repr__(&self) -> String {
-        format!("<Request {} with seed {}>", self.id, self.seed)
-    }
-}
 
 /// What one forward pass must do. Each list has an entry for each of `requests`, and is read-only.
 #[pyclass(frozen, module = "tokendraw")]

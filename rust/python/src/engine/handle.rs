@@ -6,8 +6,8 @@ use pyo3::types::PyDict;
 use pyo3::{PyTraverseError, PyVisit, intern};
 use tokendraw_core::batch::FinishReason;
 use tokendraw_core::engine::{self as core, Chunk};
-use tokendraw_core::speculation::Source;
 
+use crate::batch::handle::show_counts;
 use crate::errors::{raised, to_python};
 use crate::references::References;
 use crate::sampling::reports::Logprobs;
@@ -79,8 +79,6 @@ impl RequestHandle {
         let (now, reason) = (progress.stats, progress.reason.clone());
         drop(progress);
         stats.setattr(intern!(py, "steps"), now.steps)?;
-        stats.setattr(intern!(py, "tokens"), now.tokens)?;
-        stats.setattr(intern!(py, "reasoning_tokens"), now.reasoning_tokens)?;
         stats.setattr(intern!(py, "cached_tokens"), now.cached_tokens)?;
         stats.setattr(intern!(py, "seconds"), now.seconds)?;
         stats.setattr(intern!(py, "backend_seconds"), now.backend_seconds)?;
@@ -88,15 +86,7 @@ impl RequestHandle {
         if reason.is_some() {
             stats.setattr(intern!(py, "reason"), reason)?;
         }
-        for (name, counts) in
-            [(intern!(py, "drafted"), now.drafted), (intern!(py, "accepted"), now.accepted)]
-        {
-            for (source, count) in Source::NAMES.into_iter().zip(counts).filter(|entry| entry.1 > 0)
-            {
-                stats.getattr(name)?.set_item(source, count)?;
-            }
-        }
-        Ok(())
+        show_counts(stats, &now.counts)
     }
 
     fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {

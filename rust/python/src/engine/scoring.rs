@@ -1,10 +1,12 @@
 //! Scoring, pass by pass.
 
+use numpy::PyArray1;
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 use tokendraw_core::engine as core;
 
 use super::model::Model;
+use crate::convert::real;
 use crate::errors::{run, run_long};
 use crate::locks::DETACH;
 use crate::sampling::reports::Logprobs;
@@ -23,11 +25,13 @@ impl Scoring {
         model: Py<Model>,
         pairs: Vec<(Vec<u32>, Vec<u32>)>,
         budget: usize,
+        temperature: &Bound<PyAny>,
     ) -> PyResult<Self> {
-        let capabilities = model.get().capabilities;
+        let (capabilities, temperature) =
+            (model.get().capabilities, real("temperature", temperature)?);
         Ok(Self {
             inner: run_long(py, pairs.len() > 256, || {
-                core::Scoring::new(&pairs, capabilities, budget)
+                core::Scoring::new(&pairs, capabilities, budget, temperature)
             })?,
             model,
         })
@@ -45,7 +49,22 @@ impl Scoring {
     }
 
     fn scores(&self) -> Vec<(f64, bool)> {
-        self.inner.scorer().scores().iter().map(|score| (score.logprob, score.is_greedy)).collect()
+        let sum = |logprobs: &[f64]| logprobs.iter().fold(0.0, |sum, logprob| sum + logprob);
+        self.inner
+            .scorer()
+            .scores()
+            .iter()
+            .map(|score| (sum(&score.logprobs), score.is_greedy))
+            .collect()
+    }
+
+    fn token_logprobs<'py>(&self, py: Python<'py>) -> Vec<Bound<'py, PyArray1<f64>>> {
+        self.inner
+            .scorer()
+            .scores()
+            .iter()
+            .map(|score| PyArray1::from_slice(py, &score.logprobs))
+            .collect()
     }
 
     fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {

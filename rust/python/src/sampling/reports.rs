@@ -79,15 +79,20 @@ pub fn request(
 }
 
 /// The log-softmax of each row of `logits` at that row's entry of `tokens`, as a float64 array.
+/// The logits are first divided by `temperature`.
 #[pyfunction]
+#[pyo3(signature = (logits, tokens, *, temperature=None), text_signature = "(logits, tokens, *, temperature=1.0)")]
 pub fn logprobs<'py>(
     logits: &Bound<'py, PyAny>,
     tokens: &Bound<PyAny>,
+    temperature: Option<&Bound<PyAny>>,
 ) -> PyResult<Bound<'py, PyArray1<f64>>> {
+    let temperature = temperature.map_or(Ok(1.0), |given| convert::real("temperature", given))?;
     let (py, tokens) = (logits.py(), convert::ids("tokens", tokens)?);
     let table = Table::sized("logits", logits, tokens.len(), "one for each of tokens")?;
-    let values = table
-        .with_logits(py, |rows| run_long(py, rows.len() > 1, || core::logprobs(rows, &tokens)))?;
+    let values = table.with_logits(py, |rows| {
+        run_long(py, rows.len() > 1, || core::logprobs(rows, &tokens, temperature))
+    })?;
     Ok(PyArray1::from_vec(py, values))
 }
 

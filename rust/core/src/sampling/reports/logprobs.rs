@@ -7,6 +7,7 @@ use crate::limits::MAX_VOCABULARY;
 use crate::math::{ln, ordinal};
 use crate::sampling::candidates::selection::Selection;
 use crate::sampling::candidates::survivors::Survivors;
+use crate::storage::{Reader, Writer};
 
 /// Which distribution is reported.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,6 +18,13 @@ pub enum LogprobMode {
     Adjusted,
     /// The distribution that was drawn from.
     Final,
+}
+
+impl LogprobMode {
+    /// The name that [`str::parse`] takes.
+    pub fn name(self) -> &'static str {
+        ["raw", "adjusted", "final"][self as usize]
+    }
 }
 
 impl FromStr for LogprobMode {
@@ -67,6 +75,27 @@ pub struct Logprobs {
     pub top_logprobs: Vec<f64>,
     /// The tokens that the draw came from, ascending, if they were asked for.
     pub survivors: Option<Vec<u32>>,
+}
+
+impl Logprobs {
+    pub(crate) fn write(&self, writer: &mut Writer) {
+        writer.u32(self.token);
+        writer.list(&self.top_tokens);
+        [self.logprob].iter().chain(&self.top_logprobs).for_each(|&logprob| writer.f64(logprob));
+        writer.optional(self.survivors.as_ref(), |survivors, writer| writer.list(survivors));
+    }
+
+    pub(crate) fn read(reader: &mut Reader) -> Result<Self> {
+        let (token, top_tokens, logprob) = (reader.u32()?, reader.list()?, reader.f64()?);
+        let top_logprobs = top_tokens.iter().map(|_| reader.f64()).collect::<Result<_>>()?;
+        Ok(Self {
+            token,
+            logprob,
+            top_tokens,
+            top_logprobs,
+            survivors: reader.optional(Reader::list)?,
+        })
+    }
 }
 
 /// All of a report that does not depend on the token drawn.

@@ -8,6 +8,7 @@ use crate::math::ln;
 use crate::sampling::candidates::input::HostInput;
 use crate::sampling::candidates::survivors::Survivors;
 use crate::sampling::draw::summary::{self, Lack};
+use crate::sampling::stages::scale_of;
 use crate::sampling::workspace::Workspace;
 
 /// Who asks again for a report. They all want the same, a wider head.
@@ -33,6 +34,7 @@ pub fn from_summary<T>(
     summary::prove(row, query, REPORTER, |fetched, level| {
         Workspace::with(|workspace| {
             let mut head = summary::head_of(fetched, level, true, &mut workspace.head)?;
+            head.survivors.scale = query.scale.unwrap_or(1.0);
             let mass = if query.scale.is_some() { head.reported_mass() } else { Some(1.0) };
             let mass = mass.filter(|_| head.has_sure(top)).ok_or(Lack::Width)?;
             Ok(work(&mut head.survivors, ln(mass)))
@@ -40,32 +42,50 @@ pub fn from_summary<T>(
     })
 }
 
-/// The same on any row, by a summary where that will do. Each of `named` is there to be read.
+/// The same on any row, by a summary where that will do. Each of `named` is there to be read. With a
+/// `scale`, which is one over the temperature, the mass is wanted.
 fn read<T>(
     row: AnyRow,
     top: usize,
     named: &[u32],
-    wants_mass: bool,
+    scale: Option<f64>,
     work: impl Fn(&mut Survivors, f64) -> T,
 ) -> Result<T> {
     check_ids("tokens", named, row.len())?;
     if let Some(remote) = row.remote()
-        && let Some(found) =
-            from_summary(remote, &query(row.len(), top, named, wants_mass), top, &work)?
+        && let Some(found) = from_summary(
+            remote,
+            &Query { scale, ..query(row.len(), top, named, false) },
+            top,
+            &work,
+        )?
     {
         return Ok(found);
     }
     let input = HostInput { row: row.whole()?, mask: None, ids: None };
     Workspace::with(|workspace| {
         let survivors = &mut Survivors::read(input, None, &mut workspace.candidates)?;
-        let log_mass = if wants_mass { ln(survivors.reported_mass()) } else { 0.0 };
+        survivors.scale = scale.unwrap_or(1.0);
+        let log_mass = if scale.is_some() { ln(survivors.reported_mass()) } else { 0.0 };
         Ok(work(survivors, log_mass))
     })
 }
 
+pub(crate) fn check_temperature(temperature: f64) -> Result<()> {
+    ensure!(
+        temperature > 0.0 && temperature.is_finite(),
+        "temperature must be finite and above 0, got {temperature}"
+    );
+    Ok(())
+}
+
 /// The log-softmax of `row` at each of `tokens`, and the row's best token.
-pub(crate) fn log_softmax(row: AnyRow, tokens: &[u32]) -> Result<(Vec<f64>, u32)> {
-    read(row, 1, tokens, true, |survivors, log_mass| {
+pub(crate) fn log_softmax(
+    row: AnyRow,
+    tokens: &[u32],
+    temperature: f64,
+) -> Result<(Vec<f64>, u32)> {
+    read(row, 1, tokens, Some(scale_of(temperature)), |survivors, log_mass| {
         let softmax = LogSoftmax::new(survivors, 1, log_mass);
         let logprobs = tokens.iter().map(|&token| softmax.logprob(survivors.logit(token)));
         (logprobs.collect(), softmax.top().next().map_or(0, |best| best.0))
@@ -74,7 +94,7 @@ pub(crate) fn log_softmax(row: AnyRow, tokens: &[u32]) -> Result<(Vec<f64>, u32)
 
 /// The logprobs of `token` and of the `top` likeliest tokens, under the row's own softmax.
 pub fn raw_logprobs(row: AnyRow, token: u32, top: usize) -> Result<Logprobs> {
-    read(row, top, &[token], true, |survivors, log_mass| {
+    read(row, top, &[token], Some(1.0), |survivors, log_mass| {
         LogSoftmax::new(survivors, top, log_mass).report(token, survivors.logit(token))
     })
 }
@@ -99,22 +119,24 @@ pub(crate) fn each_row<T>(
     Ok(results)
 }
 
-/// The log-softmax of each row at its own token.
-pub fn logprobs(rows: &[AnyRow], tokens: &[u32]) -> Result<Vec<f64>> {
+/// The log-softmax of each row at its own token, after the logits are divided by `temperature`.
+pub fn logprobs(rows: &[AnyRow], tokens: &[u32], temperature: f64) -> Result<Vec<f64>> {
+    check_temperature(temperature)?;
     ensure!(
         rows.len() == tokens.len(),
         "logits must have one row for each of the {} tokens, got {}",
         tokens.len(),
         rows.len()
     );
-    let results = each_row(rows, |index, row| Ok(log_softmax(row, &[tokens[index]])?.0[0]))?;
+    let results =
+        each_row(rows, |index, row| Ok(log_softmax(row, &[tokens[index]], temperature)?.0[0]))?;
     let (values, failure) = Error::partition(results.into_iter());
     failure.map_or_else(|| Ok(values.into_iter().flatten().collect()), Err)
 }
 
 /// The `k` likeliest tokens among the first `vocab_size` of `row`, each with its logit less the best.
 pub fn top_tokens(row: AnyRow, vocab_size: usize, k: usize) -> Result<Vec<(u32, f64)>> {
-    read(row.truncated(vocab_size), k, &[], false, |survivors, _| {
+    read(row.truncated(vocab_size), k, &[], None, |survivors, _| {
         LogSoftmax::new(survivors, k, 0.0).top().collect()
     })
 }

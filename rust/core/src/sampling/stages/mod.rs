@@ -21,6 +21,7 @@ mod xtc;
 use std::sync::Arc;
 
 use rule::{Adjustment, Context, Effect, Rule};
+pub use temperature::scale_of;
 
 use super::candidates::survivors::Survivors;
 use super::order::Stage;

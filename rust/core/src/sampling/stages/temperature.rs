@@ -19,7 +19,7 @@ pub fn build(settings: &Settings) -> Built {
 }
 
 /// Past these bounds no difference of two logits can tell, and products would overflow.
-fn scale_of(temperature: f64) -> f64 {
+pub fn scale_of(temperature: f64) -> f64 {
     1.0 / temperature.clamp(1e-70, 1e60)
 }
 

@@ -7,6 +7,7 @@ use super::evidence::{Context, Evidence, KINDS, LEVELS};
 use super::recycled::DEPTH;
 use crate::error::{Result, ensure};
 use crate::speculation::draft::Source;
+use crate::speculation::guides::NextToken;
 use crate::speculation::tuning;
 use crate::storage::{Reader, Writer};
 
@@ -38,11 +39,11 @@ fn bucket(count: u32, steps: &[u32]) -> usize {
 }
 
 #[derive(Clone, Copy)]
-pub struct Candidate {
-    pub token: u32,
-    pub chance: f32,
+struct Candidate {
+    token: u32,
+    chance: f32,
     /// The source that gave it the most, and how much.
-    pub source: Source,
+    source: Source,
     most: f32,
     logit: f32,
     /// For each source, the longest context in which it holds the token.
@@ -52,7 +53,7 @@ pub struct Candidate {
 /// The candidates at one place. Its buffers are reused from one place to the next.
 #[derive(Clone)]
 pub struct Forecast {
-    pub candidates: Vec<Candidate>,
+    candidates: Vec<Candidate>,
     /// A hash table from a token to one more than its place. The evidence cannot fill it.
     places: [u8; 256],
     /// Each weight in use, with its candidate. `None` stands for all other tokens.
@@ -217,6 +218,15 @@ impl Calibrator {
 }
 
 impl Forecast {
+    pub fn next_tokens(&self) -> impl Iterator<Item = NextToken> {
+        let candidates = self.candidates.iter();
+        candidates.map(|&Candidate { token, chance, source, .. }| NextToken {
+            token,
+            chance,
+            source,
+        })
+    }
+
     /// Where in `places` the token is, or would go.
     fn entry(&self, token: u32) -> usize {
         let mut entry = (token.wrapping_mul(0x9e37_79b9) >> 24) as u8;

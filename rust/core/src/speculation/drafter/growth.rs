@@ -2,16 +2,25 @@
 
 use std::collections::BinaryHeap;
 
-use super::calibrator::{Candidate, Forecast};
+use super::calibrator::Forecast;
 use super::contexts::LONGEST;
 use super::request::Request;
 use super::store::Drafter;
 use crate::error::{Result, ensure};
 use crate::limits::MAX_DRAFT;
 use crate::speculation::draft::{Draft, Source};
+use crate::speculation::guides::{Cursor, Guides, NextToken};
 use crate::speculation::pool::CandidatePool;
 use crate::speculation::tree::{ROOT, Tree};
 use crate::speculation::tuning::{self, WORTHLESS_CHANCE};
+
+/// What the drafter's forecasts are made from. A draft that has none grows from its guides alone.
+#[derive(Clone, Copy)]
+pub struct Lookups<'a> {
+    pub request: &'a Request,
+    pub shared: &'a Drafter,
+    pub pool: Option<&'a CandidatePool>,
+}
 
 #[derive(Clone, Copy)]
 enum Offer {
@@ -37,11 +46,25 @@ pub struct Growth {
     offers: Vec<Offer>,
     context: Vec<u32>,
     forecast: Forecast,
+    next_tokens: Vec<NextToken>,
+    guides: Guides,
+    /// The text's, and then each node's, if there are guides.
+    cursors: Vec<Cursor>,
 }
 
 impl Growth {
-    pub fn new(may_branch: bool) -> Self {
-        Self { may_branch, ..Self::default() }
+    pub(crate) fn new(may_branch: bool, guides: Guides) -> Self {
+        let cursors = Vec::from_iter((!guides.is_empty()).then(|| guides.start()));
+        Self { may_branch, guides, cursors, ..Self::default() }
+    }
+
+    /// Begins the draft with a chain that is sure to be accepted. Only a guide takes it on from there.
+    pub(crate) fn after_forced(mut self, tokens: &[u32]) -> Self {
+        for (parent, &token) in (ROOT..).zip(tokens) {
+            self.push(parent, NextToken { token, chance: 1.0, source: Source::Grammar });
+        }
+        self.is_exhausted = !tokens.is_empty() && self.guides.is_empty();
+        self
     }
 
     /// The best draft of at most `max_nodes`.
@@ -54,22 +77,17 @@ impl Growth {
     ) -> Result<Draft> {
         ensure!(max_nodes <= MAX_DRAFT, "max_nodes must be at most {MAX_DRAFT}, got {max_nodes}");
         request.publish(shared);
-        let mut growth = Self::new(may_branch);
-        max_nodes.checked_sub(1).map(|last| growth.chance(last, request, shared, pool));
+        let mut growth = Self::new(may_branch, Guides::default());
+        let lookups = Some(Lookups { request, shared, pool });
+        max_nodes.checked_sub(1).map(|last| growth.chance(last, lookups));
         Ok(growth.into_draft())
     }
 
     /// The chance of node number `node`, if the draft can grow that far. It never rises from one node
     /// to the next.
-    pub fn chance(
-        &mut self,
-        node: usize,
-        request: &Request,
-        shared: &Drafter,
-        pool: Option<&CandidatePool>,
-    ) -> Option<f64> {
+    pub fn chance(&mut self, node: usize, lookups: Option<Lookups>) -> Option<f64> {
         while self.tree.len() <= node && !self.is_exhausted {
-            self.grow(request, shared, pool);
+            self.grow(lookups);
         }
         self.probs.get(node).copied()
     }
@@ -87,7 +105,7 @@ impl Growth {
     }
 
     /// Adds the best of all offers, after those of the newest node's children.
-    fn grow(&mut self, request: &Request, shared: &Drafter, pool: Option<&CandidatePool>) {
+    fn grow(&mut self, lookups: Option<Lookups>) {
         let newest = ROOT + self.tree.len() as i32;
         let (least, (unlikely, share)) = (self.chance_of(newest), tuning::LATE_CHILDREN);
         if !self.may_branch {
@@ -97,32 +115,40 @@ impl Growth {
         self.offer(if is_late { least * share } else { least }, Offer::ChildrenOf(newest));
         while let Some(best) = self.frontier.pop() {
             match self.offers[!(best as u32) as usize] {
-                Offer::ChildrenOf(node) => self.offer_children(node, request, shared, pool),
+                Offer::ChildrenOf(node) => self.offer_children(node, lookups),
                 Offer::Child { parent, token, source } => {
-                    self.tree.push(parent, token);
-                    self.probs.push(f32::from_bits((best >> 32) as u32).min(least).into());
-                    return self.sources.push(source);
+                    let chance = f32::from_bits((best >> 32) as u32).min(least);
+                    return self.push(parent, NextToken { token, chance, source });
                 }
             }
         }
         self.is_exhausted = true;
     }
 
-    fn offer_children(
-        &mut self,
-        parent: i32,
-        request: &Request,
-        shared: &Drafter,
-        pool: Option<&CandidatePool>,
-    ) {
-        let above = self.chance_of(parent);
-        let (share, most) = tuning::NEGLIGIBLE_EVIDENCE;
-        request.context(&self.tree, parent, LONGEST, &mut self.context);
-        request.predict(shared, pool, &self.context, (share / above).min(most), &mut self.forecast);
-        for place in 0..self.forecast.candidates.len() {
-            let Candidate { token, chance, source, .. } = self.forecast.candidates[place];
+    fn push(&mut self, parent: i32, NextToken { token, chance, source }: NextToken) {
+        self.tree.push(parent, token);
+        self.probs.push(chance.into());
+        self.sources.push(source);
+        let above = self.cursors.get((parent + 1) as usize).copied();
+        self.cursors.extend(above.map(|cursor| self.guides.after(cursor, token)));
+    }
+
+    fn offer_children(&mut self, parent: i32, lookups: Option<Lookups>) {
+        let (above, cursor) = (self.chance_of(parent), self.cursors.get((parent + 1) as usize));
+        let mut next_tokens = std::mem::take(&mut self.next_tokens);
+        if let Some(Lookups { request, shared, pool }) = lookups {
+            // Even faint evidence counts where it bears out a guide's guess.
+            let (share, most) = tuning::NEGLIGIBLE_EVIDENCE;
+            let negligible = if cursor.is_some() { 0.0 } else { (share / above).min(most) };
+            request.context(&self.tree, parent, LONGEST, &mut self.context);
+            request.predict(shared, pool, &self.context, negligible, &mut self.forecast);
+            next_tokens.extend(self.forecast.next_tokens());
+        }
+        cursor.into_iter().for_each(|&cursor| self.guides.blend(cursor, &mut next_tokens));
+        for NextToken { token, chance, source } in next_tokens.drain(..) {
             self.offer(above * chance, Offer::Child { parent, token, source });
         }
+        self.next_tokens = next_tokens;
     }
 
     pub fn into_draft(self) -> Draft {

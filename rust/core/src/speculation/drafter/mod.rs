@@ -10,7 +10,7 @@ mod request;
 mod store;
 mod successors;
 
-pub use growth::Growth;
+pub use growth::{Growth, Lookups};
 pub use recycled::Shares;
 pub use request::Request;
 pub use store::Drafter;

@@ -16,6 +16,7 @@ use crate::error::{Result, ensure};
 use crate::limits::{MAX_HISTORY, check_ids};
 use crate::shared::{Detach, Shared};
 use crate::speculation::draft::Source;
+use crate::speculation::guides::Lesson;
 use crate::speculation::pool::CandidatePool;
 use crate::speculation::tree::{ROOT, Tree};
 use crate::speculation::tuning::{INDEXED_PROMPT, RECYCLING_WEIGHT};
@@ -235,12 +236,24 @@ impl Request {
         pool: Option<&CandidatePool>,
         tokens: &[u32],
     ) -> Result<()> {
+        self.accept_with(shared, pool, tokens, &mut Lesson { host: None, prediction: None })
+    }
+
+    /// The same, and the guides learn too.
+    pub(crate) fn accept_with(
+        &mut self,
+        shared: &Drafter,
+        pool: Option<&CandidatePool>,
+        tokens: &[u32],
+        lesson: &mut Lesson,
+    ) -> Result<()> {
         self.check("tokens", tokens)?;
         // Siblings in step often get the same tokens. Each must judge its evidence without the others'.
         let is_alone = !self.family.is_shared();
         let mut forecast = std::mem::take(&mut self.forecast);
         for &token in tokens {
             self.predict(shared, pool, &self.text, 0.0, &mut forecast);
+            lesson.learn(forecast.next_tokens(), token);
             self.calibrator.learn(&forecast, token);
             self.push(token);
             if is_alone {

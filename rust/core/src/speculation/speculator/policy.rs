@@ -1,5 +1,5 @@
-//! Each step: a grammar's forced tokens, or else the draft model's chain while that saves time, or else
-//! the drafter's tree or the pool's.
+//! Each step: forced tokens or a prediction that is being followed, or else the draft model's chain while that
+//! saves time, or else the drafter's tree or the pool's.
 //!
 //! The texts of each cache salt draft from that salt's stores, and are sized by their own part of the
 //! budget, so nothing that one salt drafts depends on another's text. Only the passes of the draft model
@@ -13,7 +13,8 @@ use super::sources::{Sources, Supply};
 use crate::shared::{Detach, Shared};
 use crate::speculation::budget::{Budget, CostModel, CostTable, Costs, DraftModelStats};
 use crate::speculation::draft::Draft;
-use crate::speculation::drafter::Drafter;
+use crate::speculation::drafter::{Drafter, Lookups};
+use crate::speculation::guides::Trust;
 use crate::speculation::parts::Parts;
 use crate::speculation::pool::CandidatePool;
 use crate::speculation::salted::Salted;
@@ -29,6 +30,7 @@ pub struct Speculator {
     /// With a draft model the pool is Ouroboros's. Alone, it drafts at a fixed width.
     pub pool: Option<Salted<CandidatePool>>,
     pub draft_model: Option<DraftModelConfig>,
+    pub host_trust: Salted<Trust>,
 }
 
 #[derive(Clone)]
@@ -62,7 +64,8 @@ impl Speculator {
             ouroboros: pool.take().map(|pool| Ouroboros { pool, parts: config.ouroboros }),
         });
         let drafter = self.drafter.as_ref().map(|drafter| drafter.of(salt));
-        Sources { drafter, remembers: self.remembers, pool, draft_model }
+        let (remembers, host_trust) = (self.remembers, self.host_trust.clone());
+        Sources { drafter, remembers, pool, draft_model, host_trust }
     }
 
     /// Called when a salt's stores may have grown.
@@ -110,7 +113,7 @@ impl<'b> Group<'_, 'b> {
         for (place, text) in self.texts.iter_mut().enumerate() {
             text.drafting.chain = None;
             let part = self.sources.pool.as_ref().map(|_| pool_width(place));
-            let width = text.drafting.width.or(part.filter(|_| text.forced.is_empty()));
+            let width = text.drafting.width.or(part.filter(|_| text.is_open()));
             text.room = text.room.min(width.unwrap_or(usize::MAX));
             self.fixed.push(if width.is_some() || part.is_some() { text.room } else { 0 });
             self.supplies.push(self.sources.supply(text)?);
@@ -128,7 +131,9 @@ impl<'b> Group<'_, 'b> {
             let chance = match &mut supplies[place] {
                 Supply::Ready(draft) => draft.chance(node),
                 Supply::Growing(growth) => {
-                    growth.chance(node, text.drafting.request.as_ref()?, drafter.as_ref()?, None)
+                    let known = text.drafting.request.as_ref().zip(drafter.as_deref());
+                    let lookups = |(request, shared)| Lookups { request, shared, pool: None };
+                    growth.chance(node, known.map(lookups))
                 }
             }?;
             Some(chance * (1.0 - caution * (1.0 - chance)) * text.worth)

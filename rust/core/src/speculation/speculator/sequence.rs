@@ -1,8 +1,11 @@
 //! One sequence's side of speculation.
 
+use std::sync::Arc;
+
 use crate::Salt;
 use crate::sampling::{Distribution, Sampler};
 use crate::speculation::drafter;
+use crate::speculation::guides::{HostDraft, Prediction};
 use crate::speculation::pool::{ExtendedDraft, JacobiWindow};
 use crate::speculation::verify::Rule;
 
@@ -25,6 +28,7 @@ pub struct Drafting {
     pub width: Option<usize>,
     pub rule: Rule,
     pub salt: Salt,
+    pub prediction: Option<Box<Prediction>>,
     /// Set once the draft model has failed in a pass with this sequence.
     pub skips_draft_model: bool,
     /// It is made when the sequence first drafts.
@@ -43,6 +47,7 @@ impl Drafting {
             width,
             rule,
             salt,
+            prediction: None,
             skips_draft_model: false,
             request: None,
             pooled: 0,
@@ -69,12 +74,17 @@ pub struct SequenceState<'a> {
     pub worth: f64,
     /// Tokens that its grammar or its reasoning budget is sure of.
     pub forced: Vec<u32>,
+    pub host_draft: Option<Arc<HostDraft>>,
 }
 
 impl SequenceState<'_> {
-    /// Whether it has room for a draft, and no forced tokens to serve as one.
+    /// Whether it has room for a draft, and neither forced tokens nor its prediction to serve as one.
     pub fn is_open(&self) -> bool {
-        self.room > 0 && self.forced.is_empty()
+        self.room > 0 && self.forced.is_empty() && !self.follows_prediction()
+    }
+
+    pub fn follows_prediction(&self) -> bool {
+        self.drafting.prediction.as_ref().is_some_and(|prediction| prediction.is_followed())
     }
 
     pub fn last_tokens(&self, count: usize) -> &[u32] {

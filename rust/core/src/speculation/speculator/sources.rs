@@ -7,9 +7,11 @@ use crate::sampling::{Sampler, top_tokens};
 use crate::shared::{Detach, Shared};
 use crate::speculation::draft::{Draft, Source};
 use crate::speculation::drafter::{Drafter, Growth, Request, Shares};
+use crate::speculation::guides::{Guides, HostDraft, Lesson, Trust};
 use crate::speculation::logits::Logits;
 use crate::speculation::pool::CandidatePool;
-use crate::speculation::tree::Tree;
+use crate::speculation::salted::Salted;
+use crate::speculation::tree::{ROOT, Tree};
 use crate::speculation::tuning::INDEXED_PROMPT;
 use crate::speculation::verify::Verified;
 
@@ -23,6 +25,8 @@ pub(crate) struct Sources {
     /// A pool that drafts alone, at a fixed width. Ouroboros has its own.
     pub pool: Option<Shared<CandidatePool>>,
     pub draft_model: Option<DraftModelSpeculator>,
+    /// Of all salts, since few requests need theirs.
+    pub host_trust: Salted<Trust>,
 }
 
 /// Where one text's nodes come from.
@@ -65,6 +69,8 @@ impl Sources {
         if let (Some(drafter), Some(request)) = (&self.drafter, &mut text.drafting.request) {
             request.publish(&drafter.lock());
         }
+        let output = &text.sampler.history()[text.sampler.prompt_len()..];
+        text.drafting.prediction.iter_mut().for_each(|prediction| prediction.catch_up(output));
         self.fill_pool(text.sampler.history(), text.drafting)
     }
 
@@ -78,24 +84,17 @@ impl Sources {
     }
 
     pub(super) fn supply(&self, text: &SequenceState) -> Result<Supply> {
-        let draft = if !text.forced.is_empty() {
-            Draft::of_one_source(
-                Tree::chain(text.forced.clone())?,
-                Some(vec![1.0; text.forced.len()]),
-                Source::Grammar,
-            )
-        } else if let Some(pool) = &self.pool {
-            Draft::of_one_source(
-                pool.lock().propose(text.sampler.history(), text.room, text.may_branch)?,
-                None,
-                Source::Pool,
-            )
-        } else if text.drafting.request.is_some() {
-            return Ok(Supply::Growing(Growth::new(text.may_branch).into()));
-        } else {
-            Draft::default()
-        };
-        Ok(Supply::Ready(draft))
+        let Drafting { request, prediction, salt, .. } = &*text.drafting;
+        if request.is_some() || !text.is_open() {
+            let trust = |draft| (draft, self.host_trust.of(*salt).lock().clone());
+            let host = text.host_draft.clone().map(trust);
+            let guides = Guides { host, prediction: prediction.as_deref().cloned() };
+            let growth = Growth::new(text.may_branch, guides).after_forced(&text.forced);
+            return Ok(Supply::Growing(growth.into()));
+        }
+        let Some(pool) = &self.pool else { return Ok(Supply::Ready(Draft::default())) };
+        let tree = pool.lock().propose(text.sampler.history(), text.room, text.may_branch)?;
+        Ok(Supply::Ready(Draft::of_one_source(tree, None, Source::Pool)))
     }
 
     /// Judges the draft model's chain, if there was one. The rows that it reads may call the host.
@@ -118,23 +117,34 @@ impl Sources {
         speculator.learn(&chain, nodes, verified, best)
     }
 
-    /// Sees each step, whoever drafted it. The sampler's history now ends with the verified tokens.
+    /// Sees each step, whoever drafted it. The sampler's history now has the verified tokens from `start` on.
     pub(crate) fn learn(
         &self,
         sampler: &Sampler,
         drafting: &mut Drafting,
-        draft: &Tree,
+        start: usize,
+        (draft, host_draft): (&Tree, Option<&HostDraft>),
         recycled: Vec<(usize, Shares)>,
     ) -> Result<()> {
         // A banned string may have made the text shorter than it was.
         let len = sampler.history().len();
         (drafting.pooled, drafting.drafted_at) =
             (drafting.pooled.min(len), drafting.drafted_at.min(len));
+        let (before, new) = sampler.history().split_at(start.min(len));
+        let mut prediction = drafting.prediction.as_deref_mut();
+        prediction.iter_mut().for_each(|own| own.catch_up(&before[sampler.prompt_len()..]));
+        let trust = host_draft.map(|_| self.host_trust.of(drafting.salt));
+        let mut trust = trust.as_ref().map(Shared::lock);
+        let host = host_draft.zip(trust.as_deref_mut()).map(|(draft, trust)| (draft, trust, ROOT));
+        let mut lesson = Lesson { host, prediction };
         if let (Some(drafter), Some(request)) = (&self.drafter, &mut drafting.request) {
             let drafter = drafter.lock();
             request.observe_shares(&drafter, draft, recycled);
             request.truncate(len);
-            request.accept(&drafter, None, &sampler.history()[request.position()..])?;
+            let unseen = &sampler.history()[request.position()..];
+            request.accept_with(&drafter, None, unseen, &mut lesson)?;
+        } else {
+            new.iter().for_each(|&token| lesson.learn(std::iter::empty(), token));
         }
         self.fill_pool(sampler.history(), drafting)
     }
