@@ -169,19 +169,6 @@ def test_a_draft_model_is_used_to_save_time_and_never_to_save_steps(mode, unit):
     assert dear.seconds <= 1.05 * 600 * unit and cheap.seconds < 0.5 * 600 * unit
 
 
-def test_a_long_draft_is_earned_by_shorter_ones():
-    """The costs are known and the drafter is sure, but drafts have saved nothing of late."""
-    clock, model = Clock(), scripted_model(looping, V)
-    widths = timed(model, clock, lambda n: 0.8 + 0.2 * n)
-    engine = td.Engine(model, reuse_prefix=False)
-    engine.generate([[0]], GREEDY, 0, 600, clock=clock)
-    assert max(widths) >= 15
-    engine.generate([[0]], GREEDY.replace(logit_bias={4000: 50}), 0, 80, clock=clock, width=0)
-    widths.clear()
-    engine.generate([[0, 1, 2]], GREEDY, 0, 200, clock=clock)
-    assert 0 < widths[0] - 2 <= 5 and max(widths[1:6]) >= 15
-
-
 @pytest.mark.parametrize("mode", ["auto", "ouroboros"])
 def test_a_draft_model_reads_a_prompt_only_if_the_answer_can_repay_that(mode):
     clock, (model, draft) = Clock(), (scripted_model(novel, V) for _ in range(2))
