@@ -81,11 +81,16 @@ def read_arguments():
     parser.add_argument("model", help="a .gguf file")
     parser.add_argument("draft_model", help="a smaller one with the same tokenizer")
     parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--only", nargs="+", default=VARIANTS, help="beside plain decoding")
     parser.add_argument("--tokens", type=int, default=48)
     return parser.parse_args()
 
 
 if __name__ == "__main__":
     arguments = read_arguments()
-    variants = {name: Variant(speculate, arguments) for name, speculate in VARIANTS.items()}
+    variants = {
+        name: Variant(speculate, arguments)
+        for name, speculate in VARIANTS.items()
+        if name in ("off", *arguments.only)
+    }
     report([race(variants, text, arguments.tokens) for text in mixed(arguments.data).values()])

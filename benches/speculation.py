@@ -70,6 +70,11 @@ class Race:
                 self.peers["prompt lookup"] = {"prompt_lookup_num_tokens": 10}
                 self.peers["assisted"] = {"assistant_model": warmed(arguments.draft_model).model}
 
+        if arguments.only:
+            for methods in (self.engines, self.peers):
+                for name in methods.keys() - {"off", *arguments.only}:
+                    del methods[name]
+
     def run(self, text, fields, seed):
         """A `Result` for each method."""
         prompt, settings = chat(self.model, text), td.Settings(**fields)
@@ -138,7 +143,7 @@ def report_step_costs(races):
     samples = defaultdict(list)
     for race in races:
         plain = statistics.median(seconds for _, seconds in race["off"].steps)
-        for nodes, seconds in race["auto"].steps[1:] + race["first"].steps[1:]:
+        for nodes, seconds in race["auto"].steps[1:]:
             samples[nodes].append(seconds / plain)
     costs = (f"{nodes}: {statistics.median(samples[nodes]):.2f}" for nodes in sorted(samples))
     print("plain steps for a step of n nodes:", ", ".join(costs))
@@ -179,6 +184,7 @@ def read_arguments():
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--draft-model")
+    parser.add_argument("--only", nargs="+", help="the methods to run beside plain decoding")
     parser.add_argument("--prompts", type=int, default=24)
     parser.add_argument("--tokens", type=int, default=96)
     return parser.parse_args()

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::request::Request;
-use super::step::{Entry, Output, ScheduledRequest, Step, accepted_nodes};
+use super::step::{Entry, Output, ScheduledRequest, Step};
 use super::stepping::Requests;
 use crate::error::{Error, Result, ensure};
 use crate::model::ModelInfo;
@@ -136,19 +136,10 @@ impl Batch {
                 Sizing::Given(costs)
             }
             (None, Some(timings)) if self.any_is_salted(ids.iter().copied()) => {
-                table = timings.lock().table(ids.len());
-                let by_cost =
-                    |table| Sizing::ByCost { costs: Costs::from(table), may_probe: false };
-                table.as_ref().map_or(Sizing::Given(&[]), by_cost)
+                table = Costs::Measured(timings).table(ids.len());
+                table.as_ref().map_or(Sizing::Given(&[]), |table| Sizing::ByCost(table.into()))
             }
-            (None, Some(timings)) => {
-                let feeds: Vec<_> =
-                    ids.iter().filter_map(|&id| self.get(id)).map(Request::unfed).collect();
-                Sizing::ByCost {
-                    costs: Costs::Measured(timings),
-                    may_probe: CostModel::is_step(&feeds),
-                }
-            }
+            (None, Some(timings)) => Sizing::ByCost(Costs::Measured(timings)),
             (None, None) => Sizing::Whole,
         };
         let mut host_drafts = HashMap::default();
@@ -190,19 +181,11 @@ impl Batch {
             seconds.is_none_or(|seconds| seconds >= 0.0 && seconds.is_finite()),
             "seconds must be a finite number, 0 or more"
         );
-        let is_salted =
-            seconds.is_some() && self.any_is_salted(step.entries.iter().map(|entry| entry.id));
         let outputs = self.requests.verify(step, logits, threads)?;
         if let Some(seconds) = seconds.filter(|_| !step.entries.is_empty()) {
             let feeds: Vec<_> =
                 step.entries.iter().map(|entry| entry.position - entry.keep).collect();
-            let accepted = (!is_salted).then(|| accepted_nodes(&outputs));
-            self.timings.get_or_insert_default().lock().record_pass(
-                &feeds,
-                step.nodes(),
-                accepted,
-                seconds,
-            );
+            self.timings.get_or_insert_default().lock().record_pass(&feeds, step.nodes(), seconds);
         }
         Ok(outputs)
     }

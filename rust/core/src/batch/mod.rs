@@ -19,6 +19,6 @@ pub(crate) use options::Options;
 pub use request::Request;
 pub use rows::Processor;
 pub(crate) use sections::{Answer, Sections};
+pub(crate) use step::ScheduledRequest;
 pub use step::{Counts, Entry, FinishReason, Output, Run, Step};
-pub(crate) use step::{ScheduledRequest, accepted_nodes};
 pub(crate) use stepping::Requests;

@@ -220,7 +220,3 @@ impl Output {
         Self { finish_reason: Some(FinishReason::Error), error: Some(error), ..Self::default() }
     }
 }
-
-pub fn accepted_nodes(outputs: &[Output]) -> usize {
-    outputs.iter().map(|output| output.path.len()).sum()
-}

@@ -106,7 +106,7 @@ impl Scheduler {
             let (key, needed) = (next.submitted.key, with_headroom(&next.request));
             let count = self.running.len();
             if count == 0 || (count < most && tokens + needed <= cache_tokens) {
-                self.start(waiting, key, load.of_salt(key.salt) == 0);
+                self.start(waiting, key);
                 load.add(key, 1);
                 tokens += needed;
             } else if let Some(place) = self.to_preempt(&load, key) {
@@ -142,19 +142,13 @@ impl Scheduler {
                 let key = self.preempt(waiting, 0);
                 waiting.move_to_front(key);
             }
-            self.start(waiting, awaited, true);
+            self.start(waiting, awaited);
         }
     }
 
-    fn start(&mut self, waiting: &mut Waiting, key: Key, is_first_of_salt: bool) {
+    fn start(&mut self, waiting: &mut Waiting, key: Key) {
         let Some(WaitingRequest { request, submitted }) = waiting.remove(key) else { return };
         waiting.move_to_back(key);
-        if let Some(draft_model) = &self.batch.speculator().draft_model
-            && is_first_of_salt
-            && submitted.progress.lock().stats.steps == 0
-        {
-            draft_model.stats.of(key.salt).lock().start_afresh();
-        }
         self.running.push(RunningRequest { id: self.batch.add(request), submitted });
     }
 

@@ -17,7 +17,7 @@ use super::model::{Clock, Model, Part, Runtime};
 use super::queue::{Queue, RequestHandle};
 use super::schedule::{ScheduledWork, schedule};
 use super::snapshot::Learning;
-use crate::batch::{Output, Requests, ScheduledRequest, Step, accepted_nodes};
+use crate::batch::{Output, Requests, ScheduledRequest, Step};
 use crate::error::{Error, Result, ensure};
 use crate::shared::{Detach, Shared};
 use crate::speculation::budget::{Budget, CostModel, CostTable, Costs, Sizing, token_worths};
@@ -161,9 +161,8 @@ impl Engine {
         // The tokens are committed, so they are delivered whatever fails from here on.
         let ended = model.keep(&self.paths(&work, &outputs)).and_then(|()| clock());
         if let Ok(ended) = ended {
-            if let Some(timings) = costs.measured() {
-                let (accepted, seconds) = (Some(accepted_nodes(&outputs)), ended - forward_began);
-                timings.lock().record_pass(&fed_counts(&work), step.nodes(), accepted, seconds);
+            if let Costs::Measured(timings) = costs {
+                timings.lock().record_pass(&fed_counts(&work), step.nodes(), ended - forward_began);
             }
             self.account(
                 &work,
@@ -270,7 +269,7 @@ impl Engine {
             }
         }
         self.favour_laggards(&mut scheduled, costs, feeds.len());
-        let sizing = Sizing::ByCost { costs, may_probe: CostModel::is_step(&feeds) };
+        let sizing = Sizing::ByCost(costs);
         let (batch, budget) =
             (&mut self.scheduler.batch, Budget::new(WIDEST_PASS, sizing, feeds.len()));
         let Some(draft_model) = draft_model else { return batch.propose(&scheduled, budget, None) };

@@ -1,7 +1,6 @@
 //! Sizing drafts by time. Times are inputs here, and are never read.
 
 mod costs;
-mod curve;
 mod draft_model;
 mod share;
 mod source;

@@ -1,16 +1,15 @@
 //! One budget of draft nodes for all the sequences of a step, spent on the likeliest nodes first.
 //!
 //! A heap holds each sequence's next node by its acceptance probability. Popping it ranks all the nodes, and the
-//! cost of a pass decides how long a prefix of that ranking is taken. Where drafts have not been paying, only a
-//! few nodes are ranked at first, so that a step with no draft stays cheap.
+//! cost of a pass decides how long a prefix of that ranking is taken. The ranking stops as soon as no longer
+//! one could pay, so that a step with no draft stays cheap.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::ops::Range;
 
-use super::costs::fastest;
 use super::source::Costs;
-use crate::speculation::tuning::{PREVIEW_NODES, PREVIEW_TOKENS};
+use crate::speculation::tuning::WIDTHS;
 
 #[derive(Clone, Copy)]
 pub enum Sizing<'a> {
@@ -18,8 +17,7 @@ pub enum Sizing<'a> {
     Whole,
     /// The host's own cost of a step, for each number of nodes from 0 to the budget.
     Given(&'a [f64]),
-    /// With `may_probe`, measured costs now and then try a width that only might be better.
-    ByCost { costs: Costs<'a>, may_probe: bool },
+    ByCost(Costs<'a>),
 }
 
 #[derive(Clone, Copy)]
@@ -73,9 +71,7 @@ impl<'a> Budget<'a> {
         }
         let share = places.len() as f64 / self.batch_size as f64;
         let sizing = match self.sizing {
-            Sizing::ByCost { costs, may_probe } => {
-                Sizing::ByCost { costs: costs.for_share(share), may_probe }
-            }
+            Sizing::ByCost(costs) => Sizing::ByCost(costs.for_share(share)),
             other => other,
         };
         let nodes_before = |place: usize| self.max_nodes * place / count;
@@ -85,7 +81,7 @@ impl<'a> Budget<'a> {
 
     pub(crate) fn costs(self) -> Option<Costs<'a>> {
         match self.sizing {
-            Sizing::ByCost { costs, .. } => Some(costs),
+            Sizing::ByCost(costs) => Some(costs),
             _ => None,
         }
     }
@@ -116,40 +112,43 @@ impl<'a> Budget<'a> {
         (counts, rate)
     }
 
+    /// The width with the most tokens a second, and that rate.
     fn choose(
         self,
         ranking: &mut Ranking<impl FnMut(usize, usize) -> Option<f64>>,
     ) -> (usize, f64) {
-        if let Sizing::ByCost { costs, may_probe } = self.sizing
-            && !costs.measured().is_some_and(|costs| costs.lock().is_drafting())
-        {
-            ranking.extend_to(self.max_nodes.min(PREVIEW_NODES * self.batch_size));
-            let choice = costs.choose(self.batch_size, &ranking.probs, may_probe);
-            if choice.0 == 0
-                && ranking.probs.iter().sum::<f64>() < PREVIEW_TOKENS * self.batch_size as f64
-            {
-                return choice;
+        let seconds = |width: usize| match self.sizing {
+            Sizing::Whole => Some(1.0),
+            Sizing::Given(costs) => costs.get((width as f64 / self.share) as usize).copied(),
+            Sizing::ByCost(costs) => costs.seconds(self.batch_size, width),
+        };
+        let widths = match self.sizing {
+            Sizing::Whole => Vec::new(),
+            Sizing::Given(_) => (0..self.max_nodes).collect(),
+            Sizing::ByCost(_) => {
+                WIDTHS.into_iter().filter(|&width| width < self.max_nodes).collect()
+            }
+        };
+        let priced = |width| Some((width, seconds(width)?));
+        let prices: Vec<_> = widths.into_iter().chain([self.max_nodes]).map_while(priced).collect();
+        let (fixed, mut best) = (ranking.probs.len(), (0, 0.0));
+        let (mut taken, mut tokens) = (0, self.batch_size as f64);
+        for (place, &(width, _)) in prices.iter().enumerate() {
+            ranking.extend_to(width);
+            let width = width.max(fixed).min(ranking.probs.len());
+            tokens +=
+                ranking.probs[std::mem::replace(&mut taken, width)..width].iter().sum::<f64>();
+            let rate = seconds(width).map_or(0.0, |seconds| tokens / seconds);
+            best = if rate > best.1 { (width, rate) } else { best };
+            // No later node is likelier than the next.
+            let next = ranking.next.peek().map_or(0.0, |next| f64::from_bits(next.0));
+            let may_win = |&(wider, seconds): &(usize, f64)| {
+                tokens + next * wider.saturating_sub(width) as f64 > best.1 * seconds
+            };
+            if ranking.next.is_empty() || !prices[place + 1..].iter().any(may_win) {
+                break;
             }
         }
-        ranking.extend_to(self.max_nodes);
-        match self.sizing {
-            Sizing::Whole => (ranking.probs.len(), 0.0),
-            Sizing::ByCost { costs, may_probe } => {
-                costs.choose(self.batch_size, &ranking.probs, may_probe)
-            }
-            Sizing::Given(costs) => {
-                let tokens = [self.batch_size as f64]
-                    .into_iter()
-                    .chain(ranking.probs.iter().copied())
-                    .scan(0.0, |sum, more| {
-                        *sum += more;
-                        Some(*sum)
-                    });
-                let costs =
-                    (0..).map_while(|nodes| costs.get((f64::from(nodes) / self.share) as usize));
-                let rates = tokens.zip(costs).map(|(tokens, cost)| tokens / cost);
-                fastest(rates.enumerate(), |option| option.1).unwrap_or_default()
-            }
-        }
+        best
     }
 }

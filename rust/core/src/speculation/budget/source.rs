@@ -1,10 +1,9 @@
 //! Where the cost of a pass comes from: the clock, or a table.
 
-use super::costs::{CostModel, fastest};
-use super::curve::width_index;
+use super::costs::CostModel;
 use super::table::CostTable;
 use crate::shared::Shared;
-use crate::speculation::tuning::{CAUTION, WIDTHS};
+use crate::speculation::tuning::WIDTHS;
 
 #[derive(Clone, Copy)]
 pub enum Costs<'a> {
@@ -24,13 +23,6 @@ impl<'a> From<&'a CostTable> for Costs<'a> {
 }
 
 impl<'a> Costs<'a> {
-    pub fn measured(self) -> Option<&'a Shared<CostModel>> {
-        match self {
-            Self::Measured(costs) => Some(costs),
-            Self::Table { .. } => None,
-        }
-    }
-
     /// Measured costs learn from all that drafts by them, so they serve only a pass of one salt.
     pub(crate) fn for_share(self, share: f64) -> Self {
         match self {
@@ -46,6 +38,14 @@ impl<'a> Costs<'a> {
             Self::Table { table, share } => {
                 Some(share * table.seconds((batch_size + width) as f64 / share))
             }
+        }
+    }
+
+    /// The same, unless that would be a mere hope.
+    pub fn sober_seconds(self, batch_size: usize, width: usize) -> Option<f64> {
+        match self {
+            Self::Measured(costs) => costs.lock().sober_seconds(batch_size, width),
+            table => table.seconds(batch_size, width),
         }
     }
 
@@ -78,22 +78,9 @@ impl<'a> Costs<'a> {
             .unwrap_or(width)
     }
 
-    /// How far chances should be doubted, from 0 to 1.
-    pub fn caution(self) -> f64 {
-        self.measured().map_or(CAUTION, |costs| costs.lock().caution())
-    }
-
-    /// How many of the first nodes give the most tokens a second, and that rate. `probs` holds each node's
-    /// chance of being accepted.
-    pub fn choose(self, batch_size: usize, probs: &[f64], may_probe: bool) -> (usize, f64) {
-        if let Self::Measured(costs) = self {
-            return costs.lock().choose(batch_size, probs, may_probe);
-        }
-        let rates = WIDTHS[..=width_index(probs.len())].iter().filter_map(|&width| {
-            let width = width.min(probs.len());
-            let tokens = batch_size as f64 + probs[..width].iter().sum::<f64>();
-            Some((width, tokens / self.seconds(batch_size, width)?))
-        });
-        fastest(rates, |option| option.1).unwrap_or_default()
+    /// What is known now of steps of that many sequences, as a table.
+    pub fn table(self, batch_size: usize) -> Option<CostTable> {
+        let entry = |&width: &usize| Some((width, self.seconds(batch_size, width)?));
+        CostTable::new(batch_size, WIDTHS.iter().map(entry).collect::<Option<_>>()?).ok()
     }
 }

@@ -307,12 +307,10 @@ impl<'a, 'b> Chains<'a, 'b> {
     /// Where costs come from a table, so does the time of the pass, and `measured` is not read.
     fn record(&self, part: &Part, outcomes: impl Iterator<Item = Verified>, measured: f64) {
         let nodes: usize = part.guesses.iter().map(|guess| guess.tree.len()).sum();
-        let (accepted, tokens) = outcomes.fold((0, 0), |(accepted, tokens), outcome| {
-            (accepted + outcome.path.len(), tokens + outcome.tokens.len())
-        });
+        let tokens = outcomes.map(|outcome| outcome.tokens.len()).sum();
         let seconds = match self.own {
             Costs::Measured(costs) => {
-                costs.lock().record_pass(&part.feeds, nodes, Some(accepted), measured);
+                costs.lock().record_pass(&part.feeds, nodes, measured);
                 measured
             }
             table => table.seconds(part.feeds.iter().sum(), nodes).unwrap_or(0.0),

@@ -86,8 +86,7 @@ impl Ouroboros {
             .iter()
             .map(|(text, space)| text.drafting.width.map_or(0, |_| space.guesses))
             .collect();
-        let budget =
-            Budget::new(WIDEST_PASS, Sizing::ByCost { costs, may_probe: true }, texts.len());
+        let budget = Budget::new(WIDEST_PASS, Sizing::ByCost(costs), texts.len());
         let (counts, _) = budget.spend(&fixed, |text, node| drafts[text].chance(node));
         // The window takes only the width that costs the draft model next to nothing.
         let width = counts.iter().sum();

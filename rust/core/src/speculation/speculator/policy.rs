@@ -18,7 +18,7 @@ use crate::speculation::guides::Trust;
 use crate::speculation::parts::Parts;
 use crate::speculation::pool::CandidatePool;
 use crate::speculation::salted::Salted;
-use crate::speculation::tuning::POOL_WIDTH;
+use crate::speculation::tuning::{CAUTION, POOL_WIDTH};
 use crate::{Result, Salt};
 
 /// What a batch drafts from. With nothing, it decodes plainly.
@@ -125,7 +125,7 @@ impl<'b> Group<'_, 'b> {
     fn spend(&mut self) -> (Vec<usize>, f64) {
         let Self { sources, budget, texts, supplies, fixed } = self;
         let drafter = sources.drafter.as_ref().map(Shared::lock);
-        let caution = budget.costs().map_or(0.0, Costs::caution);
+        let caution = budget.costs().map_or(0.0, |_| CAUTION);
         budget.spend(fixed, |place, node| {
             let text = Some(&texts[place]).filter(|text| node < text.room)?;
             let chance = match &mut supplies[place] {
