@@ -117,8 +117,9 @@ def with_predictions(tokenizer):
         )
         both = sum(steps_for(td.Batch(V), *pair, tree=tree, prediction=pair[0]) for pair in pairs)
         print(
-            f"An edit every 60 tokens, {'trees' if tree else 'chains'}: in the prompt "
-            f"{tokens / in_prompt:.2f}, predicted {tokens / predicted:.2f}, both {tokens / both:.2f}"
+            f"An edit every 60 tokens, {'trees' if tree else 'chains'}: "
+            f"in the prompt {tokens / in_prompt:.2f}, predicted {tokens / predicted:.2f}, "
+            f"both {tokens / both:.2f}"
         )
 
 

@@ -73,6 +73,15 @@ def test_completions(client, tiny):
     assert [model.id for model in client.models.list()] == ["tiny"]
 
 
+def test_a_prediction_changes_no_text_and_is_counted(client):
+    options = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "seed": 3}
+    plain = client.chat.completions.create(**options, max_tokens=24).choices[0].message.content
+    prediction = {"type": "content", "content": plain}
+    reply = client.chat.completions.create(**options, max_tokens=24, prediction=prediction)
+    assert reply.choices[0].message.content == plain
+    assert reply.usage.completion_tokens_details.accepted_prediction_tokens > 5
+
+
 def test_banned_strings_a_reasoning_budget_and_loops(client, tiny):
     first, second = tiny.tokenizer.encode(" one two")
     options = {"model": "tiny", "prompt": "<think>", "logit_bias": {first: 100, second: 50}}

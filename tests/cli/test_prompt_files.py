@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import tokendraw as td
 from cli.test_files import jsonl
-from helpers import output_seeds, scripted_model
+from helpers import output_seeds, scripted_model, watch_passes
 from tokendraw._cli.readers.prompts import read_prompts
 
 
@@ -198,3 +198,33 @@ def test_a_file_for_openais_batch_api(run, use, tiny):
         given = jsonl({"custom_id": "a", **request, "body": chat} | changes)
         status, out, err = run("generate", "--prompts", "-", stdin=given)
         assert status != 0 and cause in err and "line 1" in err
+
+
+@pytest.mark.parametrize("way", ["flag", "file", "record", "body"])
+def test_a_prediction_reaches_the_model(way, run, use, smol, tmp_path):
+    expected = "One two three, four five six; seven eight nine."
+    ids, rows = [0, *smol.tokenizer.encode(expected)], []
+
+    def next_token(tokens):
+        return ids[min(len(tokens), len(ids) - 1)]
+
+    model = use(scripted_model(next_token, smol.vocab_size, tokenizer=smol.tokenizer))
+    model.costs = [1, 1.01]
+    watch_passes(model, rows.append)
+    (file := tmp_path / "old.txt").write_text(expected, "utf-16")
+    record = json.dumps({"prompt": "a", "prediction": expected})
+    flags = {
+        "flag": ["a", "--prediction", expected],
+        "file": ["a", "--prediction-file", file],
+        "record": ["--prompts", "-"],
+        "body": [
+            "a",
+            "--preset",
+            "openai",
+            "--preset-params",
+            json.dumps({"prediction": expected}),
+        ],
+    }
+    common = "generate", "--no-chat-template", "-n", len(ids) - 1
+    status, out, _ = run(*common, *flags[way], stdin=record if way == "record" else None)
+    assert status == 0 and expected in out and len(rows) < 7

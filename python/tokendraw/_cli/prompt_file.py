@@ -114,6 +114,10 @@ def _record_job(entry: Entry) -> _Job:
             )
         elif key not in requested:
             job.extra[key] = value
+    # It may be the user's own column, so it is copied too. As a prediction it only changes speed.
+    given = entry.fields.get("prediction")
+    if isinstance(given, str) or (isinstance(given, dict) and given.get("type") == "content"):
+        job.flags |= flags_of(parse({"prediction": given}, "openai", None))[0]
     return job
 
 

@@ -212,5 +212,5 @@ class Score:
         endings = cell if self._has_options else [cell]
         pairs = [tokenise_pair(self._model, "the pair", (context, each)) for each in endings]
         # Planning the passes checks the ids and the lengths, and runs nothing.
-        _native.Scoring(owners.Model(self._model).native, pairs, self._batch_tokens)
+        _native.Scoring(owners.Model(self._model).native, pairs, self._batch_tokens, 1.0)
         return pairs

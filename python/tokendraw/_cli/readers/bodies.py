@@ -19,6 +19,7 @@ FLAGS = {
     "banned_strings": "ban",
     "banned_strings_ignore_case": "ban_any_case",
     "heal_prompt": "heal_prompt",
+    "prediction": "prediction",
     "tools": "tools",
     "tool_choice": "tool_choice",
     "parallel_tool_calls": "parallel_tool_calls",
