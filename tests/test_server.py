@@ -80,6 +80,8 @@ def test_a_prediction_changes_no_text_and_is_counted(client):
     reply = client.chat.completions.create(**options, max_tokens=24, prediction=prediction)
     assert reply.choices[0].message.content == plain
     assert reply.usage.completion_tokens_details.accepted_prediction_tokens > 5
+    reply = client.chat.completions.create(**options, max_tokens=1, prediction=prediction)
+    assert reply.usage.completion_tokens_details.rejected_prediction_tokens == 0
 
 
 def test_banned_strings_a_reasoning_budget_and_loops(client, tiny):

@@ -134,6 +134,8 @@ BAD = [
     ("generate --prompts empty", "holds no prompts"),
     ("generate --prompts text --max-sequences 5000", "from 1 to 4096"),
     ("generate --prompts text --output text", "it is the input file"),
+    ("generate Hi --prediction-file text --output text", "it is the input file"),
+    ("generate Hi --prediction-file missing", "missing"),
     ("generate --prompts text --output missing/out", "cannot write"),
     ("generate --prompts text --output .", "cannot write"),
     ("generate Hi -m model.gguf --output model.gguf", "it is the input file"),
@@ -184,3 +186,9 @@ def test_a_flag_with_nothing_to_act_on_is_named(run, use, tiny):
     flags = "-n 1 --speculate off --draft-model ./missing --width 4 --ban-any-case --regex="
     status, _, err = run("generate", "Hi", *flags.split())
     assert status == 0 and err.count("no effect") == 4
+
+
+def test_the_output_may_not_be_the_file_of_tools(without_loading, tmp_path):
+    (tmp_path / "tools").write_text(tools := '[{"name": "f"}]')
+    status, _, err = without_loading("generate", "Hi", "--tools", "tools", "--output", "tools")
+    assert status and "it is the input file" in err and (tmp_path / "tools").read_text() == tools

@@ -226,5 +226,5 @@ def test_a_prediction_reaches_the_model(way, run, use, smol, tmp_path):
         ],
     }
     common = "generate", "--no-chat-template", "-n", len(ids) - 1
-    status, out, _ = run(*common, *flags[way], stdin=record if way == "record" else None)
-    assert status == 0 and expected in out and len(rows) < 7
+    status, out, err = run(*common, *flags[way], stdin=record if way == "record" else None)
+    assert status == 0 and expected in out and len(rows) < 7 and "no effect" not in err

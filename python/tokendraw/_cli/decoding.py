@@ -8,16 +8,9 @@ from typing import Any
 from .. import Constraint, Engine, Settings, _native, grammar
 from .._engine.runner import Options
 from . import display, models, options, tools
-from .readers.files import read_text
+from .readers.files import naming, read_text
 
 _MAX_TOKENS = 256
-
-
-def _file_text(name: str) -> str:
-    try:
-        return read_text(Path(name))
-    except (OSError, ValueError) as error:
-        raise argparse.ArgumentTypeError(f"{name}: {getattr(error, 'strerror', error)}") from None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,8 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     expected.add_argument(
         "--prediction-file",
-        type=_file_text,
-        dest="prediction",
+        type=Path,
         metavar="FILE",
         help="the same from a file, such as the one that is to be edited",
     )
@@ -144,6 +136,9 @@ def request_options(arguments: argparse.Namespace) -> Options:
 
 
 def read(arguments: argparse.Namespace) -> Options:
+    if arguments.prediction_file:
+        with naming(arguments.prediction_file):
+            arguments.prediction = read_text(arguments.prediction_file)
     _check_speculation(arguments)
     _note_idle_controls(arguments)
     return request_options(arguments)

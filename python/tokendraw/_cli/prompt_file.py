@@ -147,7 +147,9 @@ def _read_jobs(arguments: argparse.Namespace, base: Settings) -> list[_Job]:
         for entry in entries:
             with at_line(entry.line):
                 jobs.append(_job(entry, arguments, base))
-    if extra := dict.fromkeys(key for job in jobs for key in job.extra):
+    if extra := dict.fromkeys(
+        key for job in jobs for key in job.extra if not (key == "prediction" and key in job.flags)
+    ):
         options.note(f'these fields have no effect, and go to "extra": {", ".join(extra):.300}')
     return jobs
 
@@ -240,7 +242,8 @@ def run(
 ) -> None:
     prompt.check(arguments)
     inputs = arguments.prompts, arguments.preset_params, arguments.model, arguments.draft_model
-    options.check_output(arguments.output, *inputs, "/dev/stdin")
+    already_read = arguments.prediction_file, vars(arguments).get("tools_source")
+    options.check_output(arguments.output, *inputs, *already_read, "/dev/stdin")
     jobs = _read_jobs(arguments, make_settings(None))
 
     model, draft_model = models.open_with_draft(arguments)

@@ -57,6 +57,7 @@ def request_options(arguments: argparse.Namespace) -> Options:
         raise ValueError("--chat-template-kwargs must be a JSON object")
     if isinstance(given.get("tools"), str):
         # Standard input or a pipe can be read only once.
+        given["tools_source"] = given["tools"]
         given["tools"] = read_json("--tools", given["tools"], list)
     tools, choice = given.get("tools"), given.get("tool_choice")
     if isinstance(choice, str) and choice not in _CHOICES:

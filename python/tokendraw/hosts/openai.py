@@ -58,6 +58,7 @@ class Reply:
     ) -> None:
         self.streams, self._n, self._is_chat = streams, request.n, is_chat(request.prompts[0])
         owner, is_healed = Model(model), "heal_prompt" in request.arguments
+        self._has_prediction = "prediction" in request.arguments
         self._unsent: list[list[Chunk]] = [[] for _ in streams]
         self._offsets: list[_Offsets] = []
         if "logprobs" in request.arguments:
@@ -105,7 +106,8 @@ class Reply:
         }
         usage["prompt_tokens_details"] = {"cached_tokens": cached}
         details = {"reasoning_tokens": thought} if thought else {}
-        if predicted := sum(each.drafted["prediction"] for each in stats):
+        if self._has_prediction:
+            predicted = sum(each.drafted["prediction"] for each in stats)
             accepted = sum(each.accepted["prediction"] for each in stats)
             details["accepted_prediction_tokens"] = accepted
             details["rejected_prediction_tokens"] = predicted - accepted

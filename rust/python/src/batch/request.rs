@@ -4,7 +4,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::PyString;
+use pyo3::types::{PyDict, PyString};
 use tokendraw_core::Result;
 use tokendraw_core::batch::{self as core, Constraint};
 use tokendraw_core::request::{
@@ -186,6 +186,9 @@ impl RequestBuilder {
 fn read_prediction(given: &Bound<PyAny>) -> PyResult<Phrase> {
     match given.cast::<PyString>() {
         Ok(text) => Ok(Phrase::Text(text.to_str()?.into())),
+        Err(_) if given.len().is_err() || given.is_instance_of::<PyDict>() => {
+            Err(wrong_type("prediction", "a text or token ids", given))
+        }
         Err(_) => convert::ids("prediction", given).map(Phrase::Tokens),
     }
 }
