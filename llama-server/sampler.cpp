@@ -174,11 +174,11 @@ Body biases(const llama_vocab *vocab, const std::vector<llama_logit_bias> &given
     }
     int32_t count = 0;
     const llama_token *suppressed = llama_vocab_get_suppress_tokens(vocab, &count);
-    std::for_each_n(suppressed, count, [&](llama_token token) { sums[token] = -INFINITY; });
+    std::for_each_n(suppressed, count, [&](llama_token token) { sums[token] = -HUGE_VAL; });
     Body pairs = Body::array();
     for (const auto &[token, sum] : sums) {
         if (token < llama_vocab_n_tokens(vocab)) {
-            pairs.push_back({token, sum == -INFINITY ? Body(false) : Body(sum)});
+            pairs.push_back({token, sum == -HUGE_VAL ? Body(false) : Body(sum)});
         }
     }
     return pairs;
