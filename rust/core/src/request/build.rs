@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use super::body::blame;
 use super::constraints::{ConstraintContext, StartConstraint};
+use super::origin::Origin;
 use super::sections::{Calls, arrange};
 use super::spec::{Prompt, RequestOptions, RequestSpec};
-use super::state::Origin;
 use super::thinking::Thinking;
 use crate::Salt;
 use crate::batch::{Healing, Options, Processor, Request};

@@ -10,6 +10,7 @@ mod dialects;
 mod grammars;
 mod keys;
 mod options;
+mod origin;
 mod parse;
 mod prompts;
 mod sampler;
@@ -28,7 +29,7 @@ pub use constraints::{ConstraintContext, StartConstraint};
 pub use keys::Dialect;
 #[doc(hidden)]
 pub use keys::{KEYS, Key, Off, Otherwise};
+pub(crate) use origin::Origin;
 pub use parse::{Parsed, parse_request, parse_settings};
 pub use sampler::RequestSampler;
 pub use spec::{Prompt, RequestOptions, RequestSpec};
-pub(crate) use state::Origin;

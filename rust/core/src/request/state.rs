@@ -4,9 +4,8 @@
 //! replays its tokens, so the format holds nothing of a grammar engine's or a parser's insides.
 //! `docs/compatibility.md` has the layout.
 
-use std::sync::Arc;
-
 use super::build::{Callbacks, RequestBuilder};
+use super::origin::Origin;
 use super::spec::{Prompt, RequestOptions};
 use crate::Salt;
 use crate::batch::Request;
@@ -23,23 +22,6 @@ use crate::value::Value;
 const SAVED: Kind = Kind { name: "request", tag: *b"tdrawREQ", version: 1 };
 /// A tokenizer that shows no bytes is known by how it decodes this many of the prompt's last tokens.
 const PROBED_TOKENS: usize = 64;
-
-/// What a request was built from, as far as the request itself does not hold that.
-pub struct Origin {
-    pub(super) shared_options: Arc<RequestOptions>,
-    pub(super) settings: Settings,
-    /// The prompt, if healing may have changed it.
-    pub(super) whole_prompt: Option<Vec<u32>>,
-    pub(super) reasoning: bool,
-    pub(super) generation_prompt: Option<String>,
-    /// Those that came among the host's constraints.
-    pub(super) grammars: Vec<GrammarSpec>,
-    /// How many other constraints it has, and how many processors.
-    pub(super) callbacks: [usize; 2],
-    pub(super) vocab_size: usize,
-    pub(super) eos_tokens: Vec<u32>,
-    pub(super) detokenizer: Option<Detokenizer>,
-}
 
 fn tokenizer_checksum(detokenizer: &Detokenizer, prompt: &[u32]) -> Result<u32> {
     Ok(match detokenizer {

@@ -8,10 +8,8 @@ use tokendraw_core::batch::{self as core, Counts};
 use tokendraw_core::shared::Shared;
 use tokendraw_core::speculation::Source;
 
-use super::host::Batch;
-use super::step::BatchId;
-use crate::sampling::sampler::Sampler;
-use crate::sampling::settings::{Plan, changes};
+/// Stands for one batch, so that another's request or step is refused.
+pub type BatchId = Shared<()>;
 
 /// Names one request of a `Batch`. It can be a key of a dict.
 #[pyclass(frozen, weakref, module = "tokendraw")]
@@ -86,18 +84,11 @@ impl Request {
     }
 
     /// A copy of its sampler, with its own noise, for a draft head to draw from. It applies no grammar.
-    fn sampler(&self, py: Python) -> PyResult<Sampler> {
-        let batch = self.owner.bind(py).upgrade_as::<Batch>()?;
-        let sampler = batch.map(|batch| batch.get().sampler(self.id)).transpose()?.flatten();
-        let gone = || {
-            PyValueError::new_err(
-                "this request has finished or was cancelled, so it has no sampler",
-            )
-        };
-        let sampler = sampler.ok_or_else(gone)?;
-        let fields = (Plan(sampler.plan().clone()), changes(py, sampler.settings())?);
-        let settings = py.import("tokendraw")?.getattr("Settings")?.call_method1("_of", fields)?;
-        Ok(Sampler::of(sampler, settings.unbind()))
+    fn sampler<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let batch = self.owner.bind(py).upgrade();
+        let sampler = batch.map(|batch| batch.call_method1("sampler", (self.id,))).transpose()?;
+        let gone = "this request has finished or was cancelled, so it has no sampler";
+        sampler.filter(|sampler| !sampler.is_none()).ok_or_else(|| PyValueError::new_err(gone))
     }
 
     fn __repr__(&self) -> String {

@@ -10,18 +10,19 @@ use pyo3::{PyTraverseError, PyVisit};
 use tokendraw_core::ModelInfo;
 use tokendraw_core::batch::{self as core, StepLimits};
 use tokendraw_core::limits::{MAX_DRAFT, MAX_ROWS};
-use tokendraw_core::sampling::Sampler;
 use tokendraw_core::shared::Shared;
 use tokendraw_core::speculation::{self, Mode, Speculation};
 
-use super::handle::Request;
+use super::handle::{BatchId, Request};
 use super::logits::HostLogits;
 use super::request::NewRequest;
-use super::step::{BatchId, Output, Step, read_only};
+use super::step::{Output, Step, read_only};
 use crate::convert::{self, Optional};
 use crate::errors::{require, run};
 use crate::locks::{DETACH, exclusive};
 use crate::references::References;
+use crate::sampling::sampler::Sampler;
+use crate::sampling::settings::{Plan, changes};
 use crate::speculation::draft::Draft;
 use crate::speculation::drafter::Drafter;
 
@@ -70,10 +71,6 @@ impl Batch {
             Ok((id, Draft::coerce(&entry.get_item(1)?)?.get().0.clone()))
         })
     }
-
-    pub fn sampler(&self, id: u64) -> PyResult<Option<Sampler>> {
-        Ok(exclusive("batch", &self.state)?.batch.get(id).map(|request| request.sampler().clone()))
-    }
 }
 
 fn read_costs(value: &Bound<PyAny>) -> PyResult<Vec<f64>> {
@@ -117,6 +114,15 @@ impl Batch {
         let (id, state) = (self.request_id("request", request)?, exclusive("batch", &self.state)?);
         require!(!is_undelivered(&state.last), "{UNDELIVERED}");
         Ok(PyBytes::new(request.py(), &run(|| state.batch.export(id))?))
+    }
+
+    /// For `Request.sampler`. It is `None` if the request has left.
+    fn sampler(&self, py: Python, id: u64) -> PyResult<Option<Sampler>> {
+        let copy = exclusive("batch", &self.state)?.batch.get(id).map(|own| own.sampler().clone());
+        let Some(sampler) = copy else { return Ok(None) };
+        let fields = (Plan(sampler.plan().clone()), changes(py, sampler.settings())?);
+        let settings = py.import("tokendraw")?.getattr("Settings")?.call_method1("_of", fields)?;
+        Ok(Some(Sampler::of(sampler, settings.unbind())))
     }
 
     fn cancel(&self, request: &Bound<PyAny>) -> PyResult<()> {

@@ -9,13 +9,10 @@ use tokendraw_core::batch as core;
 use tokendraw_core::shared::Shared;
 use tokendraw_core::text::Message;
 
-use super::handle::Request;
+use super::handle::{BatchId, Request};
 use crate::errors::to_python;
 use crate::sampling::reports::Logprobs;
 use crate::tools::tool_calls;
-
-/// Stands for one batch, so that another's request or step is refused.
-pub type BatchId = Shared<()>;
 
 /// What one forward pass must do. Each list has an entry for each of `requests`, and is read-only.
 #[pyclass(frozen, module = "tokendraw")]
