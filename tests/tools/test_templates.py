@@ -105,6 +105,8 @@ def check_round_trips(source, rounds):
         calls = [(name, functions[name][1]()) for name in names]
         try:
             whole = writer.apply_chat_template([*ASK, assistant(calls)], False, tools=tools)
+        except ImportError:
+            raise
         except Exception:
             continue  # Some templates cannot describe every schema.
         turn = whole.rpartition("Go.")[2]
