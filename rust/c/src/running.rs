@@ -1,18 +1,11 @@
 //! One unfinished request of a batch: its tokens, its sampler, and moving it to another batch.
 
-use tokendraw_core::batch::{Batch, Request};
 use tokendraw_core::request::RequestSampler;
-use tokendraw_core::{Error, Result};
 
 use crate::batch::td_batch;
 use crate::error::{call, td_error, td_status};
 use crate::pointers::{exclusive, new_handle, out, shared, slice};
 use crate::sampler::td_sampler;
-
-fn running(batch: &Batch, id: u64) -> Result<&Request> {
-    let gone = || Error::Invalid(format!("request {id} has finished or was cancelled"));
-    batch.get(id).ok_or_else(gone)
-}
 
 /// Gives a request's prompt and every token drawn so far. They last until the batch next changes.
 #[unsafe(no_mangle)]
@@ -24,7 +17,7 @@ pub unsafe extern "C" fn td_batch_get_tokens(
     error: *mut td_error,
 ) -> td_status {
     call!(error, {
-        let own = running(&shared("batch", batch)?.batch, id)?.tokens();
+        let own = shared("batch", batch)?.batch.running(id)?.tokens();
         let (tokens, length) = (out("tokens", tokens)?, out("length", length)?);
         tokens.write(own.as_ptr());
         length.write(own.len());
@@ -43,7 +36,7 @@ pub unsafe extern "C" fn td_batch_fork_sampler(
 ) -> td_status {
     call!(error, {
         let (batch, place) = (&shared("batch", batch)?.batch, out("sampler", sampler)?);
-        let sampler = RequestSampler::fork_of(batch.model(), running(batch, id)?)?;
+        let sampler = RequestSampler::fork_of(batch.model(), batch.running(id)?)?;
         place.write(new_handle(td_sampler { sampler, vocab_size: batch.model().vocab_size }));
         Ok(())
     })

@@ -98,11 +98,17 @@ impl Batch {
         self.requests.get(id)
     }
 
+    /// As `get`, with an error that says why there is none.
+    #[doc(hidden)]
+    pub fn running(&self, id: u64) -> Result<&Request> {
+        let gone = || Error::Invalid(format!("request {id} has finished or was cancelled"));
+        self.get(id).ok_or_else(gone)
+    }
+
     /// A request as bytes, from which any batch with the same vocabulary can go on. The request stays here
     /// until it is cancelled. The bytes hold its text in the clear.
     pub fn export(&self, id: u64) -> Result<Vec<u8>> {
-        let gone = || Error::Invalid(format!("request {id} has finished or was cancelled"));
-        self.get(id).ok_or_else(gone)?.export()
+        self.running(id)?.export()
     }
 
     /// Adds an exported request and returns its new id. Its first step feeds all its tokens. For one with

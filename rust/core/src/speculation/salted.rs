@@ -32,6 +32,25 @@ pub trait Store: Sized {
     }
 }
 
+/// A store of a few learnt numbers, with nothing on the heap.
+#[doc(hidden)]
+pub trait Statistics: Default {}
+
+impl<T: Statistics> Store for T {
+    fn empty(&self) -> Self {
+        Self::default()
+    }
+
+    fn bytes(&self) -> usize {
+        size_of::<Self>()
+    }
+
+    /// Room for some thousands of salts.
+    fn max_bytes(&self) -> usize {
+        4 << 20
+    }
+}
+
 #[doc(hidden)]
 pub trait Saved: Store {
     const KIND: Kind;

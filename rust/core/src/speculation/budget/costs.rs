@@ -47,7 +47,7 @@ struct Curve {
     steps: u64,
 }
 
-pub(super) fn width_index(width: usize) -> usize {
+fn width_index(width: usize) -> usize {
     WIDTHS.partition_point(|&other| other < width).min(WIDTHS.len() - 1)
 }
 

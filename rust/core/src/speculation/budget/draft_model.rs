@@ -5,7 +5,7 @@
 
 use super::source::Costs;
 use crate::error::{Result, ensure};
-use crate::speculation::salted::Store;
+use crate::speculation::salted::Statistics;
 use crate::speculation::tuning::{self, WIDEST_DRAFT, WIDTHS};
 use crate::storage::{Reader, Writer};
 
@@ -64,20 +64,7 @@ impl Default for DraftModelStats {
     }
 }
 
-impl Store for DraftModelStats {
-    fn empty(&self) -> Self {
-        Self::default()
-    }
-
-    fn bytes(&self) -> usize {
-        size_of::<Self>()
-    }
-
-    /// Room for some thousands of salts.
-    fn max_bytes(&self) -> usize {
-        4 << 20
-    }
-}
+impl Statistics for DraftModelStats {}
 
 fn lengths() -> impl Iterator<Item = usize> {
     WIDTHS.into_iter().filter(|length| (1..=WIDEST_DRAFT).contains(length))

@@ -5,7 +5,7 @@
 //! that contradicts a confident drafter is not. The drafter's other candidates share what is left.
 
 use crate::speculation::draft::Source;
-use crate::speculation::salted::Store;
+use crate::speculation::salted::Statistics;
 
 /// A token that may come next, with its chance of doing so.
 #[derive(Clone, Copy)]
@@ -65,20 +65,7 @@ impl Default for Trust {
     }
 }
 
-impl Store for Trust {
-    fn empty(&self) -> Self {
-        Self::default()
-    }
-
-    fn bytes(&self) -> usize {
-        size_of::<Self>()
-    }
-
-    /// Room for some thousands of salts.
-    fn max_bytes(&self) -> usize {
-        4 << 20
-    }
-}
+impl Statistics for Trust {}
 
 fn log_odds(in_favour: f32, against: f32) -> f32 {
     ((in_favour.max(1e-6) / against.max(1e-6)).ln() / LOG_ODDS_UNIT).clamp(-1.0, 1.0)
