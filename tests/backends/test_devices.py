@@ -1,4 +1,4 @@
-"""Every path of the transformers backend, on pretended devices and on offloaded weights."""
+"""Every path of the transformers backend, on devices, real and pretended, and on offloaded weights."""
 
 import pytest
 import tiny_models
@@ -8,6 +8,7 @@ import transformers
 from pretend_devices import PretendDevices, spread
 from tokendraw.backends._sequences import CheckedBackend
 from tokendraw.hosts.transformers import custom_generate
+from tokendraw.testing import check_backend
 
 SAMPLED = td.Settings(top_p=0.9, repeat_penalty=1.1, eos_tokens=[])
 PROMPTS = [[5, 6, 7, 8] * 3, [5, 6, 7, 8, 9] * 14, [9, 8]]
@@ -63,7 +64,7 @@ def uses(model):
         backend.forward([5, 6, 7, 8], [-1, 0, 0, 2], [])
         backend.keep([0, 2, 3])
         tokens.append(int(backend.forward([9], [-1], [0])[0].argmax()))
-    ids = torch.tensor(PROMPTS[:1])
+    ids = torch.tensor(PROMPTS[:1], device="cuda" if next(model.parameters()).is_cuda else "cpu")
     output = model.generate(ids, max_new_tokens=3, custom_generate=custom_generate)
     return tokens + output[0].tolist(), numbers
 
@@ -79,6 +80,21 @@ def test_a_model_on_devices_gives_what_it_does_on_the_cpu(name, devices):
     expected, model = uses(MODELS[name]()), spread(MODELS[name](), devices)
     with PretendDevices():
         assert_same(uses(model), expected)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.filterwarnings("ignore:You are calling .generate")
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_on_a_gpu_gives_what_it_does_on_the_cpu(name):
+    assert_same(uses(MODELS[name]().cuda()), uses(MODELS[name]()))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", ["packed", "sliding", "hybrid"])
+def test_a_model_on_a_gpu_is_a_sound_backend(name, dtype):
+    backend = td.backends.from_transformers(MODELS[name]().to("cuda", dtype))
+    check_backend(backend, rounds=3, length=40, tolerance=2e-3 if dtype == torch.float32 else 0.1)
 
 
 def test_the_pretended_devices_keep_torchs_rules():

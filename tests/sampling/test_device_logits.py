@@ -8,6 +8,11 @@ from tokendraw._sampling import summaries
 
 TOLERANCE = 1e-4
 V = 3000
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def on_device(rows):
+    return td.DeviceLogits(rows.to(DEVICE))
 
 
 @pytest.fixture(params=[0.99, -0.99], ids=["sums too high", "sums too low"])
@@ -70,7 +75,7 @@ def test_a_batch_draws_the_whole_rows_tokens(skewed):
         (here, there), masks = pairs(rng, rows), [random_mask(rng) for _ in rows]
         options = {"logprobs": [None, 0, 3, None] * 4, "threads": 1 + seed % 2}
         options["mode"] = ["raw", "adjusted", "final"][seed % 3]
-        before, logits = rows.clone(), td.DeviceLogits(rows)
+        before, logits = rows.clone(), on_device(rows)
         tokens, reports = td.sample_batch(there, logits, masks, **options)
         expected, expected_reports = td.sample_batch(here, rows, masks, **options)
         assert list(tokens) == list(expected), seed
@@ -98,9 +103,9 @@ def test_drafts_are_verified_as_on_the_whole_rows(skewed, rule):
             drawn_from.append([distribution for distribution, _ in steps])
             drafts.append([token for _, token in steps])
         arguments = drafts, None if rule == "match" else drawn_from, rule
-        alone = there[0].fork().verify(td.DeviceLogits(rows[:4]), drafts[0], drawn_from[0], rule)
+        alone = there[0].fork().verify(on_device(rows[:4]), drafts[0], drawn_from[0], rule)
         expected = td.verify_batch(here, rows, *arguments)
-        assert td.verify_batch(there, td.DeviceLogits(rows), *arguments) == expected, seed
+        assert td.verify_batch(there, on_device(rows), *arguments) == expected, seed
         assert alone == expected[0]
         accepted += sum(len(verified.path) for verified in expected)
     assert accepted > 60
@@ -130,7 +135,7 @@ def test_common_chains_copy_little_in_few_transfers(chain, dtype):
     rows, (fields, transfers) = zipf_rows(32, 50_000, dtype), CHAINS[chain]
     prompts = rows.float().topk(400).indices[:, ::4]
     here = [td.Sampler(td.Settings(**fields), seed, p) for seed, p in enumerate(prompts)]
-    there, logits = [sampler.fork() for sampler in here], td.DeviceLogits(rows)
+    there, logits = [sampler.fork() for sampler in here], on_device(rows)
     assert list(td.sample_batch(there, logits)) == list(td.sample_batch(here, rows))
     assert logits.transfers == transfers
     assert 0 < logits.bytes_copied < 0.03 * rows.nbytes
@@ -138,7 +143,7 @@ def test_common_chains_copy_little_in_few_transfers(chain, dtype):
 
 def test_a_drafts_rows_and_their_logprobs_come_in_one_transfer():
     rows = zipf_rows(5, 50_000, torch.float32)
-    draft, logits = rows.argmax(1)[:4].tolist(), td.DeviceLogits(rows)
+    draft, logits = rows.argmax(1)[:4].tolist(), on_device(rows)
     verified = td.Sampler(td.Settings(temperature=0)).verify(logits, draft, logprobs=5)
     assert (verified.path, logits.transfers) == ([0, 1, 2, 3], 1)
     assert logits.bytes_copied < 0.01 * rows.nbytes
@@ -146,7 +151,7 @@ def test_a_drafts_rows_and_their_logprobs_come_in_one_transfer():
 
 def test_logprobs_and_recycling_read_summaries(skewed):
     rows = zipf_rows(3, 20_000, torch.bfloat16)
-    logits = td.DeviceLogits(rows)
+    logits = on_device(rows)
     expected = pytest.approx(td.logprobs(rows, [5, 6, 7]), abs=1.02 * TOLERANCE)
     assert td.logprobs(logits, [5, 6, 7]) == expected
     drafts = []
@@ -176,7 +181,7 @@ def test_a_host_batch_with_drafts_gives_the_same_texts(skewed):
                 accepted += len(output.path)
         return list(texts.values()), accepted
 
-    texts, accepted = run(td.DeviceLogits)
+    texts, accepted = run(on_device)
     assert (texts, accepted) == run(lambda rows: rows)
     assert accepted > 20
 
@@ -199,7 +204,7 @@ def test_a_tensor_off_the_cpu_is_wrapped_unasked():
 
     expected = list(td.sample_batch(samplers(), rows))
     assert list(td.sample_batch(samplers(), away)) == expected
-    assert list(td.sample_batch(samplers(), [away[0], td.DeviceLogits(rows[1])])) == expected
+    assert list(td.sample_batch(samplers(), [away[0], on_device(rows[1])])) == expected
     assert samplers()[0].sample(away[0]) == samplers()[0].sample(away[None, :1]) == expected[0]
     assert np.array_equal(samplers()[0].process(away[0]), samplers()[0].process(rows[0]))
     ids = np.arange(V)[::-1]
@@ -222,18 +227,18 @@ def test_a_bad_value_is_an_error_even_where_it_is_masked(value):
     rows[1, 77] = value
     samplers = [td.Sampler(td.Settings(top_k=5), seed) for seed in range(3)]
     with pytest.raises(td.LogitsError, match="token 77") as caught:
-        td.sample_batch(samplers, td.DeviceLogits(rows), [mask] * 3)
+        td.sample_batch(samplers, on_device(rows), [mask] * 3)
     assert caught.value.rows == [1] and [sampler.position for sampler in samplers] == [0] * 3
-    tokens = td.sample_batch(samplers, td.DeviceLogits(rows), on_error="skip")
+    tokens = td.sample_batch(samplers, on_device(rows), on_error="skip")
     assert list(tokens < 0) == [False, True, False]
     padded = td.Sampler(td.Settings(temperature=0, vocab_size=77))
-    assert padded.sample(td.DeviceLogits(rows[1])) == rows[1, :77].argmax()
+    assert padded.sample(on_device(rows[1])) == rows[1, :77].argmax()
 
 
 def test_a_device_that_fails_changes_no_sampler(monkeypatch):
     rows = zipf_rows(8, V, torch.float32)
     samplers = [td.Sampler(td.Settings(temperature=t), 1) for t in (0, 2.0) * 4]
-    logits, first = td.DeviceLogits(rows), td.DeviceLogits._to_host
+    logits, first = on_device(rows), td.DeviceLogits._to_host
 
     def second_fails(self, tensor):
         if self.transfers:
