@@ -11,14 +11,16 @@ import tokendraw as td
 
 TIMES = defaultdict(lambda: defaultdict(list))
 NOTES = []
-PEERS = ("llama.cpp", "transformers", "numpy max")
+PEERS = ("llama.cpp", "transformers", "plain NumPy", "numpy max")
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--data", type=Path, help="a folder with prompts/ and replay/; see docs/performance.md"
     )
-    parser.addoption("--figures", type=Path, help="write the figures here as JSON")
+    parser.addoption(
+        "--figures", type=Path, help="write each median, 99th percentile and mean here as JSON"
+    )
 
 
 @pytest.fixture(scope="session")
@@ -50,7 +52,10 @@ def measure(benchmark):
 
 def pytest_terminal_summary(terminalreporter, config):
     figures = {
-        case: {who: (np.percentile(data, [50, 99]) * 1e6).tolist() for who, data in times.items()}
+        case: {
+            who: (1e6 * np.array([*np.percentile(data, [50, 99]), np.mean(data)])).tolist()
+            for who, data in times.items()
+        }
         for case, times in TIMES.items()
     }
     if not figures:

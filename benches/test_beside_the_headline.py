@@ -4,7 +4,9 @@ import corpus
 import numpy as np
 import pytest
 import tokendraw as td
+import torch
 from test_sampling import V, bitmask, in_turns
+from transformers.generation.utils import _speculative_sampling
 
 DEFAULT = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 HOT = {"temperature": 1.5, "top_p": 0.95}
@@ -61,7 +63,24 @@ def test_case(measure, data, case, who):
     measure(case, who, run, prepare, 650)
 
 
-@in_turns("tokendraw", "numpy max")
+def by_transformers(row, draft_row, _):
+    """What its assisted generation does for one node, with the draft's own draw."""
+    rows, draft_row = torch.from_numpy(np.stack([row, row]))[None], torch.from_numpy(draft_row)
+    token = torch.multinomial(draft_row.softmax(0), 1)
+    return _speculative_sampling(token[None], draft_row[None, None], 1, rows)
+
+
+def by_numpy(row, draft_row, u):
+    p, q = (np.exp(each - each.max()) for each in (row, draft_row))
+    p, q = p / p.sum(), q / q.sum()
+    token = min(np.searchsorted(q.cumsum(), u), V - 1)
+    if (u * 1e3) % 1 < p[token] / q[token]:
+        return token
+    sums = np.maximum(p - q, 0).cumsum()
+    return np.searchsorted(sums, (u * 1e6) % 1 * sums[-1])
+
+
+@in_turns("tokendraw", "numpy max", "transformers", "plain NumPy")
 @pytest.mark.parametrize("rule", ["rejection", "block"])
 def test_sampled_draft(measure, data, rule, who):
     """One node: the draft's distribution and draw, and the verdict on it."""
@@ -80,7 +99,9 @@ def test_sampled_draft(measure, data, rule, who):
         row = rows[step % len(rows)].copy()
         return row, row + noise[step % 7], td.uniform(3, step)
 
-    measure(case, who, run, prepare, 130)
+    peers = {"transformers": by_transformers, "plain NumPy": by_numpy}
+    if who == "tokendraw" or rule == "rejection":
+        measure(case, who, peers.get(who, run), prepare, 130)
 
 
 @in_turns("tokendraw", "numpy max")

@@ -1,5 +1,6 @@
 """Small things that many tests use."""
 
+import math
 import os
 import subprocess
 import sys
@@ -37,6 +38,28 @@ def bitmask(allowed):
 def log_softmax(logits):
     logits = np.asarray(logits, np.float64)
     return logits - np.logaddexp.reduce(logits)
+
+
+def mix(key, counter):
+    """The manual's noise function, down to `noise`."""
+    z = (key + (counter + 1) * 0x9E3779B97F4A7C15) % 2**64
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+    return z ^ z >> 31
+
+
+def key(seed, purpose, position):
+    return mix(mix(mix(0, seed), purpose), position)
+
+
+def unit(bits):
+    return ((bits >> 12) + 0.5) / 2**52
+
+
+def noise(seed, position, token):
+    bits = mix(key(seed, 0, position), token // 128)
+    own = 0 if bits % 128 == token % 128 else unit(mix(key(seed, 1, position), token))
+    return -math.log(1 - unit(bits)) / 128 - math.log(1 - own)
 
 
 def hashed_row(tokens, vocab_size=24, context=None, spread=3.0):

@@ -5,29 +5,8 @@ import math
 import numpy as np
 import pytest
 import tokendraw as td
-from helpers import assert_fits, log_softmax, run_python, sampler
+from helpers import assert_fits, key, log_softmax, mix, noise, run_python, sampler, unit
 from tokendraw import _native
-
-
-def mix(key, counter):
-    z = (key + (counter + 1) * 0x9E3779B97F4A7C15) % 2**64
-    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
-    return z ^ z >> 31
-
-
-def key(seed, purpose, position):
-    return mix(mix(mix(0, seed), purpose), position)
-
-
-def unit(bits):
-    return ((bits >> 12) + 0.5) / 2**52
-
-
-def exponential(seed, position, token):
-    bits = mix(key(seed, 0, position), token // 128)
-    own = 0 if bits % 128 == token % 128 else unit(mix(key(seed, 1, position), token))
-    return -math.log(1 - unit(bits)) / 128 - math.log(1 - own)
 
 
 def test_the_draw_is_the_documented_one():
@@ -37,7 +16,7 @@ def test_the_draw_is_the_documented_one():
         for position in range(2, 12):
             assert subject.sample(logits) == np.argmax(
                 [
-                    logit - math.log(exponential(seed, position, token))
+                    logit - math.log(noise(seed, position, token))
                     for token, logit in enumerate(logits)
                 ]
             )

@@ -113,6 +113,11 @@ impl Bounds {
         Self { low: self.low + other.low, high: self.high + other.high }
     }
 
+    /// Whether the number exceeds `limit`. `None` if the bounds do not tell.
+    pub fn exceeds(self, limit: f64) -> Option<bool> {
+        (self.low > limit || self.high <= limit).then_some(self.low > limit)
+    }
+
     /// `function` must only rise or only fall.
     pub fn map(self, function: impl Fn(f64) -> f64) -> Self {
         let (first, second) = (function(self.low), function(self.high));

@@ -178,3 +178,70 @@ fn a_deep_nucleus_is_a_prefix_of_the_right_mass() {
         assert!(kept.tokens() == &all.tokens()[..count.max(min_keep)], "seed {seed}");
     }
 }
+
+/// The same distribution with all its probabilities worked out, so that no bound stands in for them.
+fn worked_out(distribution: &Distribution) -> Distribution {
+    Distribution::new(distribution.tokens(), distribution.probs()).unwrap()
+}
+
+#[test]
+fn a_draw_from_bounds_is_that_of_the_exact_sums_even_at_an_edge() {
+    for seed in 0..300 {
+        let mut dice = Dice::new(seed, &[]);
+        let temperature = dice.pick(&[1.0, 1.0, 0.6, 2.0, 1e-4, 1e12]);
+        let settings =
+            Settings { temperature, min_p: dice.pick(&[0.0, 1e-6]), ..Settings::default() };
+        let mut row: Vec<_> = (0..3000).map(|_| (-1.5 * dice.unit().ln()) as f32).collect();
+        if dice.one_in(2) {
+            row = dice.row(3000);
+        }
+        // Logits this near have one probability, and then rank by id.
+        let best = row.iter().copied().fold(f32::MIN, f32::max);
+        row.iter_mut().for_each(|logit| *logit -= best);
+        (row[5], row[900]) = (-1e-30, 1e-30);
+        let Ok(lazy) = sampler(settings, seed).distribution(&row[..]) else { continue };
+        let exact = worked_out(&lazy.clone());
+        for _ in 0..20 {
+            let edge: f64 = exact.probs().iter().take(dice.below(60)).sum();
+            for u in [dice.unit(), edge, edge * (1.0 + 1e-7), edge * (1.0 - 1e-7)] {
+                assert_eq!(
+                    lazy.draw(u.min(1.0)).unwrap(),
+                    exact.draw(u.min(1.0)).unwrap(),
+                    "{seed} {u}"
+                );
+            }
+        }
+    }
+}
+
+/// As one of the draft's logits moves, any of a rule's comparisons may flip.
+#[test]
+fn a_chain_at_the_edge_of_any_verdict_is_judged_by_the_exact_probabilities() {
+    let (draft, mut edges) = (Tree::chain(vec![IDS[0], IDS[1]]).unwrap(), 0);
+    let dense =
+        |logits: &[f32]| spread_out(logits).iter().map(|logit| logit.max(-9.0)).collect::<Vec<_>>();
+    for seed in 0..300 {
+        let mut dice = Dice::new(seed, &[]);
+        let [target, drafted] = [(); 2].map(|()| IDS.map(|_| 3.0 * dice.unit() as f32));
+        let (row, moved) = (spread_out(&target), dice.below(IDS.len()));
+        let listed = Input { ids: Some(&IDS), ..target[..].into() };
+        let verdict = |is_exact: bool, logit: f64| {
+            let mut logits = drafted;
+            logits[moved] = logit as f32;
+            let lazy = sampler(Settings::default(), 0).distribution(&dense(&logits)[..]).unwrap();
+            let (from, input) =
+                if is_exact { (worked_out(&lazy), listed) } else { (lazy, row[..].into()) };
+            let (rule, distributions) =
+                ([Rule::Rejection, Rule::Block][seed as usize % 2], &[&from; 2]);
+            let verification = Verification { rule, distributions, ..(&draft).into() };
+            verify(&mut sampler(Settings::default(), seed), &mut &[input; 3][..], verification)
+                .unwrap()
+        };
+        let first = verdict(true, -2.0);
+        for logit in edge(-2.0, 6.0, |logit| verdict(true, logit) == first).into_iter().flatten() {
+            assert_eq!(verdict(false, logit), verdict(true, logit), "seed {seed}");
+            edges += 1;
+        }
+    }
+    assert!(edges > 300, "{edges}");
+}

@@ -18,9 +18,9 @@ mod sums;
 pub use blocks::{Blocks, Overlay, set_bits};
 pub use edit::{edit, rewrite};
 pub use level::{SimdLevel, with_simd_level};
-pub use probabilities::{each_between, probabilities};
+pub use probabilities::{copy_out, each_between, probabilities};
 pub use row::{BLOCK, Format, Mask, Row};
-pub use scan::{block_maxima, largest, map_indexed, smallest, smallest_of};
+pub use scan::{block_maxima, each_at_most, largest, map_indexed, smallest, smallest_of};
 pub use select::{
     Cut, List, Order, count, count_between, count_of, count_ties, first_at_least, gather, leaders,
     visit_block,

@@ -8,6 +8,19 @@ use super::level::dispatch;
 use super::{BLOCK, Blocks, SimdLevel};
 use crate::math::exp_of_each;
 
+/// Appends the logits as the kernels see them, padded with -inf to whole blocks.
+pub fn copy_out(level: SimdLevel, blocks: &Blocks, out: &mut Vec<f32>) {
+    let count = blocks.row.len().div_ceil(BLOCK);
+    out.reserve_exact(count * BLOCK);
+    dispatch!(level, simd => {
+        let mut buffer = Buffer::default();
+        for block in 0..count {
+            let logits: [f32; BLOCK] = bytemuck::pod_read_unaligned(blocks.load(simd, block, &mut buffer));
+            out.extend_from_slice(&logits);
+        }
+    })
+}
+
 /// Writes the softmax in `f64`, with 0 for a logit below `floor`. The sum is taken in the row's order.
 /// Returns how many probabilities are above 0.
 pub fn probabilities(

@@ -28,6 +28,7 @@ mod sampler;
 mod settings;
 mod stages;
 mod summarized;
+mod target;
 mod workers;
 mod workspace;
 
@@ -48,6 +49,7 @@ pub(crate) use reports::residual::{Residual, check_uniform};
 pub(crate) use sampler::Pending;
 pub use sampler::{Drawn, Sampler};
 pub use settings::Settings;
+pub(crate) use target::{Precision, Target};
 pub use workers::{OnError, Workers};
 
 #[doc(hidden)]

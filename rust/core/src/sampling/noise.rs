@@ -4,7 +4,7 @@
 
 use std::f64::consts::LN_2;
 
-use crate::kernels::{BLOCK, set_bits};
+use crate::kernels::{BLOCK, SimdLevel, each_at_most, set_bits};
 use crate::math::ln;
 
 /// The uses of randomness, each independent of the others.
@@ -40,8 +40,12 @@ fn unit(bits: u64) -> f64 {
     ((bits >> 12) as i64 as f64 + 0.5) / (1u64 << 52) as f64
 }
 
+pub(crate) fn keyed_bits(seed: u64, purpose: Purpose, position: u64, index: u64) -> u64 {
+    hash(key(seed, purpose, position), index)
+}
+
 pub(crate) fn keyed_uniform(seed: u64, purpose: Purpose, position: u64, index: u64) -> f64 {
-    unit(hash(key(seed, purpose, position), index))
+    unit(keyed_bits(seed, purpose, position, index))
 }
 
 /// A keyed random number in (0, 1), independent of all that a sampler uses itself.
@@ -63,13 +67,6 @@ pub fn output_seed(seed: u64, index: u64) -> u64 {
 #[inline(always)]
 fn minus_ln_at_most(x: f32) -> f32 {
     (1f32.to_bits() as i32 - x.to_bits() as i32) as f32 * (LN_2 as f32 / (1 << 23) as f32)
-}
-
-/// It is out of line so that a branch, which is nearly never taken, keeps it out of its loop.
-#[cold]
-#[inline(never)]
-fn bit(offset: u64) -> u128 {
-    1 << offset
 }
 
 /// An independent Exp(1) value for each token at one position.
@@ -114,22 +111,24 @@ impl Noise {
 
     /// The ids below `len`, ascending, whose E may be `most` or less. E is at least the sum of their
     /// two uniforms, so a block that cannot be is passed over for one hash.
-    pub(crate) fn luckier_than(self, most: f64, len: usize) -> impl Iterator<Item = u32> {
+    pub(crate) fn luckier_than(
+        self,
+        level: SimdLevel,
+        most: f64,
+        len: usize,
+    ) -> impl Iterator<Item = u32> {
         const BITS: f64 = (1u128 << 64) as f64;
-        let most_shared = (most * BLOCK as f64 * BITS) as u64 | 0xfff;
-        let blocks =
-            (0..len.div_ceil(BLOCK) as u64).map(move |block| (block, hash(self.blocks, block)));
-        let lucky =
-            blocks.filter(move |&(_, bits)| bits <= most_shared).flat_map(move |(block, bits)| {
-                let most_own = ((most - unit(bits) / BLOCK as f64) * BITS) as u64 | 0xfff;
-                let (first, mut offsets) = (block * BLOCK as u64, 1 << (bits % BLOCK as u64));
-                for offset in 0..BLOCK as u64 {
-                    if hash(self.tokens, first + offset) <= most_own {
-                        offsets |= bit(offset);
-                    }
-                }
-                set_bits(offsets).map(move |offset| first as u32 + offset as u32)
-            });
+        let (most_shared, mut blocks) = ((most * BLOCK as f64 * BITS) as u64 | 0xfff, Vec::new());
+        let (count, shared) = (len.div_ceil(BLOCK) as u64, move |block| hash(self.blocks, block));
+        each_at_most(level, count, most_shared, shared, |block| blocks.push(block));
+        let lucky = blocks.into_iter().flat_map(move |block| {
+            let (first, bits) = (block * BLOCK as u64, shared(block));
+            let most_own = ((most - unit(bits) / BLOCK as f64) * BITS) as u64 | 0xfff;
+            let (own, mut offsets) =
+                (|offset| hash(self.tokens, first + offset), 1 << (bits % BLOCK as u64));
+            each_at_most(level, BLOCK as u64, most_own, own, |offset| offsets |= 1 << offset);
+            set_bits(offsets).map(move |offset| first as u32 + offset as u32)
+        });
         lucky.take_while(move |&token| (token as usize) < len)
     }
 
@@ -156,8 +155,10 @@ mod tests {
             let (noise, len) = (Noise::new(3, position), 1000);
             // A token's own value is the hardest limit for it to meet.
             let least = (0..len).map(|token| noise.exponential(token)).fold(9.0, f64::min);
+            let levels = SimdLevel::available();
+            let level = levels[position as usize % levels.len()];
             for most in [least, noise.exponential(5), 0.004, 0.3, 50.0] {
-                let found: Vec<_> = noise.luckier_than(most, len as usize).collect();
+                let found: Vec<_> = noise.luckier_than(level, most, len as usize).collect();
                 let lucky = (0..len).filter(|&token| noise.exponential(token) <= most);
                 assert!(lucky.clone().all(|token| found.binary_search(&token).is_ok()));
                 assert!(

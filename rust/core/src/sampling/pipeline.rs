@@ -1,7 +1,7 @@
 //! A plan at work on one row: mask, bans, stages, draw. Nothing here changes a sampler.
 
 use super::candidates::buffers::Buffers;
-use super::candidates::input::{HostInput, Input};
+use super::candidates::input::HostInput;
 use super::candidates::nucleus::Nucleus;
 use super::candidates::selection::Selection;
 use super::candidates::survivors::Survivors;
@@ -19,7 +19,7 @@ use super::stages::rule::{Context, Effect};
 use super::stages::{self, Active, bans};
 use super::workspace::Workspace;
 use crate::error::{Result, ensure};
-use crate::math::{Bounds, ln, saturate};
+use crate::math::{ln, saturate};
 
 /// What a caller wants of a row.
 #[derive(Clone, Copy, Default)]
@@ -124,7 +124,11 @@ impl Pipeline<'_> {
     }
 
     /// Runs `work` on exactly the tokens that the draw comes from.
-    fn with_final<T>(&self, input: HostInput, work: impl FnOnce(&mut Survivors) -> T) -> Result<T> {
+    pub fn with_final<T>(
+        &self,
+        input: HostInput,
+        work: impl FnOnce(&mut Survivors) -> T,
+    ) -> Result<T> {
         self.read(input, |flow| {
             self.ban(flow)?;
             flow.run(&self.plan.needed);
@@ -317,16 +321,6 @@ impl Pipeline<'_> {
 
     pub fn distribution(&self, input: HostInput) -> Result<Distribution> {
         self.with_final(input, Distribution::of)
-    }
-
-    /// Bounds on `token`'s probability, where no cut makes the distribution itself quick to find.
-    pub fn bound_probability(&self, input: Input, token: u32) -> Result<Option<Bounds>> {
-        if self.adaptive.is_some()
-            || self.plan.opening.is_none_or(|opening| opening.cut != FirstCut::None)
-        {
-            return Ok(None);
-        }
-        self.with_final(input.on_host()?, |survivors| survivors.bound_probability(token))
     }
 
     pub fn process(&self, input: HostInput) -> Result<Vec<f32>> {

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
+use super::candidates::buffers::Buffers;
 use super::candidates::input::Input;
+use super::candidates::survivors::Survivors;
 use super::draw::adaptive::AdaptiveDraw;
 use super::forced::Forced;
 use super::history::History;
@@ -18,8 +20,9 @@ use super::reports::raw::raw_logprobs;
 use super::settings::Settings;
 use super::stages::dry;
 use super::summarized;
+use super::target::{Precision, Target};
 use crate::error::{Result, ensure};
-use crate::math::Bounds;
+use crate::kernels::SimdLevel;
 use crate::shared::Detach;
 use crate::storage::{Kind, Reader, Writer};
 
@@ -203,12 +206,27 @@ impl Sampler {
         }
     }
 
-    /// Bounds on `token`'s probability in that, if they are much quicker to find.
-    pub(crate) fn bound_probability(&self, input: Input, token: u32) -> Result<Option<Bounds>> {
-        if !self.forced().is_empty() {
-            return Ok(None);
+    /// Runs `work` on that distribution, with no copy of the row.
+    pub(crate) fn with_target<T>(
+        &self,
+        input: Input,
+        precision: Precision,
+        work: impl FnOnce(&mut Target) -> T,
+    ) -> Result<T> {
+        let (pipeline, level) = (self.pipeline(), SimdLevel::current()?);
+        let work = |survivors: &mut Survivors| work(&mut Target::new(survivors, precision));
+        if let Some(Forced(token)) = Forced::next(&self.history, &input)? {
+            let only = [(token, 0.0)].into_iter();
+            return Ok(work(&mut Survivors::of_list(level, only, 1.0, &mut Buffers::default())));
         }
-        self.pipeline().bound_probability(input, token)
+        let wanted = Wanted { distribution: true, ..Wanted::default() };
+        let summed_up = summarized::choose(pipeline, input, wanted)?;
+        let (summed_up, mut buffers) =
+            (summed_up.and_then(|choice| choice.distribution), Buffers::default());
+        match summed_up.and_then(|distribution| distribution.survivors(&mut buffers)) {
+            Some(mut survivors) => Ok(work(&mut survivors)),
+            None => pipeline.with_final(input.on_host()?, work),
+        }
     }
 
     /// The row after every stage, with removed tokens at -inf. The softmax of the result is the distribution.

@@ -4,7 +4,7 @@ use std::f64::consts::LN_2;
 
 use super::survivors::Survivors;
 use crate::kernels::{self, BLOCK, Order, Softmax, estimate, to_float};
-use crate::math::{Bounds, exp, ln};
+use crate::math::{Bounds, ln};
 
 impl Survivors<'_> {
     /// Whether an exact sum is as quick as bounds on it.
@@ -38,19 +38,19 @@ impl Survivors<'_> {
     }
 
     fn estimate_mass(&self) -> Option<estimate::Estimate> {
-        let view = Some(self.view()).filter(|_| !self.is_small() && self.noted_mass().is_none())?;
+        let view = Some(self.view()).filter(|_| !self.is_small())?;
         estimate::mass(view.level, &view.blocks, view.maxima, view.floor, self.softmax())
     }
 
     /// The mass to about 1e-6, for reports. It must never decide a cut.
     pub fn reported_mass(&self) -> f64 {
-        self.estimate_mass().map_or_else(|| self.mass(), |estimate| estimate.value.max(1.0))
+        let estimate = || Some(self.estimate_mass()?.value.max(1.0));
+        self.noted_mass().or_else(estimate).unwrap_or_else(|| self.mass())
     }
 
-    /// Bounds on a token's probability in their distribution, whose sum in `f64` the estimate bounds too.
-    pub fn bound_probability(&self, token: u32) -> Option<Bounds> {
-        let weight = exp(self.log_weight(self.logit(token)));
-        Some(self.estimate_mass()?.bounds().map(|mass| weight / mass))
+    /// Bounds on the sum in `f64` by which their distribution divides, if that is slow to find.
+    pub fn bound_mass(&self) -> Option<Bounds> {
+        self.estimate_mass().map(estimate::Estimate::bounds)
     }
 
     pub fn mass_and_entropy(&self) -> (f64, f64) {
@@ -115,7 +115,8 @@ impl Survivors<'_> {
 
     /// A threshold that the survivors reach whose log weight reaches `least(their mass)`.
     pub fn threshold_by_mass(&self, least: impl Fn(f64) -> f64) -> f32 {
-        self.estimate_mass()
+        let estimate = self.noted_mass().is_none().then(|| self.estimate_mass()).flatten();
+        estimate
             .and_then(|mass| self.settle_log_weight(mass.bounds().map(&least)))
             .unwrap_or_else(|| self.threshold(least(self.mass())))
     }

@@ -1,23 +1,35 @@
-//! Tokens with their probabilities. They are sorted only for a caller that wants them all in order.
+//! Tokens with their probabilities. They are weighed, and then sorted, only for a caller that needs that.
 
-use std::cell::RefCell;
 use std::sync::OnceLock;
 
 use foldhash::HashSet;
 
+use super::lazy_softmax::LazySoftmax;
+use super::residual::{Residual, check_uniform};
+use super::spare::Spare;
 use crate::error::{Result, ensure};
-use crate::kernels;
 use crate::limits::{MAX_VOCABULARY, check_ids};
+use crate::math::Bounds;
+use crate::sampling::candidates::buffers::Buffers;
 use crate::sampling::candidates::survivors::Survivors;
 
 /// Tokens with their probabilities. The likeliest comes first, and ties go to the lower id.
+///
+/// One that a sampler made holds its own copy of the logits.
 #[derive(Clone, Debug)]
 pub struct Distribution {
+    softmax: Option<LazySoftmax>,
+    /// Set from the start if there is no `softmax`.
+    table: OnceLock<Table>,
+    sorted: OnceLock<Sorted>,
+}
+
+#[derive(Clone, Debug)]
+struct Table {
     /// Ascending. Without them `probs` is a whole row, in which 0 marks a token that is not listed.
     ids: Option<Vec<u32>>,
-    probs: Vec<f64>,
+    probs: Spare<f64>,
     count: usize,
-    sorted: OnceLock<Sorted>,
 }
 
 #[derive(Clone, Debug)]
@@ -26,25 +38,6 @@ struct Sorted {
     order: Vec<u32>,
     tokens: Vec<u32>,
     probs: Vec<f64>,
-}
-
-/// New memory for a row of probabilities takes longer to get from the system than to fill. So each
-/// thread keeps that of a few distributions that were dropped.
-const MOST_SPARE: usize = 4;
-thread_local!(static SPARE: RefCell<Vec<Vec<f64>>> = RefCell::default());
-
-impl Drop for Distribution {
-    fn drop(&mut self) {
-        if self.ids.is_none() {
-            let probs = std::mem::take(&mut self.probs);
-            _ = SPARE.try_with(|spare| {
-                let mut spare = spare.borrow_mut();
-                if spare.len() < MOST_SPARE {
-                    spare.push(probs);
-                }
-            });
-        }
-    }
 }
 
 impl PartialEq for Distribution {
@@ -86,68 +79,62 @@ impl Distribution {
             tokens.iter().zip(probs).map(|(&token, prob)| (token, prob / divisor)).collect();
         pairs.sort_unstable_by_key(|pair| pair.0);
         let (ids, probs) = pairs.into_iter().unzip();
-        Ok(Self { ids: Some(ids), probs, count: tokens.len(), sorted: OnceLock::new() })
+        let table = Table { ids: Some(ids), probs: Spare(probs), count: tokens.len() };
+        Ok(Self { softmax: None, table: table.into(), sorted: OnceLock::new() })
     }
 
     /// The survivors' softmax, without the tokens whose probability rounds to 0.
     pub(crate) fn of(survivors: &mut Survivors) -> Self {
-        // A row is weighed where it lies, unless most of it is out.
-        if survivors.list().is_some() || survivors.count() < survivors.width() / 2 {
-            survivors.compact();
-        }
-        let view = survivors.view();
-        let spare = view.list.is_none().then(|| SPARE.with_borrow_mut(Vec::pop));
-        let mut probs = spare.flatten().unwrap_or_default();
-        let count = kernels::probabilities(
-            view.level,
-            &view.blocks,
-            view.floor,
-            survivors.best,
-            survivors.scale,
-            &mut probs,
-        );
-        let ids = view.list.map(|list| {
-            let possible = list.iter().zip(&probs).filter(|entry| *entry.1 > 0.0);
-            let ids = possible.map(|((token, _), _)| token).collect();
-            probs.retain(|&prob| prob > 0.0);
-            ids
-        });
-        Self { ids, probs, count, sorted: OnceLock::new() }
+        let softmax = Some(LazySoftmax::of(survivors));
+        Self { softmax, table: OnceLock::new(), sorted: OnceLock::new() }
+    }
+
+    /// The survivors of which a sampler made it.
+    pub(crate) fn survivors<'a>(&self, buffers: &'a mut Buffers) -> Option<Survivors<'a>> {
+        self.softmax.as_ref().map(|softmax| softmax.survivors(buffers))
+    }
+
+    fn table(&self) -> &Table {
+        self.table.get_or_init(|| {
+            let (ids, probs, count) = self.softmax.as_ref().expect("one of them is set").weigh();
+            Table { ids, probs, count }
+        })
     }
 
     /// The probabilities in the order of ids, perhaps with zeros between them.
     pub(super) fn by_id(&self) -> &[f64] {
-        &self.probs
+        &self.table().probs
     }
 
     /// The token at a place of `by_id`.
     pub(super) fn token(&self, place: usize) -> u32 {
-        self.ids.as_ref().map_or(place as u32, |ids| ids[place])
+        self.table().ids.as_ref().map_or(place as u32, |ids| ids[place])
     }
 
     /// Whether the same token is at each place of the two.
     pub(super) fn is_aligned_with(&self, other: &Self) -> bool {
-        self.probs.len() == other.probs.len() && self.ids == other.ids
+        self.by_id().len() == other.by_id().len() && self.table().ids == other.table().ids
     }
 
     fn places(&self) -> impl Iterator<Item = usize> {
-        (0..self.probs.len()).filter(|&place| self.ids.is_some() || self.probs[place] > 0.0)
+        let Table { ids, probs, .. } = self.table();
+        (0..probs.len()).filter(|&place| ids.is_some() || probs[place] > 0.0)
     }
 
     /// In the order of ids.
     pub(crate) fn entries(&self) -> impl Iterator<Item = (u32, f64)> {
-        self.places().map(|place| (self.token(place), self.probs[place]))
+        self.places().map(|place| (self.token(place), self.by_id()[place]))
     }
 
     fn sorted(&self) -> &Sorted {
         self.sorted.get_or_init(|| {
             let mut keys: Vec<_> =
-                self.places().map(|place| rank(self.probs[place], place as u32)).collect();
+                self.places().map(|place| rank(self.by_id()[place], place as u32)).collect();
             keys.sort_unstable();
             let order: Vec<_> = keys.into_iter().map(|key| key as u32).collect();
             Sorted {
                 tokens: order.iter().map(|&place| self.token(place as usize)).collect(),
-                probs: order.iter().map(|&place| self.probs[place as usize]).collect(),
+                probs: order.iter().map(|&place| self.by_id()[place as usize]).collect(),
                 order,
             }
         })
@@ -159,7 +146,7 @@ impl Distribution {
 
     /// How many tokens are listed, which is never 0.
     pub fn count(&self) -> usize {
-        self.count
+        self.table().count
     }
 
     /// The tokens, the likeliest first. The first call of this or of `probs` sorts them.
@@ -174,8 +161,21 @@ impl Distribution {
 
     /// The probability of `token`, which is 0 if it is not listed.
     pub fn prob(&self, token: u32) -> f64 {
-        let place =
-            self.ids.as_ref().map_or(Some(token as usize), |ids| ids.binary_search(&token).ok());
-        place.and_then(|place| self.probs.get(place)).map_or(0.0, |&prob| prob)
+        let Table { ids, probs, .. } = self.table();
+        let place = ids.as_ref().map_or(Some(token as usize), |ids| ids.binary_search(&token).ok());
+        place.and_then(|place| probs.get(place)).map_or(0.0, |&prob| prob)
+    }
+
+    /// Bounds on that, which seldom take the weights of all tokens.
+    pub(crate) fn bound_prob(&self, token: u32) -> Bounds {
+        let quick = self.softmax.as_ref().and_then(|softmax| softmax.bound_prob(token));
+        quick.unwrap_or_else(|| Bounds::exactly(self.prob(token)))
+    }
+
+    /// The first token whose running sum exceeds `u`.
+    pub fn draw(&self, u: f64) -> Result<u32> {
+        check_uniform("u", u)?;
+        let quick = self.softmax.as_ref().and_then(|softmax| softmax.draw(u));
+        Ok(quick.unwrap_or_else(|| Residual::whole(self).walk(u, || u)))
     }
 }

@@ -2,6 +2,8 @@
 
 pub mod distribution;
 pub mod explain;
+mod lazy_softmax;
 pub mod logprobs;
 pub mod raw;
 pub mod residual;
+mod spare;

@@ -1,20 +1,23 @@
 //! The rules for a chain that was sampled from known distributions.
+//!
+//! Each decision compares a uniform with a ratio of probabilities, so bounds on them nearly always settle it.
+//! Where they do not, the rule runs again with exact probabilities. The tokens are the same either way.
 
 use super::inputs::{Rows, Rule, Verification};
 use crate::Result;
-use crate::sampling::noise::{Purpose, keyed_uniform};
-use crate::sampling::{Distribution, Input, Residual, Sampler, check_uniform};
+use crate::math::Bounds;
+use crate::sampling::noise::{Noise, Purpose, keyed_bits, keyed_uniform};
+use crate::sampling::{Distribution, Precision, Residual, Sampler, Target, check_uniform};
+
+/// After so many draws from the target that were not kept, the residual is worked out. That takes about as long.
+const TRIES: u64 = 128;
 
 /// p / q, and 0 for a token that the draft could not have drawn.
-fn ratio(prob: f64, draft: &Distribution, token: u32) -> f64 {
-    let drafted = draft.prob(token);
-    if drafted > 0.0 { prob / drafted } else { 0.0 }
-}
-
-/// A lower bound on that, which shows most acceptances without the target's distribution.
-fn least_ratio(sampler: &Sampler, input: Input, draft: &Distribution, token: u32) -> Result<f64> {
-    let bounds = sampler.bound_probability(input, token)?;
-    Ok(bounds.map_or(0.0, |bounds| ratio(bounds.low, draft, token)))
+fn ratio(target: Bounds, draft: Bounds) -> Bounds {
+    let divide = |p: f64, q: f64| if q > 0.0 { p / q } else { 0.0 };
+    let is_maybe_drafted = draft.low == 0.0 && draft.high > 0.0;
+    let [low, high] = [divide(target.low, draft.high), divide(target.high, draft.low)];
+    if is_maybe_drafted { Bounds::ANY } else { Bounds { low, high } }
 }
 
 /// One step of speculative sampling. Returns whether `token` is accepted, and the token to commit.
@@ -27,7 +30,10 @@ pub fn rejection_sample(
 ) -> Result<(bool, u32)> {
     check_uniform("u_accept", u_accept)?;
     check_uniform("u_resample", u_resample)?;
-    if u_accept < ratio(target.prob(token), draft, token) {
+    let accepts = |precision: Precision| {
+        ratio(precision.prob(target, token), precision.prob(draft, token)).exceeds(u_accept)
+    };
+    if accepts(Precision::Bounded).or_else(|| accepts(Precision::Exact)) == Some(true) {
         return Ok((true, token));
     }
     Ok((false, Residual::new(target, draft, 1.0).draw(u_resample)))
@@ -55,7 +61,15 @@ pub fn decide(
     let last = end.map_or(usize::MAX, |end| end + 1).min(verification.max_tokens);
     let draft = &draft[..draft.len().min(last)];
     let rule = if verification.rule == Rule::Block { block } else { rejection };
-    let (accepted, replacement) = rule(sampler, rows, draft, verification.distributions)?;
+    let (start, drawn_from) = (sampler.history().len(), verification.distributions);
+    let mut judge = |precision| {
+        sampler.restore(start);
+        rule(sampler, rows, Chain { draft, drawn_from, precision })
+    };
+    let (accepted, replacement) = match judge(Precision::Bounded)? {
+        Some(verdict) => verdict,
+        None => judge(Precision::Exact)?.expect("exact numbers leave no doubt"),
+    };
     let mut tokens = draft[..accepted].to_vec();
     if let Some(token) = replacement {
         tokens.push(token);
@@ -66,79 +80,111 @@ pub fn decide(
 }
 
 /// How many tokens are accepted, and what replaces the next. With no replacement all are accepted,
-/// and committed.
-type Verdict = Result<(usize, Option<u32>)>;
+/// and committed. `None` if bounds leave it in doubt.
+type Verdict = Result<Option<(usize, Option<u32>)>>;
 
-fn rejection(
-    sampler: &mut Sampler,
-    rows: &mut dyn Rows,
-    draft: &[u32],
-    drawn_from: &[&Distribution],
-) -> Verdict {
-    for (index, &token) in draft.iter().enumerate() {
-        let input = rows.input(index, &draft[..index])?;
-        let [u_accept, u_resample] = [Purpose::Accept, Purpose::Resample]
-            .map(|purpose| keyed_uniform(sampler.seed(), purpose, sampler.position(), 0));
-        if u_accept >= least_ratio(sampler, input, drawn_from[index], token)? {
-            let target = sampler.distribution(input)?;
-            if let (false, other) =
-                rejection_sample(&target, drawn_from[index], token, u_accept, u_resample)?
-            {
-                return Ok((index, Some(other)));
-            }
-        }
-        sampler.advance(input, Some(token), None)?;
-    }
-    Ok((draft.len(), None))
+#[derive(Clone, Copy)]
+struct Chain<'a> {
+    draft: &'a [u32],
+    drawn_from: &'a [&'a Distribution],
+    precision: Precision,
 }
 
-fn block(
-    sampler: &mut Sampler,
-    rows: &mut dyn Rows,
-    draft: &[u32],
-    drawn_from: &[&Distribution],
-) -> Verdict {
-    // This rule looks past the point where it cuts, so the next step must not meet these uniforms
-    // again: they are keyed by the step's first position, not by each token's own.
-    let (seed, start) = (sampler.seed(), sampler.position());
-    let uniform = |index: usize| keyed_uniform(seed, Purpose::BlockRule, start, index as u64);
-    // Accepting the whole draft takes only the ratios.
-    let mut least = 1.0;
-    for (index, &token) in draft.iter().enumerate() {
-        let input = rows.input(index, &draft[..index])?;
-        least = f64::min(1.0, least * least_ratio(sampler, input, drawn_from[index], token)?);
-        if least == 0.0 {
-            break;
+impl Chain<'_> {
+    fn ratio(self, index: usize, target: &mut Target) -> Bounds {
+        let token = self.draft[index];
+        ratio(target.prob(token), self.precision.prob(self.drawn_from[index], token))
+    }
+
+    /// With M the mass of max(weight * p - q, 0): a draw from that residual with probability
+    /// M / (M + 1 - weight), and else no token. `None` if bounds leave it in doubt.
+    ///
+    /// A try takes y from p and a uniform u. It ends with no token if u is not below `weight`, and with y
+    /// if u * p(y) exceeds q(y). So it gives y with a probability of just that token's residual.
+    fn resample(
+        self,
+        index: usize,
+        target: &mut Target,
+        weight: Bounds,
+        seed: u64,
+    ) -> Option<Option<u32>> {
+        let uniform = |attempt| keyed_uniform(seed, Purpose::Resample, attempt, 0);
+        let drawn_from = self.drawn_from[index];
+        for attempt in 0..TRIES {
+            let u = uniform(attempt);
+            if !weight.exceeds(u)? {
+                return Some(None);
+            }
+            let token = target.draw(Noise::new(seed, attempt));
+            let (p, q) = (target.prob(token), self.precision.prob(drawn_from, token));
+            if (Bounds { low: u * p.low - q.high, high: u * p.high - q.low }).exceeds(0.0)? {
+                return Some(Some(token));
+            }
         }
-        sampler.advance(input, Some(token), None)?;
-    }
-    if uniform(draft.len() + 1) < least {
-        return Ok((draft.len(), None));
-    }
-    sampler.restore(start as usize);
-    // The latest place at which it may cut. Only the last of them is resampled.
-    let (mut cut, mut weight) = (None, 1.0);
-    for (index, &token) in draft.iter().enumerate() {
-        let input = rows.input(index, &draft[..index])?;
-        let target = sampler.distribution(input)?;
+        let weight = weight.is_exact().then_some(weight.low)?;
+        let residual = Residual::new(target.exact(), drawn_from, weight);
         let chance = |mass| mass / (mass + (1.0 - weight));
-        let next_weight =
-            f64::min(1.0, weight * ratio(target.prob(token), drawn_from[index], token));
-        if weight == 1.0
-            || Residual::new(&target, drawn_from[index], weight).exceeds(uniform(index + 1), chance)
-        {
-            cut = Some((index, target, weight));
+        let is_drawn = weight == 1.0 || residual.exceeds(uniform(TRIES), chance);
+        Some(is_drawn.then(|| residual.draw(uniform(TRIES + 1))))
+    }
+}
+
+fn rejection(sampler: &mut Sampler, rows: &mut dyn Rows, chain: Chain) -> Verdict {
+    for (index, &token) in chain.draft.iter().enumerate() {
+        let input = rows.input(index, &chain.draft[..index])?;
+        let (seed, position) = (sampler.seed(), sampler.position());
+        let replacement = sampler.with_target(input, chain.precision, |target| {
+            let u = keyed_uniform(seed, Purpose::Accept, position, 0);
+            if chain.ratio(index, target).exceeds(u)? {
+                return Some(None);
+            }
+            let seed = keyed_bits(seed, Purpose::Resample, position, 0);
+            chain.resample(index, target, Bounds::exactly(1.0), seed)
+        })?;
+        if replacement != Some(None) {
+            return Ok(replacement.map(|replacement| (index, replacement)));
         }
-        weight = next_weight;
-        if weight == 0.0 {
+        sampler.advance(input, Some(token), None)?;
+    }
+    Ok(Some((chain.draft.len(), None)))
+}
+
+fn block(sampler: &mut Sampler, rows: &mut dyn Rows, chain: Chain) -> Verdict {
+    // This rule looks past the point where it cuts, so the next step must not meet this randomness
+    // again: it is keyed by the step's first position, not by each token's own.
+    let (seed, start, draft) = (sampler.seed(), sampler.position(), chain.draft);
+    let (mut weights, mut weight) = (Vec::new(), Bounds::exactly(1.0));
+    for (index, &token) in draft.iter().enumerate() {
+        let input = rows.input(index, &draft[..index])?;
+        let ratio =
+            sampler.with_target(input, chain.precision, |target| chain.ratio(index, target))?;
+        weights.push(weight);
+        let [low, high] = [weight.low * ratio.low, weight.high * ratio.high];
+        if low == 0.0 && high > 0.0 {
+            return Ok(None);
+        }
+        weight = Bounds { low: low.min(1.0), high: high.min(1.0) };
+        if high == 0.0 {
             break;
         }
         sampler.advance(input, Some(token), None)?;
     }
-    Ok(match cut.filter(|_| uniform(draft.len() + 1) >= weight) {
-        Some((index, target, weight)) => {
-            (index, Some(Residual::new(&target, drawn_from[index], weight).draw(uniform(0))))
+    let u = keyed_uniform(seed, Purpose::BlockRule, start, draft.len() as u64 + 1);
+    match weight.exceeds(u) {
+        Some(false) => {}
+        is_accepted => return Ok(is_accepted.map(|_| (draft.len(), None))),
+    }
+    // The cut falls at the latest place that draws a token. The first has a weight of 1, so it always does.
+    for (index, &weight) in weights.iter().enumerate().rev() {
+        sampler.restore(start as usize + index);
+        let seed = keyed_bits(seed, Purpose::BlockRule, start, index as u64);
+        let input = rows.input(index, &draft[..index])?;
+        let replacement = sampler.with_target(input, chain.precision, |target| {
+            chain.resample(index, target, weight, seed)
+        })?;
+        if replacement != Some(None) {
+            return Ok(replacement.map(|replacement| (index, replacement)));
         }
-        None => (draft.len(), None),
-    })
+    }
+    unreachable!("the first place draws a token")
 }
