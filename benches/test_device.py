@@ -37,8 +37,8 @@ class Replayed(td.DeviceLogits):
             self.answers.append(answer := fetch(question))
         return answer
 
-    def _summarize(self, groups):
-        return self._answer(super()._summarize, groups)
+    def _summarize(self, asked):
+        return self._answer(super()._summarize, asked)
 
     def _rows(self, rows):
         return self._answer(super()._rows, rows)

@@ -141,6 +141,71 @@ def test_common_chains_copy_little_in_few_transfers(chain, dtype):
     assert 0 < logits.bytes_copied < 0.03 * rows.nbytes
 
 
+def hard_rows(rng, width):
+    """Ties, a flat row, the best tokens at either end, and a row mostly at -inf."""
+    rows = zipf_rows(6, width, torch.float32)
+    rows[0] = rows[0].round()
+    rows[1] = 3
+    rows[2], rows[3] = rows[2].sort().values, rows[3].sort(descending=True).values
+    rows[4, rng.random(width) < 0.99] = -np.inf
+    rows[4, -1] = 9
+    return rows
+
+
+def hard_masks(rng, rows):
+    yield None
+    for share in (0.002, 0.1, 0.9):
+        yield (rng.random(rows.shape) < share) | (np.arange(rows.shape[1]) == rows.shape[1] - 1)
+    yield (rows.float() < rows.float().topk(150).values[:, -1:].clamp(min=10)).numpy()
+
+
+@pytest.mark.parametrize("width", [127, 1280, 4097, 6399])
+@pytest.mark.parametrize("chain", CHAINS)
+def test_hard_rows_give_the_whole_rows_tokens(skewed, chain, width):
+    rng = np.random.default_rng(width)
+    rows = hard_rows(rng, max(width, 150))[:, -width:].to([torch.half, torch.bfloat16][width % 2])
+    # The padding holds the highest logits, and a NaN.
+    padded = torch.cat([rows, torch.tensor([[50, np.nan, 60]] * 6, dtype=rows.dtype)], 1)
+    settings = td.Settings(**CHAINS[chain][0], vocab_size=width)
+    for masks in hard_masks(rng, rows) if width > 150 else [None]:
+        here = [td.Sampler(settings, int(rng.integers(2**60))) for _ in rows]
+        there = [sampler.fork() for sampler in here]
+        for tensor in (rows, padded, rows.T.contiguous().T):
+            expected = td.sample_batch(here, rows, masks)
+            assert list(td.sample_batch(there, on_device(tensor), masks)) == list(expected)
+
+
+@pytest.mark.parametrize("share", [0.002, 0.1, 0.9])
+@pytest.mark.parametrize("chain", ["default", "T 1", "top_p"])
+def test_a_mask_of_any_density_copies_little(chain, share):
+    rows = zipf_rows(16, 50_000, torch.float32)
+    masks = np.random.default_rng(0).random(rows.shape) < share
+    here = [td.Sampler(td.Settings(**CHAINS[chain][0]), seed) for seed in range(16)]
+    there, logits = [sampler.fork() for sampler in here], on_device(rows)
+    assert list(td.sample_batch(there, logits, masks)) == list(td.sample_batch(here, rows, masks))
+    assert logits.bytes_copied < 0.03 * rows.nbytes
+
+
+def test_a_few_rows_of_many_are_picked_out():
+    rows = zipf_rows(12, 5000, torch.float32)
+    # The penalty empties the first head of this row alone, so only it is asked for again.
+    here = [td.Sampler(td.Settings(top_k=20, presence_penalty=30), seed) for seed in range(12)]
+    here[0].accept(rows[0].topk(300).indices)
+    there, logits = [sampler.fork() for sampler in here], on_device(rows)
+    assert list(td.sample_batch(there, logits)) == list(td.sample_batch(here, rows))
+    assert logits.transfers == 2 and logits.bytes_copied < rows[0].nbytes * 1.2
+
+
+@pytest.mark.parametrize("token", [0, 1500, V - 1])
+@pytest.mark.parametrize("share", [None, 0.002, 0.1, 0.9])
+def test_nan_is_an_error_wherever_it_lies(token, share):
+    rows = zipf_rows(1, V, torch.bfloat16)
+    rows[0, token] = np.nan
+    mask = share and (np.random.default_rng(0).random(V) < share) & (np.arange(V) != token)
+    with pytest.raises(td.LogitsError, match=f"NaN for token {token}"):
+        td.Sampler(td.Settings(top_k=5)).sample(on_device(rows), mask)
+
+
 def test_a_drafts_rows_and_their_logprobs_come_in_one_transfer():
     rows = zipf_rows(5, 50_000, torch.float32)
     draft, logits = rows.argmax(1)[:4].tolist(), on_device(rows)

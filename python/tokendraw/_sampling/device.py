@@ -1,10 +1,9 @@
 """Logits that stay on their device. The core decides what to fetch; this file only fetches it."""
 
 import sys
-from collections.abc import Sequence
 from typing import Any
 
-from .summaries import Queries, summarize
+from .summaries import Fields, Indices, Transfer
 
 
 class DeviceLogits:
@@ -67,12 +66,9 @@ class DeviceLogits:
     def _rows(self, rows: list[int]) -> Any:
         return self._to_host(self._tensor[rows])
 
-    def _summarize(self, groups: Sequence[dict[str, Any]]) -> Any:
-        """The summaries of all groups end to end, as 32-bit words."""
+    def _summarize(self, asked: tuple[Fields, Indices, Fields]) -> Any:
+        """All the answers end to end, as 32-bit words."""
         torch = self._torch
-        parts = [
-            part.flatten().view(torch.int32)
-            for group in groups
-            for part in summarize(torch, self._tensor, Queries(**group))
-        ]
-        return self._to_host(torch.cat(parts)).numpy()
+        parts = Transfer(torch, self._tensor).answer(*asked)
+        words = torch.cat([part.flatten().view(torch.int32) for part in parts])
+        return self._to_host(words).numpy()

@@ -2,9 +2,10 @@
 //!
 //! What a summary proves is the business of `sampling`. Here they are asked for, many in one transfer.
 
+mod fetched;
 mod query;
 mod rows;
 
-pub(crate) use query::Fetched;
-pub use query::{CopiedRow, Device, MASS_TOLERANCE, PROBED, Probe, Query, Summary};
+pub(crate) use fetched::{Fetched, RestMass};
+pub use query::{CopiedRow, Device, Findings, FollowUp, MASS_TOLERANCE, Probe, Query, Summary};
 pub use rows::{AnyRow, DeviceRow, DeviceRows};

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use super::query::{CopiedRow, Device, Fetched, Query};
+use super::fetched::Fetched;
+use super::query::{CopiedRow, Device, FollowUp, Query};
 use crate::error::{Error, Result, ensure};
 use crate::kernels::Row;
 
@@ -18,6 +19,7 @@ pub struct DeviceRows {
 #[derive(Default)]
 struct State {
     rows: Vec<RowState>,
+    follow_ups: Vec<FollowUp>,
     /// Whether a row that lacks something waits for the next `fetch`, in place of a transfer of its own.
     is_deferring: bool,
 }
@@ -32,7 +34,7 @@ struct RowState {
 impl DeviceRows {
     pub fn new(device: Box<dyn Device>, rows: usize, width: usize) -> Self {
         let state =
-            State { rows: (0..rows).map(|_| RowState::default()).collect(), is_deferring: false };
+            State { rows: (0..rows).map(|_| RowState::default()).collect(), ..State::default() };
         let copies = (0..rows).map(|_| OnceLock::new()).collect();
         Self { device, width, copies, state: state.into() }
     }
@@ -73,13 +75,24 @@ impl DeviceRows {
     /// The device is called with no lock held.
     fn fetch(&self) -> Result<()> {
         let (queries, whole) = self.take_wanted();
-        ensure!(Bug: queries.len() + whole.len() > 0, "a row waits, and has asked for nothing");
-        if !queries.is_empty() {
-            let summaries = self.device.summarize(&queries)?;
-            ensure!(Bug: summaries.len() == queries.len(), "a query has no summary");
+        let follow_ups = std::mem::take(&mut self.state().follow_ups);
+        let asked = queries.len() + follow_ups.len();
+        ensure!(Bug: asked + whole.len() > 0, "a row waits, and has asked for nothing");
+        if asked > 0 {
+            let (summaries, findings) = self.device.summarize(&queries, &follow_ups)?;
+            ensure!(Bug: summaries.len() + findings.len() == asked, "a query has no answer");
+            let new = queries
+                .into_iter()
+                .zip(summaries)
+                .map(|(query, summary)| Fetched::new(query, summary));
+            let added = follow_ups
+                .into_iter()
+                .zip(findings)
+                .map(|(asked, found)| Fetched::after(asked, found));
             let rows = &mut self.state().rows;
-            for (query, summary) in queries.into_iter().zip(summaries) {
-                rows[query.row].fetched.push(Fetched::new(query, summary)?.into());
+            for fetched in new.chain(added) {
+                let fetched = fetched?;
+                rows[fetched.query.row].fetched.push(fetched.into());
             }
         }
         if !whole.is_empty() {
@@ -98,7 +111,10 @@ impl DeviceRows {
             let is_new = state.fetched.is_empty() && self.copies[row].get().is_none();
             if is_new && state.wanted.is_empty() && !state.is_wanted_whole {
                 for place in leading.clone() {
-                    queries.push(Query { row, mask: None, ..queries[place].clone() });
+                    // A list of all that one mask allows says nothing of another row.
+                    if queries[place].top > 0 {
+                        queries.push(Query { row, mask: None, ..queries[place].clone() });
+                    }
                 }
                 continue;
             }
@@ -155,6 +171,11 @@ impl<'a> DeviceRow<'a> {
 
     pub(crate) fn ask_again(self, query: Query, noise_key: u64) -> Result<()> {
         self.announce(&Query { noise_key: Some(noise_key), ..query });
+        self.rows.wait()
+    }
+
+    pub(crate) fn follow_up(self, follow_up: FollowUp) -> Result<()> {
+        self.rows.state().follow_ups.push(follow_up);
         self.rows.wait()
     }
 

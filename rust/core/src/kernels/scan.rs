@@ -176,3 +176,27 @@ pub fn map_indexed(
         }
     })
 }
+
+/// Calls `visit` with each index below `count` whose `value` is at most `most`, where few are.
+#[inline]
+pub fn each_at_most(
+    level: SimdLevel,
+    count: u64,
+    most: u64,
+    value: impl Fn(u64) -> u64,
+    mut visit: impl FnMut(u64),
+) {
+    const GROUP: u64 = 32;
+    dispatch!(level, simd => {
+        for first in (0..count).step_by(GROUP as usize) {
+            let mut values = [0; GROUP as usize];
+            for (offset, out) in (0..).zip(&mut values) {
+                *out = value(first + offset);
+            }
+            if values.iter().fold(false, |any, &value| any | (value <= most)) {
+                let found = (first..count).zip(values).filter(|entry| entry.1 <= most);
+                found.for_each(|entry| visit(entry.0));
+            }
+        }
+    })
+}

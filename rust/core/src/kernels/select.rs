@@ -87,11 +87,6 @@ impl List {
         self.indices.len()
     }
 
-    pub fn reserve(&mut self, len: usize) {
-        self.indices.reserve(len);
-        self.values.reserve(len + BLOCK);
-    }
-
     pub fn clear(&mut self) {
         self.indices.clear();
         self.values.clear();

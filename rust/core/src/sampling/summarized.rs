@@ -1,5 +1,7 @@
 //! A plan at work on a device's summaries of a row. The token is always that of the whole row.
 
+use std::sync::Arc;
+
 use super::candidates::input::{Input, pack_mask};
 use super::draw::head::TopTokens;
 use super::draw::opening::{FirstCut, FirstTruncation, head_for};
@@ -13,12 +15,18 @@ use super::stages::{Active, bans};
 use super::workspace::Workspace;
 use crate::device::{DeviceRow, Fetched, Query};
 use crate::error::Result;
-use crate::kernels::SimdLevel;
+use crate::kernels::{SimdLevel, set_bits};
 use crate::math::ln;
 
 /// The head for a draw that may fall in the tail. A wider one leaves fewer challengers to hash and
 /// fetch, and costs more to send and to read.
-const OPEN_HEAD: usize = 256;
+const OPEN_HEAD: usize = 192;
+/// Under top_p, a winner in the tail also costs passes over its row.
+const TOP_P_HEAD: usize = 256;
+/// min_p seldom keeps so many.
+const MIN_P_HEAD: usize = 128;
+/// Where a mask allows no more than one token in so many, they are all fetched by name.
+const LISTED_SHARE: usize = 128;
 
 /// `None` if the row is on the host, or if the choice takes all of it.
 #[inline]
@@ -38,8 +46,17 @@ fn choose_remotely(
     let (width, mut allowed) = (input.row.len(), Vec::new());
     pipeline.check_width(width, false)?;
     let len = pack_mask(width, input.mask, pipeline.plan.settings.vocab_size, &mut allowed)?;
-    let masked = Query { len, mask: input.mask.map(|_| allowed.into()), ..Query::default() };
-    Summarized { pipeline, row, masked, wanted }.choose(opening)
+    let count: usize = allowed.iter().map(|word| word.count_ones() as usize).sum();
+    let listed = (input.mask.is_some() && count <= len / LISTED_SHARE).then(|| ids_in(&allowed));
+    let (mask, is_mask_sparse) = (input.mask.map(|_| allowed.into()), 2 * count < len);
+    let masked = Query { len, mask, is_mask_sparse, ..Query::default() };
+    Summarized { pipeline, row, masked, listed, wanted }.choose(opening)
+}
+
+fn ids_in(mask: &[u32]) -> Vec<u32> {
+    let of_word =
+        |(first, &word): (u32, &u32)| set_bits(word.into()).map(move |bit| first + bit as u32);
+    (0..).step_by(32).zip(mask).flat_map(of_word).collect()
 }
 
 struct Summarized<'a> {
@@ -47,6 +64,8 @@ struct Summarized<'a> {
     row: DeviceRow<'a>,
     /// The row's length and its mask, which all queries but that for raw logprobs share.
     masked: Query,
+    /// All that the mask allows, if that is few.
+    listed: Option<Vec<u32>>,
     wanted: Wanted,
 }
 
@@ -57,32 +76,42 @@ impl Summarized<'_> {
         if needs_all && opening.cut == FirstCut::None {
             return Ok(None);
         }
-        let is_weighed = match opening.cut {
+        let may_weigh = match opening.cut {
             FirstCut::None => wanted.report(LogprobMode::Final).is_some(),
             FirstCut::Top(_) | FirstCut::Near(_) => false,
             FirstCut::Mass(_) => true,
         };
+        // A token alone seldom takes the rest's mass, since the head is a bound on the total.
+        let needs_mass = may_weigh && pipeline.needs_survivors(wanted);
         // A logit of the rest that can only fall is still below the ceiling, but its weight is unknown.
         let raises = pipeline.plan.settings.logit_bias.iter().any(|entry| entry.1 > 0.0);
-        let names_adjusted = is_weighed || raises || !opening.only_lowers;
+        let names_adjusted = may_weigh || raises || !opening.only_lowers;
+        let is_plain = self.masked.mask.is_none() && pipeline.plan.adjusting.is_empty();
         let top = match opening.cut {
+            // Only ties and a few bans narrow such a head.
+            FirstCut::Top(k) if is_plain => k.saturating_add(k / 2).saturating_add(8),
             FirstCut::Top(k) => head_for(k),
-            FirstCut::Near(k) => head_for(k).max(OPEN_HEAD / 2),
-            FirstCut::Mass(k) => head_for(k).max(OPEN_HEAD),
+            FirstCut::Near(k) => head_for(k).max(MIN_P_HEAD),
+            FirstCut::Mass(k) => head_for(k).max(TOP_P_HEAD),
             FirstCut::None => OPEN_HEAD,
         };
-        let draw = self.query(top, names_adjusted, is_weighed.then_some(opening.scale));
+        let draw = self.query(top, names_adjusted, needs_mass.then_some(opening.scale));
         let report = wanted.logprobs.and_then(|request| self.report_query(request));
-        if ![&draw].into_iter().chain(&report).all(summary::is_worth_asking) {
+        let joined = report.as_ref().and_then(|report| draw.joined(report));
+        let queries = || joined.iter().chain([&draw]).chain(&report);
+        if !queries().all(summary::is_worth_asking)
+            || (may_weigh && !summary::can_weigh_at(opening.scale))
+        {
             return Ok(None);
         }
-        [&draw].into_iter().chain(&report).for_each(|query| self.row.announce(query));
+        queries().for_each(|query| self.row.announce(query));
 
+        let top_p_scale = matches!(opening.cut, FirstCut::Mass(_)).then_some(opening.scale);
         let noise_key = key(pipeline.seed, Purpose::Blocks, pipeline.history.position());
         let drawn = summary::prove(self.row, &draw, noise_key, |fetched, level| {
             let choice =
                 self.with_head(fetched, level, names_adjusted, &pipeline.plan.needed, |head| {
-                    self.pick(head, fetched)
+                    self.pick(head, fetched, top_p_scale)
                 })?;
             let logit = fetched.logit(choice.token).ok_or(Lack::Width)?;
             Ok((choice, logit))
@@ -98,7 +127,11 @@ impl Summarized<'_> {
     }
 
     fn query(&self, top: usize, names_adjusted: bool, scale: Option<f64>) -> Query {
-        let mut named = if names_adjusted { self.pipeline.adjusted_ids() } else { Vec::new() };
+        let (mut named, top, scale) = match &self.listed {
+            Some(allowed) => (allowed.clone(), 0, None),
+            None if names_adjusted => (self.pipeline.adjusted_ids(), top, scale),
+            None => (Vec::new(), top, scale),
+        };
         if let Some(given) = self.wanted.given
             && let Err(place) = named.binary_search(&given)
         {
@@ -137,7 +170,12 @@ impl Summarized<'_> {
         })
     }
 
-    fn pick(&self, head: &mut TopTokens, fetched: &Fetched) -> Result<Choice, Lack> {
+    fn pick(
+        &self,
+        head: &mut TopTokens,
+        fetched: &Arc<Fetched>,
+        top_p_scale: Option<f64>,
+    ) -> Result<Choice, Lack> {
         let (pipeline, wanted) = (self.pipeline, self.wanted);
         let needs_all = pipeline.adaptive.is_some() || wanted.distribution;
         if needs_all || (head.is_closed() && pipeline.needs_survivors(wanted)) {
@@ -146,7 +184,9 @@ impl Summarized<'_> {
         let report = wanted.report(LogprobMode::Final).map(|request| log_softmax(head, request));
         let (report, token) = match (report.transpose()?, wanted.given) {
             (report, Some(token)) => (report, token),
-            (report, None) => (report, summary::winner(head, fetched, pipeline.noise())?.token),
+            (report, None) => {
+                (report, summary::winner(head, fetched, pipeline.noise(), top_p_scale)?.token)
+            }
         };
         let logprobs = report.map(|report| report.report(token, head.survivors.logit(token)));
         Ok(Choice { logprobs, ..token.into() })

@@ -1,10 +1,11 @@
 //! A device by the plain definition of a summary, whose sums are off by their whole tolerance.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use tokendraw_core::device::{
-    CopiedRow, Device, DeviceRows, MASS_TOLERANCE, PROBED, Query, Summary,
+    CopiedRow, Device, DeviceRows, Findings, FollowUp, MASS_TOLERANCE, Query, Summary,
 };
 use tokendraw_core::{Result, Row};
 
@@ -38,6 +39,32 @@ impl CopiedRow for Copy {
 }
 
 impl PlainDevice {
+    /// The tokens that the mask allows and that are not `sent`, the likeliest first.
+    fn rest(&self, query: &Query, sent: &HashSet<u32>) -> Vec<(u32, f32)> {
+        let allows = |token: u32| {
+            query
+                .mask
+                .as_ref()
+                .is_none_or(|words| words[token as usize / 32] >> (token % 32) & 1 == 1)
+        };
+        let row = (0..).zip(self.rows[query.row][..query.len].iter().copied());
+        let mut rest: Vec<_> =
+            row.filter(|entry| allows(entry.0) && !sent.contains(&entry.0)).collect();
+        // Of equal logits a device may send any. These are the ones that the host ranks last.
+        rest.sort_by(|a, b| (b.1 + 0.0).total_cmp(&(a.1 + 0.0)).then(b.0.cmp(&a.0)));
+        rest
+    }
+
+    fn mass<'a>(
+        &self,
+        tokens: impl Iterator<Item = &'a (u32, f32)>,
+        ceiling: f32,
+        scale: f64,
+    ) -> f32 {
+        let weights = tokens.map(|entry| ((f64::from(entry.1) - f64::from(ceiling)) * scale).exp());
+        (weights.sum::<f64>() * self.error) as f32
+    }
+
     fn answer(&self, query: &Query) -> Summary {
         let row = &self.rows[query.row][..query.len];
         let peak = if row.iter().any(|logit| logit.is_nan()) {
@@ -45,50 +72,54 @@ impl PlainDevice {
         } else {
             row.iter().copied().fold(f32::MIN, f32::max)
         };
-        let logit = |token: u32| match &query.mask {
-            Some(words) if words[token as usize / 32] >> (token % 32) & 1 == 0 => f32::NEG_INFINITY,
-            _ => row[token as usize],
-        };
-        let others =
-            (0..query.len as u32).filter(|token| query.named.binary_search(token).is_err());
-        let mut rest: Vec<_> = others.map(|token| (token, logit(token))).collect();
-        // Of equal logits a device may send any. These are the ones that the host ranks last.
-        rest.sort_by(|a, b| (b.1 + 0.0).total_cmp(&(a.1 + 0.0)).then(b.0.cmp(&a.0)));
-        let (top, rest) = rest.split_at(query.top);
-        let mass = |counts: &dyn Fn(u32, f32) -> bool| {
-            let weight = |logit: f32| {
-                ((f64::from(logit) - f64::from(rest[0].1)) * query.scale.unwrap_or(0.0)).exp()
-            };
-            let weights =
-                rest.iter().filter(|entry| counts(entry.0, entry.1)).map(|entry| weight(entry.1));
-            (weights.sum::<f64>() * self.error) as f32
-        };
-        let mut probes: Vec<_> = (query.probes.iter().enumerate())
-            .map(|(index, probe)| {
-                let token = query.named[probe.place];
-                (index, token, probe.logit.unwrap_or(logit(token)), probe.bar)
+        let all = self.rest(query, &HashSet::new());
+        let (top, others) = all.split_at(query.top.min(all.len()));
+        let ceiling = others.first().map_or(f32::NEG_INFINITY, |entry| entry.1);
+        let rest = others.iter().filter(|entry| query.named.binary_search(&entry.0).is_err());
+        Summary {
+            peak,
+            named: query.named.iter().map(|&token| row[token as usize]).collect(),
+            top: top.into(),
+            ceiling,
+            mass: query.scale.map_or(f32::NAN, |scale| self.mass(rest, ceiling, scale)),
+        }
+    }
+
+    /// It measures only as many probes as are expected to win, so that some winners are missed.
+    fn look_into(&self, asked: &FollowUp) -> Findings {
+        let (row, ceiling) = (&self.rows[asked.query().row], asked.ceiling());
+        let rest = self.rest(asked.query(), &asked.sent().collect());
+        let mut probes: Vec<_> = (asked.probes.iter().enumerate())
+            .map(|(place, probe)| {
+                (place, probe.token, probe.logit.unwrap_or(row[probe.token as usize]), probe.bar)
             })
             .collect();
         probes.sort_by(|a, b| (b.2 - b.3).total_cmp(&(a.2 - a.3)));
+        probes.truncate(asked.expected_winners.round() as usize);
         self.traffic.probes.fetch_add(probes.len().min(1), Relaxed);
-        let measure = |&(index, token, level, _): &(usize, u32, f32, f32)| {
-            (index, mass(&|other, logit| logit > level || (logit == level && other < token)))
+        let measure = |&(place, token, level, _): &(usize, u32, f32, f32)| {
+            let is_before =
+                |other: &&(u32, f32)| other.1 > level || (other.1 == level && other.0 < token);
+            (place, self.mass(rest.iter().filter(is_before), ceiling, asked.scale))
         };
-        Summary {
-            peak,
-            named: query.named.iter().map(|&token| logit(token)).collect(),
-            top: top.into(),
-            ceiling: rest[0].1,
-            mass: mass(&|_, _| true),
-            probed: probes.iter().take(PROBED).map(measure).collect(),
+        let is_weighed = asked.needs_mass || !probes.is_empty();
+        Findings {
+            logits: asked.challengers.iter().map(|&token| row[token as usize]).collect(),
+            mass: is_weighed.then(|| self.mass(rest.iter(), ceiling, asked.scale)),
+            probed: probes.iter().map(measure).collect(),
         }
     }
 }
 
 impl Device for PlainDevice {
-    fn summarize(&self, queries: &[Query]) -> Result<Vec<Summary>> {
+    fn summarize(
+        &self,
+        queries: &[Query],
+        follow_ups: &[FollowUp],
+    ) -> Result<(Vec<Summary>, Vec<Findings>)> {
         self.traffic.transfers.fetch_add(1, Relaxed);
-        Ok(queries.iter().map(|query| self.answer(query)).collect())
+        let summaries = queries.iter().map(|query| self.answer(query)).collect();
+        Ok((summaries, follow_ups.iter().map(|asked| self.look_into(asked)).collect()))
     }
 
     fn copy(&self, rows: &[usize]) -> Result<Vec<Box<dyn CopiedRow>>> {

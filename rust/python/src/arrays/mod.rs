@@ -4,4 +4,5 @@ pub mod array;
 mod device;
 mod dlpack;
 mod element;
+mod queries;
 pub mod rows;

@@ -4,7 +4,8 @@
 //! row, or gives up, and then the caller takes a wider head and at last the row.
 
 use super::{deferred, race};
-use crate::kernels::{Cut, estimate};
+use crate::device::RestMass;
+use crate::kernels::Cut;
 use crate::math::{Bounds, exp};
 use crate::sampling::candidates::nucleus::Nucleus;
 use crate::sampling::candidates::selection::Selection;
@@ -22,22 +23,6 @@ pub struct Rest {
     pub is_unadjusted: bool,
     /// Their mass, which is of use only if they are unadjusted.
     pub mass: Option<RestMass>,
-}
-
-/// A sum of exp((logit - ceiling) * `scale`) over up to `terms` tokens, within a relative `tolerance`.
-#[derive(Clone, Copy)]
-pub struct RestMass {
-    pub value: f64,
-    pub scale: f64,
-    pub terms: usize,
-    pub tolerance: f64,
-}
-
-impl RestMass {
-    /// Bounds on what the exact sum would make of `weight`, which is all or a part of it.
-    fn bound(self, weight: f64) -> Bounds {
-        estimate::bound_sum(weight, self.tolerance + estimate::TOLERANCE, self.terms)
-    }
 }
 
 impl Rest {
@@ -74,10 +59,6 @@ impl<'a> TopTokens<'a> {
     /// Whether no token outside the head survives.
     pub fn is_closed(&self) -> bool {
         self.rest.ceiling == f32::NEG_INFINITY
-    }
-
-    pub fn has_nucleus(&self) -> bool {
-        self.nucleus.is_some()
     }
 
     /// The tokens from this logit on are, in their order, the likeliest of the whole row.
@@ -178,11 +159,19 @@ impl<'a> TopTokens<'a> {
 
     /// The winner among the tokens above the ceiling. Once the head is closed, that is the winner.
     pub fn leader(&mut self, noise: Noise) -> Option<Candidate> {
-        (self.has_sure(1) && !self.is_rank_in_doubt).then_some(())?;
         self.winner_from(self.least_sure(), noise, |_| None)
     }
 
-    /// The winner among all the head's tokens, after a `leader`. `probed(token)` is the mass of the
+    /// The winner among the tokens that top_p keeps even if the rest weighs nothing.
+    pub fn surely_kept_leader(&mut self, noise: Noise) -> Option<Candidate> {
+        let nucleus = self.nucleus?;
+        self.nucleus = Some(Nucleus { total: Bounds::exactly(nucleus.total.low), ..nucleus });
+        let leader = self.leader(noise);
+        self.nucleus = Some(nucleus);
+        leader
+    }
+
+    /// The winner among all the head's tokens. `probed(token)` is the mass of the
     /// rest that ranks before one that is not above the ceiling.
     pub fn winner(
         &mut self,
@@ -198,6 +187,7 @@ impl<'a> TopTokens<'a> {
         noise: Noise,
         probed: impl Fn(Candidate) -> Option<f64>,
     ) -> Option<Candidate> {
+        (self.has_sure(1) && !self.is_rank_in_doubt).then_some(())?;
         let (ceiling, weighed) = (self.rest.ceiling, self.weighed);
         let entrants = Selection::of(&mut self.survivors, Cut::at_least(least));
         let Some(nucleus) = &self.nucleus else { return Some(race::among(&entrants, noise)) };
