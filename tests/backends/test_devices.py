@@ -1,4 +1,4 @@
-"""Every path of the transformers backend, on devices, real and pretended, and on offloaded weights."""
+"""Every path of the transformers backend, on real and pretended devices and offloaded weights."""
 
 import pytest
 import tiny_models
