@@ -63,6 +63,23 @@ def test_case(measure, data, case, who):
     measure(case, who, run, prepare, 650)
 
 
+@in_turns("plain", "marked")
+@pytest.mark.parametrize("chain", ["T 1", "default"])
+def test_watermark(measure, data, chain, who):
+    rows, buffer = corpus.resized_rows(data, V), np.zeros(V, np.float32)
+    watermark = td.Watermark(bytes(32)) if who == "marked" else None
+    settings = td.Settings(**DEFAULT if chain == "default" else {})
+    sampler = td.Sampler(settings, 1, watermark=watermark)
+
+    def prepare(step):
+        buffer[:] = rows[step % len(rows)]
+        # A context that has occurred costs less, so each one is made new.
+        sampler.accept([step])
+        return sampler, buffer
+
+    measure(f"{chain}, {who}", "tokendraw", draw, prepare, 1300)
+
+
 def by_transformers(row, draft_row, _):
     """What its assisted generation does for one node, with the draft's own draw."""
     rows, draft_row = torch.from_numpy(np.stack([row, row]))[None], torch.from_numpy(draft_row)

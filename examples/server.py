@@ -121,8 +121,15 @@ async def events(reply: Reply, held: ExitStack) -> AsyncIterator[str]:
 class Server:
     """Both completion routes. It is an ASGI app, so that one block spans a request's whole life."""
 
-    def __init__(self, model: td.Backend, name: str, engine: td.Engine, max_texts: int) -> None:
-        self.model, self.name, self.engine = model, name, engine
+    def __init__(
+        self,
+        model: td.Backend,
+        name: str,
+        engine: td.Engine,
+        max_texts: int,
+        watermark: td.Watermark | None,
+    ) -> None:
+        self.model, self.name, self.engine, self.watermark = model, name, engine, watermark
         self.max_texts, self.texts = max_texts, 0
         # Work on a thread counts as a text, so none ever waits for another's slow request.
         self.threads = ThreadPoolExecutor(max_texts)
@@ -176,7 +183,7 @@ class Server:
         self.texts -= 1
 
     def start(self, request: td.ParsedRequest, scope: Scope) -> Reply:
-        options = request.arguments | {"reasoning": "auto"}
+        options = request.arguments | {"reasoning": "auto", "watermark": self.watermark}
         options.pop("prompt", None)
         if not self.model.context_length and options["max_tokens"] == NO_LIMIT:
             options["max_tokens"] = TOKENS_WITHOUT_CONTEXT
@@ -194,20 +201,29 @@ class Server:
             reply = await self.checked(self.start, request, scope)
             for stream in reply.streams:
                 held.enter_context(stream)
+            is_marked = json.dumps(reply.streams[0].watermarked)
+            headers = {"x-watermarked": is_marked} if self.watermark else {}
             if request.stream:
-                response = StreamingResponse(events(reply, held), media_type="text/event-stream")
+                response = StreamingResponse(events(reply, held), 200, headers, "text/event-stream")
                 return await response.stream_response(send)
             async for _ in progress(reply, held):
                 pass
             whole = await self.checked(reply.whole)
-            await Response(whole, media_type="application/json")(scope, None, send)
+            await Response(whole, 200, headers, "application/json")(scope, None, send)
 
 
-def make_app(model: td.Backend, name: str, *, max_texts: int = 256, **options: Any) -> FastAPI:
+def make_app(
+    model: td.Backend,
+    name: str,
+    *,
+    max_texts: int = 256,
+    watermark: td.Watermark | None = None,
+    **options: Any,
+) -> FastAPI:
     """`max_texts` may run or wait at once. The options are those of `tokendraw.Engine`."""
     if max_texts < 1:
         raise ValueError(f"max_texts must be 1 or more, got {max_texts}")
-    app, server = FastAPI(), Server(model, name, td.Engine(model, **options), max_texts)
+    app, server = FastAPI(), Server(model, name, td.Engine(model, **options), max_texts, watermark)
     card = {"id": name, "object": "model", "created": 0, "owned_by": "local"}
     app.add_route("/v1/completions", server, ["POST"])
     app.add_route("/v1/chat/completions", server, ["POST"])
@@ -251,6 +267,7 @@ if __name__ == "__main__":
     add("--costs", type=json.loads, help="size drafts by this table, from `tokendraw bench`")
     add("--max-sequences", type=int, default=16, help="the most texts in one forward pass")
     add("--max-texts", type=int, default=256, help="the most texts that may run or wait")
+    add("--watermark-key-file", help="mark all text with this key, or else TOKENDRAW_WATERMARK_KEY")
     flags = parser.parse_args()
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -261,6 +278,9 @@ if __name__ == "__main__":
     loading = {name: value for name in ("dtype", "device") if (value := getattr(flags, name))}
     options = {"max_texts": flags.max_texts, "max_sequences": flags.max_sequences}
     try:
+        path = flags.watermark_key_file
+        is_given = path is not None
+        options["watermark"] = td.Watermark.from_file(path) if is_given else td.Watermark.from_env()
         if flags.costs is not None:
             options["costs"] = {int(nodes): cost for nodes, cost in dict(flags.costs).items()}
         options["speculate"] = td.Drafter.load(flags.drafter) if flags.drafter else flags.speculate

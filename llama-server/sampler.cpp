@@ -18,6 +18,8 @@
 
 #include <array>
 #include <charconv>
+#include <cstdio>
+#include <cstdlib>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -126,15 +128,31 @@ struct Model {
     }
 };
 
+// The server's watermark, or null. A bad key stops the server before it loads a model.
+const std::unique_ptr<td_watermark, decltype(&td_watermark_free)> watermark(
+    []() noexcept {
+        td_watermark *found = nullptr;
+        if (td_error error; td_watermark_from_env(4, &found, &error) != TD_OK) {
+            std::fprintf(stderr, "tokendraw: %s\n", error.message);
+            std::_Exit(1);
+        }
+        if (found != nullptr) {
+            std::fputs("tokendraw marks sampled text with the watermark's key\n", stderr);
+        }
+        return found;
+    }(),
+    td_watermark_free);
+
 // A td_sampler that is copied as a value.
 class Sampler {
   public:
-    Sampler(const Model &model, const Body &body) {
+    Sampler(const Model &model, const Body &body, const td_watermark *mark = nullptr) {
         const std::string text = body.dump();
         td_body given{};
         given.size = sizeof given;
         given.json = {text.data(), text.size()};
         given.dialect = "llamacpp";
+        given.watermark = mark;
         td_request *parsed = nullptr;
         call(td_request_parse, model.handle.get(), &given, &parsed);
         const std::unique_ptr<td_request, decltype(&td_request_free)> request(parsed,
@@ -403,7 +421,8 @@ llama_token_data candidate(const td_token_logprob &entry, const float *row) {
 class OurSampler {
   public:
     OurSampler(const Model &model, const common_params_sampling &params, uint32_t seed)
-        : model(&model), params(&params), chain(model, chain_body(model.vocab, params, seed)) {
+        : model(&model), params(&params),
+          chain(model, chain_body(model.vocab, params, seed), watermark.get()) {
         if (params.backend_sampling) {
             throw std::runtime_error("backend_sampling runs llama.cpp's chain on the device");
         }
@@ -482,6 +501,13 @@ class OurSampler {
         last.token = static_cast<llama_token>(token);
         follow(last.token, true);
         return last.token;
+    }
+
+    bool is_watermarked() const {
+        td_sampler_state state{};
+        state.size = sizeof state;
+        call(td_sampler_get_state, chain.get(), &state);
+        return state.watermarked;
     }
 
     bool end_reasoning() { return common_reasoning_budget_force(budget.state.get()); }
@@ -646,7 +672,8 @@ struct common_sampler {
             }
         } catch (const std::exception &refusal) {
             move_to_stock();
-            LOG_WRN("tokendraw: this request is on the stock sampler: %s\n", refusal.what());
+            LOG_WRN("tokendraw: this request is on the stock sampler%s: %s\n",
+                    watermark ? ", with no watermark" : "", refusal.what());
         }
         return !stock;
     }
@@ -658,12 +685,17 @@ struct common_sampler {
         }
         model = Model::of(llama_model_get_vocab(llama));
         ours.emplace(*model, *params, seed);
+        if (watermark && !ours->is_watermarked()) {
+            LOG_WRN("%s\n", "tokendraw: this request is greedy, so it has no watermark");
+        }
     }
 };
 
 common_sampler *common_sampler_init(const llama_model *model, common_params_sampling &params) {
     auto sampler = std::make_unique<common_sampler>();
     sampler->llama = model;
+    // The device would draw without the key.
+    params.backend_sampling = params.backend_sampling && !watermark;
     sampler->params = std::make_shared<const common_params_sampling>(params);
     if (!sampler->attempt([&] { sampler->start(); })) {
         params.backend_sampling = sampler->stock->params.backend_sampling;
@@ -735,7 +767,7 @@ llama_token common_sampler_sample(common_sampler *gsmpl, llama_context *ctx, int
                : common_sampler_sample(gsmpl->stock.get(), ctx, idx, grammar_first);
 }
 
-// With no distributions, a draft token is accepted if it is the one that is drawn.
+// With no distributions, or with a watermark, a draft token is accepted if it is the one drawn.
 llama_tokens common_sampler_sample_and_accept_n_rejection(common_sampler *gsmpl, llama_context *ctx,
                                                           const std::vector<int> &idxs,
                                                           const llama_tokens &draft,
@@ -748,7 +780,7 @@ llama_tokens common_sampler_sample_and_accept_n_rejection(common_sampler *gsmpl,
         const auto verify = [&] {
             token = gsmpl->ours->verify(ctx, idxs.at(i), draft[i], draft_q[i]);
         };
-        if (i >= draft_q.size()) {
+        if (i >= draft_q.size() || watermark) {
             token = common_sampler_sample(gsmpl, ctx, idxs.at(i), grammar_first);
             common_sampler_accept(gsmpl, token, true);
         } else if (gsmpl->attempt(verify)) {

@@ -8,6 +8,8 @@ from helpers import MODEL
 from hypothesis import settings
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+for name in ("TOKENDRAW_WATERMARK_KEY", "TOKENDRAW_WATERMARK_KEY_FILE"):
+    os.environ.pop(name, None)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -19,7 +19,7 @@ PACKAGE = Path(td.__file__).parent
 PAGE = (ROOT / "docs" / "reference.md").read_text("utf-8")
 OPTIONS_SECTION = re.compile(r"^### Request options\n.*?(?=^#)", re.MULTILINE | re.DOTALL)
 # The page shows no constructor for these dataclasses, which users only receive.
-RESULTS = td.Chunk, td.Generation, td.ParsedRequest, td.Stats, td.ToolCall
+RESULTS = td.Chunk, td.Detection, td.Generation, td.ParsedRequest, td.Stats, td.ToolCall
 
 
 def first_cells(text):

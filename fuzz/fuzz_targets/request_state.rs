@@ -59,8 +59,8 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         fields[place] = byte;
     }
     let mut batch = Batch::new(MODEL.clone(), Mode::Auto.into()).unwrap();
-    assert!(batch.restore(data).is_err());
-    let Ok(id) = batch.restore(&envelope::sealed(b"tdrawREQ", 1, &fields)) else { return };
-    batch.restore(&batch.export(id).unwrap()).unwrap();
+    assert!(batch.restore(data, None).is_err());
+    let Ok(id) = batch.restore(&envelope::sealed(b"tdrawREQ", 1, &fields), None) else { return };
+    batch.restore(&batch.export(id).unwrap(), None).unwrap();
     (0..4).for_each(|_| step(&mut batch, 4));
 });

@@ -20,7 +20,8 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         for version in [1, 2, 3] {
             let sealed = envelope::sealed(b"tdrawSMP", version, data);
             let Ok(mut sampler) = Sampler::from_bytes(chain.clone(), &sealed) else { continue };
-            let mut copy = Sampler::from_bytes(chain.clone(), &sampler.to_bytes()).unwrap();
+            let mut copy =
+                Sampler::from_bytes(chain.clone(), &sampler.to_bytes().unwrap()).unwrap();
             for _ in 0..2 {
                 assert_eq!(sampler.sample(&row[..]).unwrap(), copy.sample(&row[..]).unwrap());
             }

@@ -27,6 +27,7 @@ from ._native import (
     StageReport,
     Step,
     Verified,
+    Watermark,
     __version__,
     logprobs,
     rejection_sample,
@@ -35,6 +36,7 @@ from ._native import (
     uniform,
     verify_batch,
 )
+from ._sampling.detection import Detection
 from ._sampling.device import DeviceLogits
 from ._sampling.settings import Settings
 from ._speculation.ouroboros import Ouroboros
@@ -52,6 +54,7 @@ __all__ = [
     "Constraint",
     "ConstraintState",
     "DeadEndError",
+    "Detection",
     "DeviceLogits",
     "Distribution",
     "Draft",
@@ -80,6 +83,7 @@ __all__ = [
     "ToolCall",
     "Verified",
     "Vocabulary",
+    "Watermark",
     "__version__",
     "backends",
     "chat_tokens",

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from typing_extensions import disjoint_base
 
 from ._engine.results import Stats, ToolCall
+from ._sampling.detection import Detection
 from ._sampling.settings import Settings
 
 __all__ = [
@@ -56,6 +57,7 @@ __all__ = [
     "Tools",
     "Verified",
     "Vocabulary",
+    "Watermark",
     "__version__",
     "check_costs",
     "check_prompt_length",
@@ -109,6 +111,21 @@ class QueueFull(RuntimeError):
     """An engine already has `max_waiting` streams waiting. Nothing was added."""
 
 @final
+class Watermark:
+    """A secret key that marks sampled text, and finds that mark again."""
+
+    def __new__(cls, key: str | bytes, context: int = 4) -> Self: ...
+    @staticmethod
+    def from_file(path: str | os.PathLike[str], context: int = 4) -> Watermark: ...
+    @staticmethod
+    def from_env(context: int = 4) -> Watermark | None: ...
+    def detect(self, tokens: _Ids) -> Detection: ...
+    @property
+    def context(self) -> int: ...
+    def __copy__(self) -> Self: ...
+    def __deepcopy__(self, memo: object) -> Self: ...
+
+@final
 class Sampler:
     """Draws the tokens of one sequence. A call that raises leaves it as it was."""
 
@@ -118,7 +135,13 @@ class Sampler:
         seed: int | None = None,
         prompt: _Ids = (),
         vocabulary: Vocabulary | None = None,
+        *,
+        watermark: Watermark | None = None,
     ) -> Self: ...
+    def __copy__(self) -> Self: ...
+    def __deepcopy__(self, memo: object) -> Self: ...
+    @property
+    def watermarked(self) -> bool: ...
     def sample(self, logits: _Array, mask: _Array = None, ids: _Ids | None = None) -> int:
         """Draws the next token from one row of logits, and commits it."""
 
@@ -413,6 +436,8 @@ class Request:
 
     def sampler(self) -> Sampler: ...
     @property
+    def watermarked(self) -> bool: ...
+    @property
     def seed(self) -> int: ...
     @property
     def tokens(self) -> list[int]: ...
@@ -491,6 +516,7 @@ def restore_request(
     context_length: int | None,
     constraints: list[Any],
     processors: list[Any],
+    watermark: Watermark | None,
 ) -> NewRequest: ...
 def check_prompt_length(length: int, longest: int | None) -> None: ...
 
@@ -573,6 +599,7 @@ class RequestBuilder:
         cache_salt: str | bytes | None = None,
         tools: Tools | None = None,
         tool_format: ToolFormat | None = None,
+        watermark: Watermark | None = None,
     ) -> Self: ...
     def build(
         self,
@@ -601,6 +628,8 @@ class NewRequest:
     def prompt_tokens(self) -> int: ...
     @property
     def has_room(self) -> bool: ...
+    @property
+    def watermarked(self) -> bool: ...
 
 @final
 class Batch:

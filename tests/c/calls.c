@@ -330,8 +330,8 @@ static void host_drafts_and_moving(void) {
     size_t length;
     INVALID(td_batch_export(batch, id, NULL, &length, &error), "state must not be NULL");
     OK(td_batch_export(batch, id, &state, &length, &error));
-    INVALID(td_batch_restore(other, state, length - 1, &id, &error), "damaged");
-    OK(td_batch_restore(other, state, length, &id, &error));
+    INVALID(td_batch_restore(other, state, length - 1, NULL, &id, &error), "damaged");
+    OK(td_batch_restore(other, state, length, NULL, &id, &error));
     td_batch_free(batch);
     OK(td_batch_get_tokens(other, id, &tokens, &length, &error));
     CHECK(length == 5 && tokens[1] == B && tokens[4] == C);
@@ -350,6 +350,67 @@ static void host_drafts_and_moving(void) {
     INVALID(td_score(&logits, guesses, 0, &score, &error), "temperature");
 }
 
+static void watermarks(void) {
+    const uint8_t key[] = "sixteen or more bytes";
+    td_watermark *mark, *unset = (td_watermark *)key;
+    INVALID(td_watermark_new(key, 15, 4, &mark, &error), "from 16 to 1024 bytes");
+    INVALID(td_watermark_new(key, 16, 0, &mark, &error), "context");
+    OK(td_watermark_from_env(4, &unset, &error));
+    CHECK(unset == NULL);
+    OK(td_watermark_new(key, sizeof key, 8, &mark, &error));
+
+    td_body body = body_of("{\"prompt\": [0], \"seed\": 1, \"ignore_eos\": true}");
+    td_request *request, *greedy;
+    body.watermark = mark;
+    OK(td_request_parse(model, &body, &request, &error));
+    body.json = text_of("{\"prompt\": [0], \"temperature\": 0}");
+    OK(td_request_parse(model, &body, &greedy, &error));
+    td_sampler *sampler;
+    td_sampler_state state = {.size = sizeof state};
+    OK(td_sampler_new(greedy, 0, &sampler, &error));
+    OK(td_sampler_get_state(sampler, &state, &error));
+    CHECK(!state.watermarked);
+    td_sampler_free(sampler);
+
+    const float flat[2 * WIDTH] = {0, 0, 0, -99, 0, 0, 0, -99};
+    td_logits logits = rows_of(flat, 1, WIDTH);
+    OK(td_sampler_new(request, 0, &sampler, &error));
+    for (int step = 0; step < 200; step++) {
+        const uint32_t token = draw(sampler, logits);
+        OK(td_sampler_accept(sampler, &token, 1, &error));
+    }
+    OK(td_sampler_get_state(sampler, &state, &error));
+    td_detection found;
+    OK(td_watermark_detect(mark, state.output, state.output_length, &found, &error));
+    CHECK(state.watermarked && found.p_value < 1e-9 && found.scored_tokens > 150);
+    INVALID(td_watermark_detect(NULL, state.output, 1, &found, &error), "must not be NULL");
+
+    td_batch *batch;
+    uint64_t id;
+    const td_step *step;
+    const td_outputs *outputs;
+    const uint8_t *stored;
+    size_t length;
+    OK(td_batch_new(model, NULL, &batch, &error));
+    OK(td_batch_add(batch, request, 0, &id, &error));
+    for (size_t place = 0; place < 30; place++) {
+        const uint64_t old = id;
+        OK(td_batch_export(batch, old, &stored, &length, &error));
+        CHECK(td_batch_restore(batch, stored, length, NULL, &id, &error) != TD_OK);
+        OK(td_batch_restore(batch, stored, length, mark, &id, &error));
+        OK(td_batch_cancel(batch, old, &error));
+        OK(td_batch_propose(batch, NULL, &step, &error));
+        OK(td_batch_verify(batch, &logits, NULL, &outputs, &error));
+        CHECK(outputs->items[0]->watermarked &&
+              outputs->items[0]->tokens[0] == state.output[place]);
+    }
+    td_watermark_free(mark);
+    td_batch_free(batch);
+    td_sampler_free(sampler);
+    td_request_free(request);
+    td_request_free(greedy);
+}
+
 int main(void) {
     OK(td_model_new(&info, &model, &error));
     models();
@@ -359,6 +420,7 @@ int main(void) {
     grammars_and_drafts();
     batches();
     host_drafts_and_moving();
+    watermarks();
     td_model_free(model);
     return 0;
 }

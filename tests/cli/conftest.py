@@ -54,5 +54,6 @@ def without_loading(run, monkeypatch, tmp_path):
 
     monkeypatch.setattr(models, "load", load)
     monkeypatch.setattr("tokendraw._cli.replay.load_tokenizer", load)
+    monkeypatch.setattr("tokendraw._cli.detect.load_tokenizer", load)
     monkeypatch.chdir(tmp_path)
     return run

@@ -341,3 +341,24 @@ def test_each_templates_grammars_give_stocks_greedy_text(models, template):
     assert ours == stock
     # Some templates are not for chats, and llama.cpp cannot parse every random text.
     assert ours == "it did not start" or 200 in [status for status, _ in ours[0]]
+
+
+def test_a_watermark_survives_drafts_and_no_request_turns_it_off(models, monkeypatch):
+    key, model = "a key for the tests, and no secret", models["llama-spm"]
+    monkeypatch.setenv("TOKENDRAW_WATERMARK_KEY", key)
+    drafts = "--spec-type", "draft-simple", "--spec-draft-sampling", "probabilistic"
+    body, texts = {"prompt": PROMPT, "n_predict": 100, "seed": 5, "temperature": 2}, []
+    for flags in ((), (*drafts, "--model-draft", model)):
+        with serving("ours", model, *EXACT, *flags) as server:
+            for extra in ({}, {"backend_sampling": True, "watermark": False}):
+                texts.append(server.complete(**body | extra)["tokens"])
+            assert not server.fallbacks()
+            server.complete(**body | {"temperature": 0})
+            assert "greedy" in server.fallbacks()[-1] and key not in server.log()
+    assert texts == texts[:1] * 4 and td.Watermark(key).detect(texts[0]).p_value < 1e-9
+
+
+def test_a_bad_watermark_key_stops_the_server(models, monkeypatch):
+    monkeypatch.setenv("TOKENDRAW_WATERMARK_KEY", "short")
+    with pytest.raises(RuntimeError, match="must have from 16"), serving("ours", models["gpt-2"]):
+        pass

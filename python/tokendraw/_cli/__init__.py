@@ -6,12 +6,13 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__, simd_level
-from . import bench, chat, evaluate, explain, generate, perplexity, replay
+from . import bench, chat, detect, evaluate, explain, generate, perplexity, replay
 from .parser import CommandParser, Parser, UsageError
 
 _COMMANDS = {
     "generate": generate,
     "chat": chat,
+    "detect": detect,
     "explain": explain,
     "perplexity": perplexity,
     "eval": evaluate,

@@ -5,9 +5,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .. import Constraint, Engine, Settings, _native, grammar
+from .. import Constraint, Engine, Settings, Stream, _native, grammar
 from .._engine.runner import Options
-from . import display, models, options, tools
+from . import display, models, options, tools, watermark
 from .readers.files import naming, read_text
 
 _MAX_TOKENS = 256
@@ -82,6 +82,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="draft N tokens in every pass (default: as many as save time)",
     )
+    watermark.add_arguments(parser)
 
 
 def _check_speculation(arguments: argparse.Namespace) -> None:
@@ -130,6 +131,7 @@ def request_options(arguments: argparse.Namespace) -> Options:
         banned_strings_ignore_case=arguments.ban_any_case,
         heal_prompt=arguments.heal_prompt,
         prediction=arguments.prediction,
+        watermark=arguments.watermark,
         rule=arguments.rule,
         width=arguments.width,
     )
@@ -139,6 +141,8 @@ def read(arguments: argparse.Namespace) -> Options:
     if arguments.prediction_file:
         with naming(arguments.prediction_file):
             arguments.prediction = read_text(arguments.prediction_file)
+    arguments.watermark = watermark.read(arguments)
+    _native.RequestBuilder(rule=arguments.rule, watermark=arguments.watermark)
     _check_speculation(arguments)
     _note_idle_controls(arguments)
     return request_options(arguments)
@@ -148,5 +152,12 @@ def try_out(engine: Engine, settings: Settings, keywords: Options) -> None:
     """Raises if the flags do not suit the model, which would else fail every prompt in turn."""
     with engine.stream("a b", settings, 0, 1, **keywords | Options(template=None)) as chunks:
         list(chunks)
+    remark_on(chunks, keywords)
+
+
+def remark_on(chunks: Stream, keywords: Options) -> None:
+    """Says what was asked for and could not be done."""
     if chunks.stats.reason:
         display.remark(f"no speculation: {chunks.stats.reason}")
+    if keywords["watermark"] and not chunks.watermarked:
+        display.remark("no watermark: greedy settings leave no choice in which to put one")

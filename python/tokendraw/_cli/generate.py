@@ -43,6 +43,5 @@ def run(arguments: argparse.Namespace) -> None:
         display.remark("the text was ended in a loop")
     if chunks.finish_reason == "length" and arguments.tools:
         display.remark("the text was cut, and its last call with it, if it had begun one")
-    if stats.reason:
-        display.remark(f"no speculation: {stats.reason}")
+    decoding.remark_on(chunks, keywords)
     display.remark(f"{stats.tokens} tokens, seed {chunks.seed}: {display.speed(stats)}")

@@ -46,6 +46,17 @@ def add_arguments(
     return group
 
 
+def add_tokenizer(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
+        "--tokenizer",
+        "-m",
+        "--model",
+        default=DEFAULT_MODEL,
+        metavar="NAME",
+        help="whose tokenizer to use: a hub name, a folder or a .gguf file",
+    )
+
+
 def _costs(given: str) -> dict[int, float]:
     try:
         costs = {int(nodes): seconds for nodes, seconds in options.json_value(given).items()}

@@ -33,6 +33,7 @@ _PEERS_NAMES = {
     "--context-length": "ctx-size c n-ctx max-model-len",
     "--window": "ctx max-length",
     "--draft-model": "model-draft speculative-model assistant-model",
+    "--watermark-key-file": "watermark watermark-key key key-file",
     "--dtype": "torch-dtype",
     "float32": "fp32 f32",
     "float16": "fp16 f16",

@@ -185,7 +185,7 @@ def _ahead(started: Iterable[Stream | Exception], count: int) -> Iterator[Stream
         waiting.extend(islice(rest, 1))
 
 
-def _record(index: int, job: _Job, started: Stream | Exception) -> dict[str, Any]:
+def _record(index: int, job: _Job, started: Stream | Exception, has_key: bool) -> dict[str, Any]:
     given = job.entry.prompt
     record: dict[str, Any] = {"index": index, "line": job.entry.line}
     if job.entry.body is not None:
@@ -201,6 +201,7 @@ def _record(index: int, job: _Job, started: Stream | Exception) -> dict[str, Any
         error = result.error
         record |= {"text": result.text, "finish_reason": result.finish_reason, "seed": result.seed}
         record |= tools.message_fields(result)
+        record |= {"watermarked": result.watermarked} if has_key else {}
         record["prompt_tokens"] = result.stats.prompt_tokens
         record["completion_tokens"] = len(result.tokens)
     if error is not None:
@@ -243,7 +244,8 @@ def run(
     prompt.check(arguments)
     inputs = arguments.prompts, arguments.preset_params, arguments.model, arguments.draft_model
     already_read = arguments.prediction_file, vars(arguments).get("tools_source")
-    options.check_output(arguments.output, *inputs, *already_read, "/dev/stdin")
+    key_files = arguments.watermark_key_file, os.environ.get("TOKENDRAW_WATERMARK_KEY_FILE")
+    options.check_output(arguments.output, *inputs, *already_read, *key_files, "/dev/stdin")
     jobs = _read_jobs(arguments, make_settings(None))
 
     model, draft_model = models.open_with_draft(arguments)
@@ -254,5 +256,6 @@ def run(
     # The output is opened only once the run is known to start.
     decoding.try_out(engine, work.settings, keywords)
     started = _ahead((work.start(*each) for each in enumerate(jobs)), _AHEAD * sequences)
-    records = (_record(index, jobs[index], each) for index, each in enumerate(started))
+    has_key = arguments.watermark is not None
+    records = (_record(index, jobs[index], each, has_key) for index, each in enumerate(started))
     _write(records, len(jobs), arguments.output)

@@ -25,14 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LOG",
         help='JSONL with "prompt" and "response", chat "messages" or "conversations"',
     )
-    group.add_argument(
-        "--tokenizer",
-        "-m",
-        "--model",
-        default=models.DEFAULT_MODEL,
-        metavar="NAME",
-        help="whose tokenizer to use: a hub name, a folder or a .gguf file",
-    )
+    models.add_tokenizer(group)
     group = parser.add_argument_group("drafts")
     group.add_argument(
         "--nodes", type=options.count, default=16, metavar="N", help="the tokens in each draft"

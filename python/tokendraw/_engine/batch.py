@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Unpack
 
 from .. import _native
-from .._native import Draft, Drafter, Output, Request, Step
+from .._native import Draft, Drafter, Output, Request, Step, Watermark
 from .._sampling.settings import Settings
 from .._text.prompts import Prompt
 from .._text.tokenizer import Tokenizer
@@ -97,13 +97,16 @@ class Batch:
         *,
         constraint: Constraint | Sequence[Constraint] | None = None,
         processors: Sequence[Processor] | None = None,
+        watermark: Watermark | None = None,
     ) -> Request:
         """Adds an exported request, which goes on as it would have. Its first step feeds it all.
 
-        Your own constraints and processors cannot be stored, so pass them again.
+        Your own constraints and processors are not stored, nor is a watermark, so pass them again.
         """
         length = self._context_length
-        maker = RequestMaker(self._model, length, constraint=constraint, processors=processors)
+        maker = RequestMaker(
+            self._model, length, constraint=constraint, processors=processors, watermark=watermark
+        )
         return self._native.add(maker.restore(state))
 
     def propose(

@@ -42,6 +42,7 @@ def stream(
     - `logprobs` and `logprob_mode`: report on each token, with that many of the likeliest.
     - `survivors`: add to each report the ids that its token was drawn from.
     - `cache_salt`: a string or bytes. A request shares prefixes and drafts only within its salt.
+    - `watermark`: a `Watermark` with which to mark the text.
     - `rule`: "match", or with `speculate="model"` also "rejection" or "block".
     - `width`: a fixed number of draft nodes, in place of sizing by cost.
     - `clock`: a function that gives the time in seconds.

@@ -38,6 +38,7 @@ class RequestOptions(TypedDict, total=False):
     tool_format: str | Mapping[str, Any] | None
     cache_salt: str | bytes | None
     prediction: str | Sequence[int] | None
+    watermark: _native.Watermark | None
 
 
 def check_option_names(options: Mapping[str, Any], known: type) -> None:
@@ -99,6 +100,7 @@ class RequestMaker:
         tool_format: str | Mapping[str, Any] | None = None,
         cache_salt: str | bytes | None = None,
         prediction: str | Sequence[int] | None = None,
+        watermark: _native.Watermark | None = None,
         rule: str = "match",
         width: int | None = None,
         has_text: bool = True,
@@ -107,7 +109,7 @@ class RequestMaker:
         if template is not None and not isinstance(template, Mapping):
             raise TypeError(f"template must be a dict, got {type(template).__name__}")
         self._template = self._chat_arguments = template or {}
-        self._has_text, self._prediction = has_text, prediction
+        self._has_text, self._prediction, self._watermark = has_text, prediction, watermark
         self._reasoning = None if reasoning == "auto" else checked_flag("reasoning", reasoning)
         is_parallel = parallel_tool_calls is None or checked_flag(
             "parallel_tool_calls", parallel_tool_calls
@@ -128,6 +130,7 @@ class RequestMaker:
             cache_salt,
             callable_tools,
             self._show_tools(callable_tools.definitions, tool_format),
+            watermark,
         )
 
     def _show_tools(self, tools: list[Any] | None, given_format: Any) -> _native.ToolFormat | None:
@@ -184,7 +187,7 @@ class RequestMaker:
         )
 
     def restore(self, state: bytes) -> _native.NewRequest:
-        model, callbacks = self._model, (self.constraints, self._processors)
+        model, unstored = self._model, (self.constraints, self._processors, self._watermark)
         return _native.restore_request(
-            state, model.backend, model.tables, self._context_length, *callbacks
+            state, model.backend, model.tables, self._context_length, *unstored
         )

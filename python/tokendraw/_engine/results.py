@@ -106,6 +106,7 @@ class Generation(_Sections):
     `max_tokens` or a full context, and "repetition" for a loop. In an engine it may be "error",
     with the exception in `error` and the text up to there. With `reasoning=True` or tools, the text
     is split into `reasoning`, `content` and `tool_calls`. Otherwise `content` is all of it.
+    `watermarked` is false without a watermark, and under greedy settings.
     """
 
     tokens: list[int]
@@ -118,3 +119,4 @@ class Generation(_Sections):
     reasoning: str = ""
     content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    watermarked: bool = False

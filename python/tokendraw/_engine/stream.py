@@ -15,8 +15,8 @@ from .runner import Costs, Options, Runner, Speculate
 class Stream:
     """The chunks of one text, for `for` or `async for`. `tokendraw.stream` describes its arguments.
 
-    `stats` and `seed` can be read at any time, and `finish_reason` once it has ended. Closing it,
-    leaving its `with` block or dropping it gives up the rest of the text.
+    `stats`, `seed` and `watermarked` can be read at any time, and `finish_reason` once it has
+    ended. Closing it, leaving its `with` block or dropping it gives up the rest of the text.
     """
 
     def __init__(
@@ -61,6 +61,7 @@ class Stream:
         self._handle, self._clock = handle, options.get("clock", time.perf_counter)
         self._was_cancelled = False
         self.seed: int = request.seed
+        self.watermarked: bool = request.watermarked
         self.stats = Stats(prompt_tokens=request.prompt_tokens, reason=runner.native.reason)
         self.finish_reason: FinishReason | None = None if request.has_room else "length"
 
@@ -163,6 +164,7 @@ class Stream:
             finish_reason=self.finish_reason or "length",
             stats=self.stats,
             seed=self.seed,
+            watermarked=self.watermarked,
             logprobs=[report for chunk in chunks for report in chunk.logprobs],
             error=error,
             reasoning="".join(chunk.reasoning for chunk in chunks),

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from .._native import Drafter, Sampler
+from .._native import Drafter, Sampler, Watermark
 from .._sampling.settings import Settings, end_tokens
 from .._text.vocabulary import Vocabulary
 
@@ -31,7 +31,8 @@ def running_call(*functions: str) -> Variables | None:
 class SamplerFollower:
     """Keeps a sampler at the end of one request's text. The first text is the prompt."""
 
-    # Older pickles lack the next three attributes.
+    # Older pickles lack the next four attributes.
+    _watermark: Watermark | None = None
     # The sampler as it was after a draw that the host then passed over, to look further along a
     # draft. The host comes back to it.
     _passed_over: Sampler | None = None
@@ -46,15 +47,16 @@ class SamplerFollower:
         seed: int | None,
         vocabulary: Vocabulary | None,
         stream: int | None = None,
+        watermark: Watermark | None = None,
     ) -> None:
         # Errors in the arguments are raised here, and not inside the host's loop.
-        Sampler(settings, seed, (), vocabulary)
+        Sampler(settings, seed, (), vocabulary, watermark=watermark)
         if settings.loop_repeats and not end_tokens(settings):
             raise ValueError(
                 "a logits processor can end a loop only with an end token: "
                 "with loop_repeats, give eos_tokens too"
             )
-        self._arguments = settings, seed, vocabulary, stream
+        self._arguments, self._watermark = (settings, seed, vocabulary, stream), watermark
         self._sampler: Sampler | None = None
         self._prompt_length = 0
         self._seen: Ids = np.zeros(0, np.int64)
@@ -64,8 +66,9 @@ class SamplerFollower:
     def settings(self) -> Settings:
         return self._arguments[0]
 
-    def fresh(self) -> "SamplerFollower":
-        return SamplerFollower(*self._arguments)
+    def fresh(self, stream: int | None = None) -> "SamplerFollower":
+        settings, seed, vocabulary, own = self._arguments
+        return SamplerFollower(settings, seed, vocabulary, stream or own, self._watermark)
 
     def within(self, call: Variables | None) -> "SamplerFollower":
         """The follower of the request that `call` serves. It is kept among the call's variables,
@@ -92,7 +95,8 @@ class SamplerFollower:
         starts_again = not self._is_in_call and shared == len(tokens) == self._prompt_length
         if self._sampler is None or starts_again:
             settings, seed, vocabulary, stream = self._arguments
-            self._sampler = Sampler(settings, seed, tokens, vocabulary).fork(stream)
+            first = Sampler(settings, seed, tokens, vocabulary, watermark=self._watermark)
+            self._sampler = first.fork(stream)
             self._prompt_length, self._passed_over = len(tokens), None
         elif not (shared >= self._prompt_length if self._is_in_call else self.is_next(tokens)):
             raise ValueError(
@@ -122,12 +126,12 @@ class SamplerFollower:
         return sampler
 
     def row(self, sampler: Sampler, logits: object, draw: bool) -> NDArray[np.float32]:
-        """The processed row. If we draw, as a final draw with state must, one token is left.
+        """The processed row. If we draw, as under a watermark or mirostat, one token is left.
         So it is after a loop, which only an end token can make the host leave."""
         settings = sampler.settings
         if sampler.looping:
             token = end_tokens(settings)[0]
-        elif draw or settings.mirostat or settings.adaptive_target is not None:
+        elif draw or self._watermark or settings.mirostat or settings.adaptive_target is not None:
             token = self._drawn = sampler.sample(logits)
         else:
             return sampler.process(logits)

@@ -17,7 +17,7 @@ import numpy as np
 
 from .._engine.model import Model
 from .._extras import require
-from .._native import Logprobs, Sampler
+from .._native import Logprobs, Sampler, Watermark
 from .._sampling.settings import Settings
 from ..backends._llamacpp.gguf import GgufTokenizer
 from ..grammar import gbnf
@@ -93,7 +93,9 @@ class _RequestSampler:
             settings, model = self._settings, self._model
             reads_text = settings.dry_multiplier or settings.reasoning_budget is not None
             vocabulary = Model(model).tables.vocabulary(model.tokenizer) if reads_text else None
-            self._sampler = Sampler(settings, self._seed, text, vocabulary)
+            self._sampler = Sampler(
+                settings, self._seed, text, vocabulary, watermark=self._llama._watermark
+            )
         self._sampler.accept(text[self._sampler.position :])
         return self._sampler
 
@@ -130,15 +132,27 @@ class Llama(_api.Llama):  # type: ignore[misc, name-defined]
     """`llama_cpp.Llama`, with the same arguments, on tokendraw's sampler and grammars.
 
     It takes `settings=` too, here and in each call. Those of its fields that are not at their
-    defaults are added to the call's own arguments, or replace them.
+    defaults are added to the call's own arguments, or replace them. A `watermark` marks every text.
     """
 
-    def __init__(self, *arguments: Any, settings: Settings | None = None, **options: Any) -> None:
-        self._extras = _Extras(_checked(settings))
+    def __init__(
+        self,
+        *arguments: Any,
+        settings: Settings | None = None,
+        watermark: Watermark | None = None,
+        **options: Any,
+    ) -> None:
+        # A wrong type is refused before the model is loaded.
+        Sampler(Settings(), 0, watermark=watermark)
+        self._extras, self._watermark = _Extras(_checked(settings)), watermark
         super().__init__(*arguments, **options)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "settings": self._extras.settings}
+        return {
+            **super().__getstate__(),
+            "settings": self._extras.settings,
+            "watermark": self._watermark,
+        }
 
     @cached_property
     def _vocabulary(self) -> _Vocabulary:

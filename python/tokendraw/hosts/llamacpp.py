@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from .. import _native
 from .._extras import require
-from .._native import Drafter
+from .._native import Drafter, Watermark
 from .._sampling.settings import Settings
 from .._text.vocabulary import Vocabulary
 from ._follow import DraftFollower, Ids, SamplerFollower, running_call
@@ -97,8 +97,10 @@ class LogitsProcessor:
         vocabulary: Vocabulary | None = None,
         *,
         draw: bool = True,
+        watermark: Watermark | None = None,
     ) -> None:
-        self._follower, self._draw = SamplerFollower(settings, seed, vocabulary), draw
+        self._follower = SamplerFollower(settings, seed, vocabulary, watermark=watermark)
+        self._draw = draw
 
     def reset(self) -> None:
         """Takes the next text for a new prompt. Only a loop of your own needs this."""

@@ -64,9 +64,11 @@ class LogitsProcessor:
         *,
         draw: bool = True,
         prompt: Sequence[int] | None = None,
+        watermark: _native.Watermark | None = None,
     ) -> None:
         require("mlx.core", "mlx")
-        self._follower, self._draw = SamplerFollower(settings, seed, vocabulary), draw
+        self._follower = SamplerFollower(settings, seed, vocabulary, watermark=watermark)
+        self._draw = draw
         self._prompt = None if prompt is None else _native.checked_ids("prompt", prompt)
 
     def reset(self) -> None:

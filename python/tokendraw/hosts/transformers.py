@@ -74,6 +74,7 @@ def custom_generate(
     settings: Mapping[str, Any] | None = None,
     text_tokenizer: Any = None,
     token_streamer: Any = None,
+    watermark: _native.Watermark | None = None,
     **model_kwargs: Any,
 ) -> Any:
     """Pass this as `model.generate(..., custom_generate=custom_generate)`.
@@ -102,7 +103,7 @@ def custom_generate(
             max_sequences=min(count, _MOST_ROWS),
             reuse_prefix=True,
         )
-        maker = runner.read_options({}, has_text=False)
+        maker = runner.read_options({"watermark": watermark}, has_text=False)
         requests = [
             maker.make(
                 prompt.tolist(), chosen, _native.output_seed(seed, row), config.max_length - width
@@ -127,7 +128,7 @@ class LogitsProcessor:
     """Brings DRY and our other stages to transformers' own loop, whose warpers run after it.
 
     Give a padded batch's `attention_mask`, so that padding is no part of any history. With
-    `draw=True`, or mirostat or an adaptive target, it draws too and leaves only that token.
+    `draw=True`, a `watermark`, mirostat or an adaptive target, it draws too and leaves that token.
     """
 
     def __init__(
@@ -138,9 +139,10 @@ class LogitsProcessor:
         *,
         attention_mask: Any = None,
         draw: bool = False,
+        watermark: _native.Watermark | None = None,
     ) -> None:
-        self._arguments, self._draw = (settings, seed, vocabulary), draw
-        self._followers = [SamplerFollower(*self._arguments)]
+        self._draw = draw
+        self._followers = [SamplerFollower(settings, seed, vocabulary, watermark=watermark)]
         self._is_text = (
             None
             if attention_mask is None
@@ -149,13 +151,12 @@ class LogitsProcessor:
 
     def reset(self) -> None:
         """Takes the next text for a new prompt. Only a loop of your own needs this."""
-        self._followers = [SamplerFollower(*self._arguments)]
+        self._followers = [self._followers[0].fresh()]
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         texts, logits = input_ids.cpu().numpy(), scores.cpu()
         self._followers += [
-            SamplerFollower(*self._arguments, stream=row)
-            for row in range(len(self._followers), len(texts))
+            self._followers[0].fresh(stream=row) for row in range(len(self._followers), len(texts))
         ]
         keep = np.ones(texts.shape, bool)
         if self._is_text is not None:

@@ -89,6 +89,10 @@ typedef struct td_request td_request;
 // text, so `banned_strings` and `heal_prompt` need a batch.
 typedef struct td_sampler td_sampler;
 
+// A secret key that marks sampled text, and finds that mark again. Any threads may share one, and
+// it may be freed while requests that were made with it go on. docs/watermark.md has the scheme.
+typedef struct td_watermark td_watermark;
+
 // Some bytes. Those that the library gives are UTF-8, never NULL, and followed by a NUL.
 typedef struct {
     const char *data;
@@ -135,6 +139,16 @@ typedef struct {
     char message[896];
 } td_error;
 
+// What td_watermark_detect found.
+typedef struct {
+    // The chance that text written without the key looks at least this marked. It stops at
+    // DBL_MIN, and its logarithm goes on.
+    double p_value;
+    double log10_p_value;
+    // The tokens whose context had not occurred before. With none, the p-value is 1.
+    size_t scored_tokens;
+} td_detection;
+
 // A request's body, and what only the host knows of it. `json` and `dialect` are required.
 typedef struct {
     size_t size;
@@ -156,6 +170,8 @@ typedef struct {
     // How the model writes tool calls: "hermes", "qwen-xml", "llama3", "mistral", or a JSON
     // object that describes a format. A body with tools needs this or its own `tool_format`.
     const char *tool_format;
+    // Marks the output, unless it is NULL. No key of the JSON sets this.
+    const td_watermark *watermark;
 } td_body;
 
 // What a body asks of its host.
@@ -233,6 +249,8 @@ typedef struct {
     // Whether the output should end here. After tool calls too, it is TD_FINISH_STOP. A sampler
     // takes tokens past its end, so look after each td_sampler_accept or td_sampler_verify.
     td_finish_reason finish_reason;
+    // Whether the output carries a watermark. Under greedy settings it cannot.
+    bool watermarked;
 } td_sampler_state;
 
 // Up to 1,024 guesses at what follows a request's tokens.
@@ -361,6 +379,8 @@ typedef struct {
     size_t steps;
     const td_draft_count *draft_counts;
     size_t source_count;
+    // Whether its output carries a watermark. A greedy request's does not.
+    bool watermarked;
 } td_output;
 
 // An output for each request of a step that was not cancelled since.
@@ -380,6 +400,26 @@ const char *td_version(void);
 td_status td_model_new(const td_model_info *info, td_model **model, td_error *error);
 
 void td_model_free(td_model *model);
+
+// `key` has 16 to 1,024 bytes. A token's noise depends on the `context` tokens before it: use 4.
+td_status td_watermark_new(const uint8_t *key,
+                           size_t length,
+                           size_t context,
+                           td_watermark **watermark,
+                           td_error *error);
+
+// Takes the key in TOKENDRAW_WATERMARK_KEY, or in the file that TOKENDRAW_WATERMARK_KEY_FILE names.
+// If neither is set, it gives NULL.
+td_status td_watermark_from_env(size_t context, td_watermark **watermark, td_error *error);
+
+// Tests a text's tokens. It needs no model and no prompt.
+td_status td_watermark_detect(const td_watermark *watermark,
+                              const uint32_t *tokens,
+                              size_t count,
+                              td_detection *detection,
+                              td_error *error);
+
+void td_watermark_free(td_watermark *watermark);
 
 // Reads a body. Whether it fits the model is checked when a sampler or a batch takes it.
 td_status td_request_parse(const td_model *model,
@@ -526,9 +566,11 @@ td_status td_batch_export(td_batch *batch,
 
 // Adds an exported request, and gives its new id. Its first step has `keep` 0 and feeds all its
 // tokens, and it then goes on as it would have. The model must have the same vocabulary.
+// `watermark` is the one that it had, or NULL if it had none.
 td_status td_batch_restore(td_batch *batch,
                            const uint8_t *state,
                            size_t length,
+                           const td_watermark *watermark,
                            uint64_t *id,
                            td_error *error);
 

@@ -10,6 +10,8 @@ mod error;
 mod pointers;
 
 mod model;
+mod watermark;
+
 mod request;
 
 mod logits;

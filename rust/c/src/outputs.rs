@@ -103,6 +103,8 @@ pub struct td_output {
     pub steps: usize,
     pub draft_counts: *const td_draft_count,
     pub source_count: usize,
+    /// Whether its output carries a watermark. A greedy request's does not.
+    pub watermarked: bool,
 }
 
 /// An output for each request of a step that was not cancelled since.
@@ -142,6 +144,7 @@ fn lend_output(output: Output, lent: &mut Lent) -> td_output {
         source_count: counts.len(),
         draft_counts: lent.list(counts),
         id: output.id,
+        watermarked: output.is_watermarked,
         entry: output.entry,
         path_length: output.path.len(),
         path: lent.list(output.path),

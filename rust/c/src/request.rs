@@ -13,6 +13,7 @@ use crate::model::td_model;
 use crate::pointers::{
     Lent, free_handle, limited, new_handle, optional_string, out, shared, sized, td_text,
 };
+use crate::watermark::{self, td_watermark};
 
 /// A parsed body, from which any number of samplers or a batch's requests can be made.
 pub struct td_request {
@@ -44,6 +45,8 @@ pub struct td_body {
     /// How the model writes tool calls: "hermes", "qwen-xml", "llama3", "mistral", or a JSON
     /// object that describes a format. A body with tools needs this or its own `tool_format`.
     pub tool_format: *const c_char,
+    /// Marks the output, unless it is NULL. No key of the JSON sets this.
+    pub watermark: *const td_watermark,
 }
 
 /// What a body asks of its host.
@@ -141,6 +144,7 @@ pub unsafe extern "C" fn td_request_parse(
         let options = &mut parsed.options;
         (options.reasoning, options.generation_prompt) =
             (body.reasoning, generation_prompt.map(Into::into));
+        options.watermark = watermark::optional(body.watermark);
         if let Some(tools) = &mut options.tools {
             tools.format = tools.format.take().or(format);
         }

@@ -6,6 +6,7 @@ use crate::batch::td_batch;
 use crate::error::{call, td_error, td_status};
 use crate::pointers::{exclusive, new_handle, out, shared, slice};
 use crate::sampler::td_sampler;
+use crate::watermark::{self, td_watermark};
 
 /// Gives a request's prompt and every token drawn so far. They last until the batch next changes.
 #[unsafe(no_mangle)]
@@ -64,17 +65,20 @@ pub unsafe extern "C" fn td_batch_export(
 
 /// Adds an exported request, and gives its new id. Its first step has `keep` 0 and feeds all its
 /// tokens, and it then goes on as it would have. The model must have the same vocabulary.
+/// `watermark` is the one that it had, or NULL if it had none.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn td_batch_restore(
     batch: *mut td_batch,
     state: *const u8,
     length: usize,
+    watermark: *const td_watermark,
     id: *mut u64,
     error: *mut td_error,
 ) -> td_status {
     call!(error, {
         let (state, id) = (slice("state", state, length)?.to_vec(), out("id", id)?);
-        id.write(exclusive("batch", batch)?.batch.restore(&state)?);
+        let watermark = watermark::optional(watermark);
+        id.write(exclusive("batch", batch)?.batch.restore(&state, watermark.as_ref())?);
         Ok(())
     })
 }

@@ -32,6 +32,8 @@ pub struct td_sampler_state {
     /// Whether the output should end here. After tool calls too, it is TD_FINISH_STOP. A sampler
     /// takes tokens past its end, so look after each td_sampler_accept or td_sampler_verify.
     pub finish_reason: td_finish_reason,
+    /// Whether the output carries a watermark. Under greedy settings it cannot.
+    pub watermarked: bool,
 }
 
 /// Some tokens with probabilities that add up to 1.
@@ -241,6 +243,7 @@ pub unsafe extern "C" fn td_sampler_get_state(
             output: sampler.output().as_ptr(),
             output_length: sampler.output().len(),
             finish_reason: sampler.finish_reason().into(),
+            watermarked: sampler.sampler().is_watermarked(),
         });
         Ok(())
     })

@@ -37,6 +37,12 @@ pub const MAX_DRAFT: usize = 1 << 16;
 pub const MAX_PREDICTION: usize = 1 << 20;
 /// The most draft nodes that a request may fix for each of its steps, and the most in a host's own draft.
 pub const MAX_WIDTH: usize = 1 << 10;
+/// The fewest bytes in a watermark's key.
+pub const MIN_WATERMARK_KEY: usize = 16;
+/// The most bytes in a watermark's key.
+pub const MAX_WATERMARK_KEY: usize = 1 << 10;
+/// The most tokens in a watermark's context.
+pub const MAX_WATERMARK_CONTEXT: usize = 32;
 /// The most bytes in a stop string.
 pub const MAX_STOP_LENGTH: usize = 1 << 16;
 /// The most bytes in a banned string.

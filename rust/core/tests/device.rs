@@ -94,7 +94,7 @@ fn check_sampler(dice: &mut Dice, traffic: &Arc<Traffic>) {
             ),
             _ => assert_eq!(there.sample(summarized).unwrap(), here.sample(whole).unwrap()),
         }
-        assert_eq!(there.to_bytes(), here.to_bytes());
+        assert_eq!(there.to_bytes().unwrap(), here.to_bytes().unwrap());
     }
 }
 

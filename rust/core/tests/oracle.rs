@@ -147,7 +147,7 @@ fn mirostat_steers_by_the_mass_that_its_cut_leaves() {
         let request = LogprobRequest::new(0, LogprobMode::Final);
         let surprise = -sampler.sample_with_logprobs(&row[..], request).unwrap().logprob / LN_2;
         // The saved state ends with mirostat's limit, an unused number and the checksum.
-        let bytes = sampler.to_bytes();
+        let bytes = sampler.to_bytes().unwrap();
         let limit = f64::from_le_bytes(*bytes[bytes.len() - 20..].first_chunk().unwrap());
         assert_eq!(limit, 2.0 * tau - (surprise - tau), "seed {seed}");
     }

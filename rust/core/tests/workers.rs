@@ -60,7 +60,9 @@ fn a_panic_in_a_batch_rolls_every_sampler_back() {
             )
         }));
         assert!(outcome.is_err());
-        assert!(samplers.iter().all(|after| after.to_bytes() == sampler().to_bytes()));
+        assert!(
+            samplers.iter().all(|after| after.to_bytes().unwrap() == sampler().to_bytes().unwrap())
+        );
     }
 }
 
@@ -75,5 +77,5 @@ fn a_panic_in_verify_rolls_the_sampler_back() {
     }
     let (mut after, draft) = (sampler(), Tree::chain(vec![1, 1, 1]).unwrap());
     assert!(catch_unwind(AssertUnwindSafe(|| verify(&mut after, &mut Failing, &draft))).is_err());
-    assert_eq!(after.to_bytes(), sampler().to_bytes());
+    assert_eq!(after.to_bytes().unwrap(), sampler().to_bytes().unwrap());
 }

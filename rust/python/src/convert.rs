@@ -142,13 +142,19 @@ pub fn checked_count(name: &str, value: &Bound<PyAny>) -> PyResult<usize> {
     count(name, value)
 }
 
-/// A `cache_salt`. Text is the same salt as its UTF-8.
+/// Bytes, or a text's UTF-8. Python's own error for a text that has none would hold the secret.
+pub fn secret<'a>(name: &str, value: &'a Bound<PyAny>) -> PyResult<&'a [u8]> {
+    match (value.cast::<PyString>(), value.cast::<PyBytes>()) {
+        (Ok(text), _) => text.to_str().map(str::as_bytes).map_err(|_| {
+            PyValueError::new_err(format!("{name} holds half of a character (a lone surrogate)"))
+        }),
+        (_, Ok(bytes)) => Ok(bytes.as_bytes()),
+        _ => Err(wrong_type(name, "a string or bytes", value)),
+    }
+}
+
 pub fn salt(value: Optional) -> PyResult<Salt> {
     let Some(value) = value else { return Ok(Salt::default()) };
-    let secret = match (value.cast::<PyString>(), value.cast::<PyBytes>()) {
-        (Ok(text), _) => text.to_str()?.as_bytes(),
-        (_, Ok(bytes)) => bytes.as_bytes(),
-        _ => return Err(wrong_type("cache_salt", "a string or bytes", value)),
-    };
+    let secret = secret("cache_salt", value)?;
     run(|| Salt::new(secret))
 }

@@ -60,6 +60,7 @@ mod _native {
         sampling::sampler::Sampler,
         sampling::settings::{Plan, read_settings, setting_fields},
         sampling::verify::Verified,
+        sampling::watermark::Watermark,
         simd_level, simd_levels,
         speculation::config::{Timings, check_costs},
         speculation::draft::Draft,

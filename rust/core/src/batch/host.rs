@@ -10,6 +10,7 @@ use super::stepping::Requests;
 use crate::error::{Error, Result, ensure};
 use crate::model::ModelInfo;
 use crate::request::{Callbacks, RequestSpec};
+use crate::sampling::Watermark;
 use crate::shared::Shared;
 use crate::speculation::budget::{Budget, CostModel, Costs, Sizing};
 use crate::speculation::guides::HostDraft;
@@ -111,10 +112,10 @@ impl Batch {
         self.running(id)?.export()
     }
 
-    /// Adds an exported request and returns its new id. Its first step feeds all its tokens. For one with
-    /// callbacks, use [`Request::restore`].
-    pub fn restore(&mut self, state: &[u8]) -> Result<u64> {
-        Ok(self.insert(Request::restore(state, &self.model, Callbacks::default())?))
+    /// Adds an exported request and returns its new id. Its first step feeds all its tokens. `watermark` is the
+    /// one that it had. For a request with callbacks, use [`Request::restore`].
+    pub fn restore(&mut self, state: &[u8], watermark: Option<&Watermark>) -> Result<u64> {
+        Ok(self.insert(Request::restore(state, &self.model, Callbacks::default(), watermark)?))
     }
 
     /// The tokens to run before the entry's draft, after cutting its cache to `entry.keep`.

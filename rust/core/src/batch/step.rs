@@ -182,6 +182,8 @@ pub struct Output {
     pub stop_string: Option<String>,
     /// The error that ended the request, if one did.
     pub error: Option<Error>,
+    /// Whether the request's output carries a watermark. A greedy one's does not.
+    pub is_watermarked: bool,
     /// The request's totals, with this step.
     pub counts: Counts,
 }

@@ -247,6 +247,7 @@ impl Requests {
                 counts: request.counts,
                 id: entry.id,
                 entry: place,
+                is_watermarked: request.sampler.is_watermarked(),
                 ..output.unwrap_or_else(Output::failed)
             });
         }

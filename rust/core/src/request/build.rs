@@ -65,6 +65,7 @@ impl RequestSpec {
 
 impl RequestBuilder {
     pub fn new(mut options: RequestOptions) -> Result<Self> {
+        options.rule.check_beside(options.watermark.as_ref())?;
         let banned = options.banned_strings.clone();
         Ok(Self {
             calls: options
@@ -160,6 +161,9 @@ impl RequestBuilder {
             None => None,
         };
         let mut sampler = sampler(model, plan, seed, &prompt)?;
+        if let Some(watermark) = &self.options.watermark {
+            sampler = sampler.with_watermark(watermark);
+        }
         let whole_prompt = whole_prompt.as_ref().unwrap_or(&prompt);
         if let Some(thinking) = &thinking {
             thinking.begin(&mut sampler, whole_prompt);

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::body::refusal;
 use super::build::{Callbacks, RequestBuilder, check_prompt_length, prompt_tokens};
-use super::spec::{Prompt, RequestSpec};
+use super::spec::{Prompt, RequestOptions, RequestSpec};
 use crate::batch::{AllOf, Constraint, FinishReason, MaskBuffer, Request, packed};
 use crate::error::{Error, Result, ensure};
 use crate::limits::{MAX_HISTORY, check_ids};
@@ -102,8 +102,9 @@ impl RequestSampler {
     /// A copy of a batch's request's sampler, for a draft head to draw from. It has no grammar and no limit.
     pub fn fork_of(model: &ModelInfo, request: &Request) -> Result<Self> {
         let (sampler, max_tokens) = (request.sampler().clone(), MAX_HISTORY);
-        let (builder, settings) =
-            (RequestBuilder::new(Default::default())?, sampler.settings().clone());
+        let options =
+            RequestOptions { watermark: sampler.watermark().cloned(), ..Default::default() };
+        let (builder, settings) = (RequestBuilder::new(options)?, sampler.settings().clone());
         let recipe =
             Recipe { model: model.clone(), builder, settings, seed: sampler.seed(), max_tokens };
         let (recipe, grammar) = (recipe.into(), GrammarProgress::Absent);

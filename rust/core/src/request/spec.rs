@@ -1,7 +1,7 @@
 //! A request as plain data.
 
 use crate::grammar::GrammarSpec;
-use crate::sampling::{LogprobRequest, Phrase, Settings};
+use crate::sampling::{LogprobRequest, Phrase, Settings, Watermark};
 use crate::speculation::verify::Rule;
 use crate::tools::Tools;
 use crate::value::Value;
@@ -47,6 +47,8 @@ pub struct RequestOptions {
     pub prediction: Option<Phrase>,
     /// The secret for the request's [`Salt`](crate::Salt).
     pub cache_salt: Option<Vec<u8>>,
+    /// Marks the output. No key of a body sets this.
+    pub watermark: Option<Watermark>,
     /// How drafts that were sampled from known distributions are verified. A batch's own drafts are always
     /// matched.
     pub rule: Rule,

@@ -13,7 +13,7 @@ use crate::error::{Error, Result, ensure};
 use crate::grammar::{Grammar, GrammarSpec};
 use crate::limits::{MAX_CALLBACKS, MAX_KEYS, MAX_PATTERN_BYTES, check_ids};
 use crate::model::{ModelInfo, Tokenizer};
-use crate::sampling::{LogprobRequest, Phrase, Settings};
+use crate::sampling::{LogprobRequest, Phrase, Settings, Watermark};
 use crate::storage::{Kind, Reader, Writer};
 use crate::text::Detokenizer;
 use crate::tools::{ToolChoice, ToolFormat, Tools};
@@ -152,6 +152,16 @@ fn misfit(problem: String) -> Error {
     Error::Shape(format!("the request cannot be restored: {problem}"))
 }
 
+fn check_watermark(stored: Option<u64>, given: Option<&Watermark>, seed: u64) -> Result<()> {
+    let problem = match (stored, given.map(|watermark| watermark.check_value(seed))) {
+        (stored, given) if stored == given => return Ok(()),
+        (Some(_), None) => "it had a watermark, which must be given again",
+        (None, _) => "it had no watermark, and one is given",
+        _ => "it had a watermark with another key or context",
+    };
+    Err(misfit(problem.into()))
+}
+
 /// Reads the first fields, and returns the model as the request knew it, with the prompt.
 fn read_model(reader: &mut Reader, model: &ModelInfo) -> Result<(ModelInfo, Vec<u32>)> {
     let (vocab_size, eos_tokens, prompt) = (reader.size()?, reader.list()?, reader.list()?);
@@ -188,6 +198,8 @@ impl Request {
         writer.u64(self.seed());
         writer.size(self.limit - fed.len());
         writer.optional(Some(self.salt()).filter(|salt| !salt.is_none()), Salt::write);
+        let check = self.sampler().watermark().map(|watermark| watermark.check_value(self.seed()));
+        writer.optional(check, |check, writer| writer.u64(check));
         let fields = origin.settings.values().into_iter().map(|(name, value)| (name.into(), value));
         writer.value(&Value::Object(fields.collect()));
         write_options(self, &mut writer);
@@ -198,13 +210,20 @@ impl Request {
 
     /// A request that goes on as the exported one would have, for
     /// [`Batch::insert`](crate::batch::Batch::insert). Any thread may make it. The host's own constraints and
-    /// processors cannot be stored, so `callbacks` must have them again.
-    pub fn restore(state: &[u8], model: &ModelInfo, mut callbacks: Callbacks) -> Result<Self> {
+    /// processors cannot be stored, so `callbacks` must have them again. Nor is the key of its `watermark`.
+    pub fn restore(
+        state: &[u8],
+        model: &ModelInfo,
+        mut callbacks: Callbacks,
+        watermark: Option<&Watermark>,
+    ) -> Result<Self> {
         let restored = Reader::parse(SAVED, state, |reader| {
             let (model, prompt) = read_model(reader, model)?;
             let (seed, max_tokens) = (reader.u64()?, reader.size()?);
-            let (salt, settings) = (reader.optional(Salt::read)?, read_settings(reader)?);
-            let options = read_options(reader)?;
+            let salt = reader.optional(Salt::read)?;
+            check_watermark(reader.optional(Reader::u64)?, watermark, seed)?;
+            let settings = read_settings(reader)?;
+            let options = RequestOptions { watermark: watermark.cloned(), ..read_options(reader)? };
             let is_stored = |given: &GrammarSpec| {
                 let mut stored = options.grammars.iter();
                 stored.any(|own| (&own.grammar, &own.after) == (&given.grammar, &given.after))

@@ -29,6 +29,7 @@ mod settings;
 mod stages;
 mod summarized;
 mod target;
+mod watermark;
 mod workers;
 mod workspace;
 
@@ -50,6 +51,8 @@ pub(crate) use sampler::Pending;
 pub use sampler::{Drawn, Sampler};
 pub use settings::Settings;
 pub(crate) use target::{Precision, Target};
+pub use watermark::detect::Detection;
+pub use watermark::key::Watermark;
 pub use workers::{OnError, Workers};
 
 #[doc(hidden)]

@@ -19,6 +19,7 @@ pub(crate) enum Purpose {
     Resample = 6,
     BlockRule = 7,
     Outputs = 8,
+    Unmarked = 9,
 }
 
 /// Output number `counter` of SplitMix64 started at `key`.
@@ -85,6 +86,11 @@ impl Noise {
             blocks: key(seed, Purpose::Blocks, position),
             tokens: key(seed, Purpose::Tokens, position),
         }
+    }
+
+    /// Tells this noise from any other.
+    pub(crate) fn key(&self) -> u64 {
+        self.blocks
     }
 
     /// The uniforms of the token's block and of the token, the second 0 for the block's holder.

@@ -10,7 +10,7 @@ use super::draw::head::{Rest, TopTokens};
 use super::draw::opening::{FirstCut, FirstTruncation, head_for};
 use super::draw::{deferred, lowering, race};
 use super::history::History;
-use super::noise::Noise;
+use super::noise::{Noise, Purpose, keyed_uniform};
 use super::plan::Plan;
 use super::reports::distribution::Distribution;
 use super::reports::explain::Explanation;
@@ -20,6 +20,9 @@ use super::stages::{self, Active, bans};
 use super::workspace::Workspace;
 use crate::error::{Result, ensure};
 use crate::math::{ln, saturate};
+
+/// Under a watermark, this share of the positions keep the seed's noise, so that seeds give different texts.
+const UNMARKED_SHARE: f64 = 0.125;
 
 /// What a caller wants of a row.
 #[derive(Clone, Copy, Default)]
@@ -83,7 +86,13 @@ impl Flow<'_> {
 
 impl Pipeline<'_> {
     pub fn noise(&self) -> Noise {
-        Noise::new(self.seed, self.history.position())
+        let position = self.history.position();
+        let is_marked =
+            |_: &u64| keyed_uniform(self.seed, Purpose::Unmarked, position, 0) >= UNMARKED_SHARE;
+        let marked = self.history.contexts.as_ref().and_then(|contexts| contexts.next_seed());
+        marked
+            .filter(is_marked)
+            .map_or_else(|| Noise::new(self.seed, position), |seed| Noise::new(seed, 0))
     }
 
     pub fn check_width(&self, width: usize, has_ids: bool) -> Result<()> {

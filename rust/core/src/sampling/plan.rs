@@ -90,6 +90,16 @@ impl Plan {
         }))
     }
 
+    /// Whether a stage leaves one token, so that no noise can matter.
+    pub(super) fn is_greedy(&self) -> bool {
+        self.needed.iter().any(|stage| match stage.effect() {
+            Effect::KeepsTop(k) => k == 1,
+            Effect::KeepsMass(cut) => cut.share == 0.0 && cut.min_keep <= 1,
+            Effect::KeepsNearBest { log_ratio, min_keep } => log_ratio >= 0.0 && min_keep <= 1,
+            _ => false,
+        })
+    }
+
     /// The settings that the plan was made from.
     pub fn settings(&self) -> &Settings {
         &self.settings

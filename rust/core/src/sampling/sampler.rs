@@ -21,6 +21,8 @@ use super::settings::Settings;
 use super::stages::dry;
 use super::summarized;
 use super::target::{Precision, Target};
+use super::watermark::contexts::Contexts;
+use super::watermark::key::Watermark;
 use crate::error::{Result, ensure};
 use crate::kernels::SimdLevel;
 use crate::shared::Detach;
@@ -112,6 +114,25 @@ impl Sampler {
         let (tags, breakers) = (tags.transpose()?, breakers.transpose()?);
         detach
             .run(prompt.len() > LONG_PROMPT, || Self::with_tags(plan, seed, prompt, breakers, tags))
+    }
+
+    /// Marks the output with `watermark`, from the next token on.
+    #[must_use]
+    pub fn with_watermark(mut self, watermark: &Watermark) -> Self {
+        let mut contexts = Contexts::new(watermark.clone());
+        contexts.extend(&self.history()[self.prompt_len()..]);
+        self.history.contexts = Some(contexts.into());
+        self
+    }
+
+    /// The watermark that the sampler was given.
+    pub fn watermark(&self) -> Option<&Watermark> {
+        self.history.contexts.as_ref().map(|contexts| &contexts.watermark)
+    }
+
+    /// Whether the output carries a watermark. Greedy settings leave no choice in which to put one.
+    pub fn is_watermarked(&self) -> bool {
+        self.watermark().is_some() && !self.plan.is_greedy()
     }
 
     /// The plan that the sampler runs.
@@ -432,8 +453,12 @@ impl Sampler {
         Ok(rows)
     }
 
-    /// All of this sampler but its settings, in a versioned form.
-    pub fn to_bytes(&self) -> Vec<u8> {
+    /// All of this sampler but its settings, in a versioned form. One with a watermark is refused.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        ensure!(
+            Type: self.watermark().is_none(),
+            "a sampler with a watermark cannot be saved, since that would store or lose its key"
+        );
         let mut writer = Writer::new(SAVED);
         let (prompt, generated) = self.history().split_at(self.history.prompt_len());
         writer.u64(self.seed);
@@ -442,7 +467,7 @@ impl Sampler {
         self.history.breakers.write(&mut writer);
         self.history.reasoning.iter().for_each(|reasoning| reasoning.tags().write(&mut writer));
         self.write_adaptive_states(&mut writer);
-        writer.finish()
+        Ok(writer.finish())
     }
 
     pub(crate) fn write_adaptive_states(&self, writer: &mut Writer) {

@@ -6,7 +6,6 @@ use super::candidates::input::{Input, pack_mask};
 use super::draw::head::TopTokens;
 use super::draw::opening::{FirstCut, FirstTruncation, head_for};
 use super::draw::summary::{self, Lack};
-use super::noise::{Purpose, key};
 use super::pipeline::{Choice, Pipeline, Wanted};
 use super::reports::logprobs::{LogSoftmax, LogprobMode, LogprobRequest, Logprobs};
 use super::reports::raw;
@@ -107,7 +106,7 @@ impl Summarized<'_> {
         queries().for_each(|query| self.row.announce(query));
 
         let top_p_scale = matches!(opening.cut, FirstCut::Mass(_)).then_some(opening.scale);
-        let noise_key = key(pipeline.seed, Purpose::Blocks, pipeline.history.position());
+        let noise_key = pipeline.noise().key();
         let drawn = summary::prove(self.row, &draw, noise_key, |fetched, level| {
             let choice =
                 self.with_head(fetched, level, names_adjusted, &pipeline.plan.needed, |head| {

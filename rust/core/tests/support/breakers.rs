@@ -94,8 +94,8 @@ pub fn check_breakers(dice: &mut Dice) {
     window.extend_from_within(..dice.below(window.len()));
     let [built, flat] = [table, flat]
         .map(|table| Sampler::new(plan.clone(), 1, &window, Some(Arc::new(table))).unwrap());
-    let loaded = Sampler::from_bytes(plan, &built.to_bytes()).unwrap();
+    let loaded = Sampler::from_bytes(plan, &built.to_bytes().unwrap()).unwrap();
     let row = |sampler: &Sampler| sampler.process(&vec![0.0; pieces.len()][..]).unwrap();
     assert_eq!([row(&built), row(&loaded)], [row(&flat), row(&flat)]);
-    assert_eq!(loaded.to_bytes(), built.to_bytes());
+    assert_eq!(loaded.to_bytes().unwrap(), built.to_bytes().unwrap());
 }

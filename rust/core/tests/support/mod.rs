@@ -55,7 +55,7 @@ fn check_calls(dice: &mut Dice, settings: Settings, vocab_size: usize) -> Vec<bo
                 sampler.rewind(count).unwrap();
                 history.truncate(history.len() - count);
             }
-            2 => sampler = Sampler::from_bytes(plan.clone(), &sampler.to_bytes()).unwrap(),
+            2 => sampler = Sampler::from_bytes(plan.clone(), &sampler.to_bytes().unwrap()).unwrap(),
             _ => {
                 let layout = Layout::random(dice, vocab_size);
                 let mut oracle = Oracle::new(&settings, &history, prompt_len, &layout.seen);

@@ -19,6 +19,9 @@ pub struct Request {
     /// The seed in use, also when it came from the OS.
     #[pyo3(get)]
     seed: u64,
+    /// Whether its output carries a watermark. A greedy one's does not.
+    #[pyo3(get)]
+    watermarked: bool,
     /// Weak, since the batch holds this.
     owner: Py<PyWeakrefReference>,
     prompt_tokens: usize,
@@ -35,7 +38,8 @@ impl Request {
     ) -> Self {
         let record = Shared::new((request.tokens().into(), request.counts()));
         let prompt_tokens = request.sampler().prompt_len();
-        Self { batch, id, seed: request.seed(), owner, prompt_tokens, record }
+        let watermarked = request.sampler().is_watermarked();
+        Self { batch, id, seed: request.seed(), watermarked, owner, prompt_tokens, record }
     }
 
     /// `request` is `None` if the step has finished it.

@@ -22,6 +22,7 @@ use crate::references::References;
 use crate::sampling::reports;
 use crate::sampling::sampler::Sampler;
 use crate::sampling::settings::Plan;
+use crate::sampling::watermark::Watermark;
 use crate::text::detokenizer::patterns;
 use crate::text::tokenizer::HostModel;
 use crate::tools::{ToolFormat, Tools};
@@ -37,6 +38,8 @@ pub struct NewRequest {
     /// Whether it may get any token.
     #[pyo3(get)]
     has_room: bool,
+    #[pyo3(get)]
+    watermarked: bool,
 }
 
 impl NewRequest {
@@ -66,6 +69,7 @@ impl NewRequest {
         references.append(&mut host.take_references());
         Ok(Self {
             seed: request.seed(),
+            watermarked: request.sampler().is_watermarked(),
             has_room: request.remaining() > 0,
             prompt_tokens: request.tokens().len(),
             request: Shared::new(Some((request, references))),
@@ -115,7 +119,7 @@ pub struct RequestBuilder(request::RequestBuilder);
 #[pymethods]
 impl RequestBuilder {
     #[new]
-    #[pyo3(signature = (stop=None, banned_strings=None, ignores_case=false, heal_prompt=false, logprobs=None, logprob_mode="raw", survivors=false, rule="match", width=None, cache_salt=None, tools=None, tool_format=None))]
+    #[pyo3(signature = (stop=None, banned_strings=None, ignores_case=false, heal_prompt=false, logprobs=None, logprob_mode="raw", survivors=false, rule="match", width=None, cache_salt=None, tools=None, tool_format=None, watermark=None))]
     fn new(
         py: Python,
         stop: Optional,
@@ -130,6 +134,7 @@ impl RequestBuilder {
         cache_salt: Optional,
         tools: Option<&Tools>,
         tool_format: Option<&ToolFormat>,
+        watermark: Optional,
     ) -> PyResult<Self> {
         let options = RequestOptions {
             stop: patterns("stop", stop)?,
@@ -140,6 +145,7 @@ impl RequestBuilder {
             rule: run(|| rule.parse())?,
             width: width.map(|width| convert::count("width", width)).transpose()?,
             tools: tools.and_then(|tools| tools.in_format(tool_format)),
+            watermark: Watermark::of(watermark)?,
             ..RequestOptions::default()
         };
         let bytes: usize =
@@ -201,12 +207,14 @@ pub fn restore_request<'py>(
     context_length: Option<usize>,
     constraints: Vec<Bound<'py, PyAny>>,
     processors: Vec<Bound<PyAny>>,
+    watermark: Optional,
 ) -> PyResult<NewRequest> {
+    let watermark = Watermark::of(watermark)?;
     let bytes: PyBackedBytes =
         state.extract().map_err(|_| wrong_type("state", "bytes, as export returns", state))?;
     let host = HostModel::new(model, tables, context_length, true)?;
     NewRequest::make(model, &host, constraints, processors, |callbacks| {
-        core::Request::restore(&bytes, &host.info, callbacks)
+        core::Request::restore(&bytes, &host.info, callbacks, watermark.as_ref())
     })
 }
 

@@ -6,3 +6,4 @@ pub mod reports;
 pub mod sampler;
 pub mod settings;
 pub mod verify;
+pub mod watermark;

@@ -13,12 +13,14 @@ use crate::sampling::distribution::{Distribution, id_array};
 use crate::sampling::reports::{Explanation, Logprobs};
 use crate::sampling::settings::Plan;
 use crate::sampling::verify::{HostRows, Job, Verified};
+use crate::sampling::watermark::Watermark;
 use crate::text::vocabulary::Vocabulary;
 
 /// Draws the tokens of one sequence. A call that raises leaves it as it was.
 ///
 /// `seed` is 64 bits, and None takes one from the OS. DRY with text breakers needs a `vocabulary`,
-/// and so does a reasoning budget with texts. A sampler serves one thread at a time.
+/// and so does a reasoning budget with texts. A `watermark` marks the output. A sampler serves one thread
+/// at a time.
 #[pyclass(frozen, weakref, module = "tokendraw")]
 pub struct Sampler {
     inner: Mutex<core::Sampler>,
@@ -54,14 +56,15 @@ impl Sampler {
 #[pymethods]
 impl Sampler {
     #[new]
-    #[pyo3(signature = (settings, seed=None, prompt=None, vocabulary=None), text_signature = "(settings, seed=None, prompt=(), vocabulary=None)")]
+    #[pyo3(signature = (settings, seed=None, prompt=None, vocabulary=None, *, watermark=None), text_signature = "(settings, seed=None, prompt=(), vocabulary=None, *, watermark=None)")]
     fn new(
         settings: Bound<PyAny>,
         seed: Optional,
         prompt: Optional,
         vocabulary: Optional,
+        watermark: Optional,
     ) -> PyResult<Self> {
-        let plan = Plan::of(&settings)?;
+        let (plan, watermark) = (Plan::of(&settings)?, Watermark::of(watermark)?);
         let seed = match seed {
             Some(seed) => convert::word("seed", seed)?,
             None => run(core::noise::random_seed)?,
@@ -79,7 +82,7 @@ impl Sampler {
             Some(known) => known.get().with_tables(|tables, encode| make(Some((tables, encode)))),
             None => make(None),
         })?;
-        Ok(Self::of(inner, settings.unbind()))
+        Ok(Self::of(watermark.iter().fold(inner, core::Sampler::with_watermark), settings.unbind()))
     }
 
     /// Draws the next token from one row of logits, commits it and returns it.
@@ -257,6 +260,20 @@ impl Sampler {
         Ok(self.lock()?.seed())
     }
 
+    /// Whether the output carries a watermark. Under greedy settings it cannot.
+    #[getter]
+    fn watermarked(&self) -> PyResult<bool> {
+        Ok(self.lock()?.is_watermarked())
+    }
+
+    fn __copy__(&self, py: Python) -> PyResult<Self> {
+        self.fork(py, None)
+    }
+
+    fn __deepcopy__(&self, memo: &Bound<PyAny>) -> PyResult<Self> {
+        self.fork(memo.py(), None)
+    }
+
     fn __repr__(&self) -> String {
         self.lock().map_or("<Sampler in use>".into(), |sampler| {
             format!(
@@ -268,7 +285,8 @@ impl Sampler {
     }
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, pyo3::types::PyTuple>> {
-        let state = PyBytes::new(py, &self.lock()?.to_bytes());
+        let sampler = self.lock()?;
+        let state = PyBytes::new(py, &run(|| sampler.to_bytes())?);
         (py.get_type::<Self>().getattr("_restore")?, (&self.settings, state)).into_pyobject(py)
     }
 

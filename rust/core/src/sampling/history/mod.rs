@@ -1,5 +1,5 @@
 //! The tokens so far, and what they imply for the next: bans, penalties, DRY, the
-//! reasoning budget and loops.
+//! reasoning budget, loops and the watermark.
 
 pub mod breakers;
 pub mod counts;
@@ -13,6 +13,7 @@ use foldhash::HashMap;
 use indexmap::map::Slice;
 
 use super::settings::Settings;
+use super::watermark::contexts::Contexts;
 use crate::error::{Result, ensure};
 use crate::limits::{MAX_HISTORY, MAX_VOCABULARY, check_ids};
 use breakers::{Breakers, LatestBreaker};
@@ -35,6 +36,7 @@ pub struct History {
     loops: Option<Loops>,
     pub reasoning: Option<Reasoning>,
     pub breakers: Arc<Breakers>,
+    pub contexts: Option<Box<Contexts>>,
 }
 
 impl History {
@@ -64,6 +66,7 @@ impl History {
             loops: Loops::new(settings),
             reasoning: None,
             breakers,
+            contexts: None,
         };
         history.check("prompt", prompt, settings)?;
         history.index(prompt);
@@ -131,6 +134,9 @@ impl History {
         if self.dry.is_some() {
             self.latest_breaker.extend(&self.breakers, &self.tokens, old_len);
         }
+        if let Some(contexts) = &mut self.contexts {
+            contexts.extend(&self.tokens[self.prompt_len..]);
+        }
         if let Some(reasoning) = &mut self.reasoning {
             for last in old_len..self.tokens.len() {
                 let output = &self.tokens[self.prompt_len..=last];
@@ -151,6 +157,9 @@ impl History {
         }
         if let Some(reasoning) = &mut self.reasoning {
             reasoning.truncate(len - self.prompt_len);
+        }
+        if let Some(contexts) = &mut self.contexts {
+            contexts.truncate(len - self.prompt_len);
         }
         self.tokens.truncate(len);
         if self.dry.is_some() {

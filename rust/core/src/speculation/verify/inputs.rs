@@ -2,8 +2,8 @@
 
 use std::str::FromStr;
 
-use crate::error::{Error, Result};
-use crate::sampling::{Distribution, Input, LogprobRequest};
+use crate::error::{Error, Result, ensure};
+use crate::sampling::{Distribution, Input, LogprobRequest, Watermark};
 use crate::speculation::tree::Tree;
 
 /// How a draft's tokens are accepted. Every rule keeps the sampler's distribution exact.
@@ -16,6 +16,18 @@ pub enum Rule {
     Rejection,
     /// Sun et al. 2024, also for a sampled chain. Block verification accepts a little more than rejection.
     Block,
+}
+
+impl Rule {
+    /// The sampled rules keep a draft's unmarked tokens. A batch never skips a row for this error.
+    pub(crate) fn check_beside(self, watermark: Option<&Watermark>) -> Result<()> {
+        ensure!(
+            Shape: self == Self::Match || watermark.is_none(),
+            "the rule \"{}\" would weaken the watermark: use \"match\", which needs no draft distributions",
+            if self == Self::Block { "block" } else { "rejection" }
+        );
+        Ok(())
+    }
 }
 
 impl FromStr for Rule {

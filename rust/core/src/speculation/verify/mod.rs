@@ -30,6 +30,7 @@ pub fn verify<'a>(
     verification: impl Into<Verification<'a>>,
 ) -> Result<Verified> {
     let (verification, start) = (verification.into(), sampler.history().len());
+    verification.rule.check_beside(sampler.watermark())?;
     let outcome = catch_unwind(AssertUnwindSafe(|| match verification.rule {
         Rule::Match => follow(sampler, rows, verification, None),
         Rule::Rejection | Rule::Block => verify_sampled(sampler, rows, verification),
