@@ -5,7 +5,6 @@ use std::sync::OnceLock;
 use foldhash::HashSet;
 
 use super::lazy_softmax::LazySoftmax;
-use super::residual::{Residual, check_uniform};
 use super::spare::Spare;
 use crate::error::{Result, ensure};
 use crate::limits::{MAX_VOCABULARY, check_ids};
@@ -172,10 +171,8 @@ impl Distribution {
         quick.unwrap_or_else(|| Bounds::exactly(self.prob(token)))
     }
 
-    /// The first token whose running sum exceeds `u`.
-    pub fn draw(&self, u: f64) -> Result<u32> {
-        check_uniform("u", u)?;
-        let quick = self.softmax.as_ref().and_then(|softmax| softmax.draw(u));
-        Ok(quick.unwrap_or_else(|| Residual::whole(self).walk(u, || u)))
+    /// The token of a `draw`, if bounds tell it.
+    pub(super) fn quick_draw(&self, u: f64) -> Option<u32> {
+        self.softmax.as_ref()?.draw(u)
     }
 }

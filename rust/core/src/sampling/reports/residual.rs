@@ -33,7 +33,7 @@ fn excess(scaled: f64, drafted: f64) -> f64 {
 }
 
 impl<'a> Residual<'a> {
-    pub(super) fn whole(target: &'a Distribution) -> Self {
+    fn whole(target: &'a Distribution) -> Self {
         Self { target, scale: 1.0, drafted: Cow::default(), mass: 1.0 }
     }
 
@@ -102,7 +102,7 @@ impl<'a> Residual<'a> {
     }
 
     /// The first token at which the running sum exceeds the mark, or else the last that has any weight.
-    pub(super) fn walk(&self, near_mark: f64, exact_mark: impl FnOnce() -> f64) -> u32 {
+    fn walk(&self, near_mark: f64, exact_mark: impl FnOnce() -> f64) -> u32 {
         let slack = 2.0 * self.tolerance() * self.mass;
         let mark = Bounds { low: near_mark - slack, high: near_mark + slack };
         // The mark is mostly among the likeliest few.
@@ -152,6 +152,14 @@ impl<'a> Residual<'a> {
             sum += self.weight(place);
         }
         None
+    }
+}
+
+impl Distribution {
+    /// The first token whose running sum exceeds `u`.
+    pub fn draw(&self, u: f64) -> Result<u32> {
+        check_uniform("u", u)?;
+        Ok(self.quick_draw(u).unwrap_or_else(|| Residual::whole(self).walk(u, || u)))
     }
 }
 
