@@ -1,6 +1,8 @@
-//! A query with its answers, in the form in which the host reads them.
+//! A query with its answers, in the form in which the host reads them, and the follow-ups that add to them.
 
-use super::query::{Findings, FollowUp, MASS_TOLERANCE, Query, Summary};
+use std::sync::Arc;
+
+use super::query::{Findings, MASS_TOLERANCE, Probe, Query, Summary};
 use crate::error::{Result, ensure};
 use crate::kernels::estimate;
 use crate::math::{Bounds, exp};
@@ -30,6 +32,40 @@ impl RestMass {
         let error = self.value * self.tolerance;
         let value = (self.value - logits.iter().map(weight).sum::<f64>()).max(error);
         Self { value, tolerance: if value > 0.0 { error / value } else { self.tolerance }, ..self }
+    }
+}
+
+/// More about the rest of a summary.
+#[derive(Clone)]
+pub struct FollowUp {
+    pub(crate) earlier: Arc<Fetched>,
+    pub(crate) noise_key: u64,
+    /// `challengers` are all of the rest whose exponential noise is at most this, since no other can win the draw.
+    pub(crate) noise_bound: f64,
+    /// The tokens whose logits to send, ascending. They leave the rest.
+    pub challengers: Vec<u32>,
+    /// One over the temperature at which the rest is weighed, if it is.
+    pub scale: f64,
+    /// Whether to weigh the rest even if no probe is measured.
+    pub needs_mass: bool,
+    pub probes: Vec<Probe>,
+    /// About how many probes will pass their bars.
+    pub expected_winners: f64,
+}
+
+impl FollowUp {
+    /// The query whose row, length and mask apply.
+    pub fn query(&self) -> &Query {
+        &self.earlier.query
+    }
+
+    pub fn ceiling(&self) -> f32 {
+        self.earlier.ceiling
+    }
+
+    /// The tokens that are not of the rest, apart from those at -inf.
+    pub fn sent(&self) -> impl Iterator<Item = u32> {
+        self.earlier.sent.iter().map(|entry| entry.0).chain(self.challengers.iter().copied())
     }
 }
 

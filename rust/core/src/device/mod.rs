@@ -6,6 +6,7 @@ mod fetched;
 mod query;
 mod rows;
 
+pub use fetched::FollowUp;
 pub(crate) use fetched::{Fetched, RestMass};
-pub use query::{CopiedRow, Device, Findings, FollowUp, MASS_TOLERANCE, Probe, Query, Summary};
-pub use rows::{AnyRow, DeviceRow, DeviceRows};
+pub use query::{Findings, MASS_TOLERANCE, Probe, Query, Summary};
+pub use rows::{AnyRow, CopiedRow, Device, DeviceRow, DeviceRows};

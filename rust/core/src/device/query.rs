@@ -5,29 +5,9 @@
 
 use std::sync::Arc;
 
-use super::fetched::Fetched;
-use crate::error::Result;
-use crate::kernels::Row;
-
 /// How far, relatively, a device's sum of weights may be from the true one. In `f32` the argument of
 /// a weight that counts is off by 1e-5 at most, and a tree of additions adds 2e-6.
 pub const MASS_TOLERANCE: f64 = 1e-4;
-
-pub trait Device: Send + Sync {
-    /// An answer for each query and each follow-up, all in one transfer.
-    fn summarize(
-        &self,
-        queries: &[Query],
-        follow_ups: &[FollowUp],
-    ) -> Result<(Vec<Summary>, Vec<Findings>)>;
-
-    /// These whole rows, in one transfer.
-    fn copy(&self, rows: &[usize]) -> Result<Vec<Box<dyn CopiedRow>>>;
-}
-
-pub trait CopiedRow: Send + Sync {
-    fn row(&self) -> Result<Row<'_>>;
-}
 
 /// The device sends the `named` tokens, and about the `top` likeliest. What is left is the rest.
 #[derive(Clone, Debug, Default)]
@@ -62,24 +42,6 @@ pub struct Summary {
     pub mass: f32,
 }
 
-/// More about the rest of a summary.
-#[derive(Clone)]
-pub struct FollowUp {
-    pub(crate) earlier: Arc<Fetched>,
-    pub(crate) noise_key: u64,
-    /// `challengers` are all of the rest whose exponential noise is at most this, since no other can win the draw.
-    pub(crate) noise_bound: f64,
-    /// The tokens whose logits to send, ascending. They leave the rest.
-    pub challengers: Vec<u32>,
-    /// One over the temperature at which the rest is weighed, if it is.
-    pub scale: f64,
-    /// Whether to weigh the rest even if no probe is measured.
-    pub needs_mass: bool,
-    pub probes: Vec<Probe>,
-    /// About how many probes will pass their bars.
-    pub expected_winners: f64,
-}
-
 /// A token that may win, in which case the host needs the mass of the rest, and of the part that ranks before it.
 /// Of all the probes in a transfer, the device measures a few that pass their bars by the most.
 #[derive(Clone, Copy, Debug)]
@@ -99,22 +61,6 @@ pub struct Findings {
     pub mass: Option<f32>,
     /// For some of the probes, by their places in the follow-up: the mass that ranks before each.
     pub probed: Vec<(usize, f32)>,
-}
-
-impl FollowUp {
-    /// The query whose row, length and mask apply.
-    pub fn query(&self) -> &Query {
-        &self.earlier.query
-    }
-
-    pub fn ceiling(&self) -> f32 {
-        self.earlier.ceiling
-    }
-
-    /// The tokens that are not of the rest, apart from those at -inf.
-    pub fn sent(&self) -> impl Iterator<Item = u32> {
-        self.earlier.sent.iter().map(|entry| entry.0).chain(self.challengers.iter().copied())
-    }
 }
 
 impl Query {

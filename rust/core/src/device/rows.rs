@@ -3,10 +3,26 @@
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use super::fetched::Fetched;
-use super::query::{CopiedRow, Device, FollowUp, Query};
+use super::fetched::{Fetched, FollowUp};
+use super::query::{Findings, Query, Summary};
 use crate::error::{Error, Result, ensure};
 use crate::kernels::Row;
+
+pub trait Device: Send + Sync {
+    /// An answer for each query and each follow-up, all in one transfer.
+    fn summarize(
+        &self,
+        queries: &[Query],
+        follow_ups: &[FollowUp],
+    ) -> Result<(Vec<Summary>, Vec<Findings>)>;
+
+    /// These whole rows, in one transfer.
+    fn copy(&self, rows: &[usize]) -> Result<Vec<Box<dyn CopiedRow>>>;
+}
+
+pub trait CopiedRow: Send + Sync {
+    fn row(&self) -> Result<Row<'_>>;
+}
 
 /// It serves one call, since the host may fill its tensor again afterwards.
 pub struct DeviceRows {
