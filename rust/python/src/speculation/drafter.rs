@@ -98,6 +98,10 @@ pub struct DraftRequest {
     inner: Mutex<Option<core::Request>>,
 }
 
+fn unfinished(request: &mut Option<core::Request>) -> PyResult<&mut core::Request> {
+    request.as_mut().ok_or_else(|| PyValueError::new_err("this request is finished: start another"))
+}
+
 impl DraftRequest {
     fn with<T>(
         &self,
@@ -108,9 +112,7 @@ impl DraftRequest {
         ) -> Result<T>,
     ) -> PyResult<T> {
         let mut held = exclusive("request", &self.inner)?;
-        let request = held
-            .as_mut()
-            .ok_or_else(|| PyValueError::new_err("this request is finished: start another"))?;
+        let request = unfinished(&mut held)?;
         let drafter = self.drafter.get().0.of(self.salt);
         let pool = self.pool.as_ref().map(|pool| pool.get().0.of(self.salt));
         run(|| work(request, &mut drafter.lock(), pool.as_ref().map(|pool| pool.lock()).as_deref()))
@@ -130,8 +132,15 @@ impl DraftRequest {
     /// Recycles the rows that verified `draft`, as `Sampler.verify` takes them. Call it before `accept`.
     fn observe(&self, draft: &Bound<PyAny>, logits: &Bound<PyAny>) -> PyResult<()> {
         let draft = Draft::coerce(draft)?;
-        Table::new("logits", logits)?.with_logits(logits.py(), |rows| {
-            self.with(|request, drafter, _| request.observe(drafter, &draft.get().tree, rows))
+        let tree = &draft.get().tree;
+        let shares = Table::new("logits", logits)?.with_logits(logits.py(), |rows| {
+            let mut held = exclusive("request", &self.inner)?;
+            let request = unfinished(&mut held)?;
+            run(|| request.read_rows(tree, rows))
+        })?;
+        self.with(|request, drafter, _| {
+            request.observe_shares(drafter, tree, shares);
+            Ok(())
         })
     }
 

@@ -190,6 +190,14 @@ impl Request {
 
     /// Recycles the rows of a step, rejected nodes included. Call it before `accept`.
     pub fn observe(&mut self, shared: &Drafter, draft: &Tree, rows: &[AnyRow]) -> Result<()> {
+        let shares = self.read_rows(draft, rows)?;
+        self.observe_shares(shared, draft, shares);
+        Ok(())
+    }
+
+    /// The first half of `observe`. Rows on a device call the host, so no drafter may be locked meanwhile.
+    #[doc(hidden)]
+    pub fn read_rows(&self, draft: &Tree, rows: &[AnyRow]) -> Result<Vec<(usize, Shares)>> {
         let needed = draft.len() + 1;
         ensure!(
             rows.len() == needed,
@@ -198,12 +206,10 @@ impl Request {
         );
         check_ids("draft", draft.tokens(), self.vocab_size)?;
         let read = |(index, &row)| Ok((index, Shares::of(row, self.vocab_size)?));
-        let shares = rows.iter().enumerate().map(read).collect::<Result<_>>()?;
-        self.observe_shares(shared, draft, shares);
-        Ok(())
+        rows.iter().enumerate().map(read).collect()
     }
 
-    /// The same for some of the rows, in their order, each with its index.
+    /// Its second half, for some of the rows, in their order, each with its index.
     pub fn observe_shares(&mut self, shared: &Drafter, draft: &Tree, rows: Vec<(usize, Shares)>) {
         self.recycle(shared);
         // Later nodes are less likely text, so they go first and the likelier ones overwrite them.
