@@ -19,9 +19,9 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_runs(page, gguf_path, tiny, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "model.gguf").write_bytes(gguf_path.read_bytes())
-    if page.name == "onnx.md":
+    if page.name == "runtimes.md":
         shutil.copytree(request.getfixturevalue("onnx_path"), "model-onnx")
-    if page.name == "mlx.md":
+    if page.name in ("runtimes.md", "integrations.md"):
         tiny.model.save_pretrained("model-mlx")
         tiny.tokenizer.save_pretrained("model-mlx")
     names = {}
