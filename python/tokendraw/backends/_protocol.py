@@ -125,9 +125,9 @@ def is_batched(backend: Backend) -> TypeGuard[BatchBackend]:
 
 
 def check_backend_type(name: str, value: object) -> None:
-    if not isinstance(value, Backend):
-        members = (*Backend.__annotations__, "forward", "keep", "truncate")
-        missing = ", ".join(member for member in members if not hasattr(value, member))
+    """Since Python 3.12, `isinstance` misses what a wrapper's `__getattr__` passes on."""
+    members = (*Backend.__annotations__, "forward", "keep", "truncate")
+    if missing := ", ".join(member for member in members if not hasattr(value, member)):
         raise TypeError(
             f"{name} must be a backend, such as tokendraw.load gives, "
             f"got {type(value).__name__}, which lacks {missing}"
