@@ -106,7 +106,8 @@ def test_limits(tmp_path):
         f"test_limits.check_under_a_cap(pathlib.Path({str(tmp_path / 'file')!r})); "
         "print('refused')"
     )
-    assert run_python(code, OPENBLAS_NUM_THREADS="1") == "refused"
+    # With no GIL, Python's allocator would reserve the whole cap at once.
+    assert run_python(code, OPENBLAS_NUM_THREADS="1", MIMALLOC_ARENA_RESERVE="0") == "refused"
 
 
 @pytest.fixture(scope="module")

@@ -36,13 +36,16 @@ def test_what_generate_marks_is_detected(run, use, tiny, key_flag, monkeypatch):
 def test_a_file_from_windows_gives_the_same_answer(run, key_flag, tmp_path, encoding):
     text = UNMARKED.replace(". ", ".\n\n")
     (path := tmp_path / "text.txt").write_text(text + "\n", encoding, newline="\r\n")
-    assert run("detect", path, *key_flag)[:2] == run("detect", "-", *key_flag, stdin=text)[:2]
+    status, shown, errors = run("detect", path, *key_flag)
+    assert status == 0, errors
+    assert shown == run("detect", "-", *key_flag, stdin=text)[1]
 
 
 @pytest.mark.parametrize("text", ["", "Yes.", "la " * 500])
 def test_a_short_text_gets_no_p_value(run, key_flag, text):
-    status, shown, _ = run("detect", "-", *key_flag, stdin=text)
-    assert status == 0 and shown.startswith("too short to tell") and "p-value" not in shown
+    status, shown, errors = run("detect", "-", *key_flag, stdin=text)
+    assert status == 0, errors
+    assert shown.startswith("too short to tell") and "p-value" not in shown
 
 
 def test_a_greedy_answer_is_said_to_be_unmarked(run, use, tiny, key_flag):

@@ -1,6 +1,8 @@
 """The one owner of all that the users of a backend share: its lock, timings and token tables."""
 
 import atexit
+import os
+import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -33,6 +35,14 @@ class _State:
 
 _BY_IDENTITY: dict[int, _State] = {}
 _IN_USE: weakref.WeakValueDictionary[int, _State] = weakref.WeakValueDictionary()
+# Its `setdefault` is not atomic, and two states would mean two locks for one backend.
+_IN_USE_LOCK = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_IN_USE_LOCK.acquire,
+        after_in_parent=_IN_USE_LOCK.release,
+        after_in_child=_IN_USE_LOCK.release,
+    )
 
 
 def _state_of(backend: object) -> _State:
@@ -43,7 +53,8 @@ def _state_of(backend: object) -> _State:
         weakref.finalize(backend, _BY_IDENTITY.pop, id(backend), None).atexit = False
     except TypeError:
         # With no weak reference to go by, it lasts only while some caller holds it.
-        return _IN_USE.setdefault(id(backend), _State())
+        with _IN_USE_LOCK:
+            return _IN_USE.setdefault(id(backend), _State())
     return _BY_IDENTITY.setdefault(id(backend), _State())
 
 

@@ -5,7 +5,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 /// State that requests and threads share.
 ///
 /// It is locked only briefly, and never across a callback or within [`Detach`]. So a thread never waits
-/// for it while its holder waits for the host's lock, and no fork can copy it while it is held.
+/// for it while its holder waits for the host's lock, and no fork can copy it while it is held. Python with no
+/// GIL stops all attached threads for a fork, which has the same effect.
+///
+/// Where locks nest, the order is: the map of salts, a drafter, a draft model's statistics, a pool, timings.
 #[derive(Default)]
 pub struct Shared<T>(Arc<Mutex<T>>);
 

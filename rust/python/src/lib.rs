@@ -33,7 +33,7 @@ fn simd_levels() -> Vec<&'static str> {
     SimdLevel::available().into_iter().map(SimdLevel::name).collect()
 }
 
-#[pymodule]
+#[pymodule(gil_used = false)]
 mod _native {
     #[pymodule_export]
     use super::{

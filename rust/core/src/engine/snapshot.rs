@@ -45,8 +45,10 @@ impl EngineSnapshot {
         let copy = |config: &DraftModelConfig| {
             (config.stats.unsalted.lock().clone(), config.timings.lock().clone())
         };
+        // A step takes the drafter's lock first, so this one must be free again before that is taken.
+        let costs = costs.lock().clone();
         Self {
-            costs: costs.lock().clone(),
+            costs,
             drafter: speculator.drafter.as_ref().map(Salted::snapshot),
             pool: speculator.pool.as_ref().map(Salted::snapshot),
             draft_model: speculator.draft_model.as_ref().map(copy),

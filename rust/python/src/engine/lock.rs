@@ -113,10 +113,12 @@ impl ModelLock {
                     "the model is in the middle of a pass: a callback cannot use it",
                 ));
             }
-            waiting.get_or_insert_with(|| {
+            // With no GIL, the holder may leave before this thread is in the queue, and wake nobody.
+            if waiting.is_none() {
                 self.0.lock().waiting.push((thread::current(), user));
-                Waiting(&self.0)
-            });
+                waiting = Some(Waiting(&self.0));
+                continue;
+            }
             py.detach(|| thread::park_timeout(SIGNAL_CHECK));
             py.check_signals()?;
         }
