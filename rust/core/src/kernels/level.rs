@@ -59,6 +59,11 @@ impl SimdLevel {
         FORCED.get().map_or_else(Self::chosen, Ok)
     }
 
+    /// Whether a fused multiply-add may be emulated, which makes the quick sums slower than a softmax in `f64`.
+    pub(crate) fn is_scalar(self) -> bool {
+        self.name == "scalar"
+    }
+
     /// "avx512", "avx2", "neon" or "scalar".
     pub fn name(self) -> &'static str {
         self.name

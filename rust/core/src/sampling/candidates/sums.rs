@@ -50,7 +50,8 @@ impl Survivors<'_> {
 
     /// Bounds on the sum in `f64` by which their distribution divides, if that is slow to find.
     pub fn bound_mass(&self) -> Option<Bounds> {
-        self.estimate_mass().map(estimate::Estimate::bounds)
+        let is_quicker = !self.view().level.is_scalar();
+        is_quicker.then(|| self.estimate_mass())?.map(estimate::Estimate::bounds)
     }
 
     pub fn mass_and_entropy(&self) -> (f64, f64) {
