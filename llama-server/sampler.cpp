@@ -128,20 +128,20 @@ struct Model {
     }
 };
 
-// The server's watermark, or null. A bad key stops the server before it loads a model.
-const std::unique_ptr<td_watermark, decltype(&td_watermark_free)> watermark(
-    []() noexcept {
-        td_watermark *found = nullptr;
-        if (td_error error; td_watermark_from_env(4, &found, &error) != TD_OK) {
-            std::fprintf(stderr, "tokendraw: %s\n", error.message);
-            std::_Exit(1);
-        }
-        if (found != nullptr) {
-            std::fputs("tokendraw marks sampled text with the watermark's key\n", stderr);
-        }
-        return found;
-    }(),
-    td_watermark_free);
+td_watermark *read_watermark() noexcept {
+    td_watermark *found = nullptr;
+    if (td_error error; td_watermark_from_env(4, &found, &error) != TD_OK) {
+        static_cast<void>(std::fprintf(stderr, "tokendraw: %s\n", error.message));
+        std::_Exit(1);
+    }
+    if (found != nullptr) {
+        static_cast<void>(std::fputs("tokendraw marks sampled text with a watermark\n", stderr));
+    }
+    return found;
+}
+
+// Null if there is none. It is read before `main`, so a bad key stops the server at once.
+const td_watermark *const watermark = read_watermark();
 
 // A td_sampler that is copied as a value.
 class Sampler {
@@ -422,7 +422,7 @@ class OurSampler {
   public:
     OurSampler(const Model &model, const common_params_sampling &params, uint32_t seed)
         : model(&model), params(&params),
-          chain(model, chain_body(model.vocab, params, seed), watermark.get()) {
+          chain(model, chain_body(model.vocab, params, seed), watermark) {
         if (params.backend_sampling) {
             throw std::runtime_error("backend_sampling runs llama.cpp's chain on the device");
         }
@@ -673,7 +673,7 @@ struct common_sampler {
         } catch (const std::exception &refusal) {
             move_to_stock();
             LOG_WRN("tokendraw: this request is on the stock sampler%s: %s\n",
-                    watermark ? ", with no watermark" : "", refusal.what());
+                    watermark != nullptr ? ", with no watermark" : "", refusal.what());
         }
         return !stock;
     }
@@ -685,7 +685,7 @@ struct common_sampler {
         }
         model = Model::of(llama_model_get_vocab(llama));
         ours.emplace(*model, *params, seed);
-        if (watermark && !ours->is_watermarked()) {
+        if (watermark != nullptr && !ours->is_watermarked()) {
             LOG_WRN("%s\n", "tokendraw: this request is greedy, so it has no watermark");
         }
     }
@@ -695,7 +695,7 @@ common_sampler *common_sampler_init(const llama_model *model, common_params_samp
     auto sampler = std::make_unique<common_sampler>();
     sampler->llama = model;
     // The device would draw without the key.
-    params.backend_sampling = params.backend_sampling && !watermark;
+    params.backend_sampling = params.backend_sampling && watermark == nullptr;
     sampler->params = std::make_shared<const common_params_sampling>(params);
     if (!sampler->attempt([&] { sampler->start(); })) {
         params.backend_sampling = sampler->stock->params.backend_sampling;
@@ -780,7 +780,7 @@ llama_tokens common_sampler_sample_and_accept_n_rejection(common_sampler *gsmpl,
         const auto verify = [&] {
             token = gsmpl->ours->verify(ctx, idxs.at(i), draft[i], draft_q[i]);
         };
-        if (i >= draft_q.size() || watermark) {
+        if (i >= draft_q.size() || watermark != nullptr) {
             token = common_sampler_sample(gsmpl, ctx, idxs.at(i), grammar_first);
             common_sampler_accept(gsmpl, token, true);
         } else if (gsmpl->attempt(verify)) {
