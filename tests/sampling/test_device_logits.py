@@ -251,6 +251,16 @@ def test_a_host_batch_with_drafts_gives_the_same_texts(skewed):
     assert accepted > 20
 
 
+def test_requests_that_share_a_row_and_a_seed_at_two_temperatures():
+    row = torch.tensor(np.random.default_rng(72).normal(size=(1, 32_000))).float()
+    model = td.backends.from_function(print, 32_000)
+    model.forward_batch = lambda feeds: on_device(row)
+    settings = [td.Settings(temperature=temperature, top_p=0.8) for temperature in (1, 1.5)]
+    results = td.Engine(model, speculate="off").generate([[1, 2, 3]] * 2, settings, [72, 72], 1)
+    expected = [[td.Sampler(each, 72, [1, 2, 3]).sample(row)] for each in settings]
+    assert [result.tokens for result in results] == expected == [[5601], [5601]]
+
+
 class Elsewhere(torch.Tensor):
     """Stands for a tensor on a GPU."""
 

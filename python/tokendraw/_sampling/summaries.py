@@ -140,20 +140,19 @@ class Transfer:
         rest.scatter_(1, sent.view(len(rows), -1)[weighed], -inf)
         if group.masks is not None:
             rest = self.mask(rest, self.upload(group.masks)[weighed])
-        rest = self.as_float32(rest) if rest.dtype == torch.float64 else rest
         scales = None if (group.scales == 1).all() else scales[weighed]
         weights = self.weights(rest, ceilings[weighed], scales)
         if not group.measured:
             return [_mass(weights)]
-        rest, levels, tokens = rest[needed:], levels[chosen, None], tokens[chosen, None]
+        rest, levels = self.narrowed(rest[needed:]), levels[chosen, None]
+        tokens = tokens[chosen, None]
         # Of equal logits, the lower id ranks first.
         is_earlier = torch.arange(group.width, device=rest.device, dtype=torch.int32) < tokens.int()
         is_ahead = torch.where(is_earlier, rest >= levels, rest > levels)
         return [_mass(weights), chosen.int(), _mass(weights[needed:] * is_ahead)]
 
     def weights(self, rest: Any, ceilings: Any, scales: Any) -> Any:
-        rest = self.as_float32(rest) if rest.dtype == self.torch.float64 else rest
-        gaps = rest - ceilings[:, None]
+        gaps = self.narrowed(rest) - ceilings[:, None]
         return (gaps if scales is None else gaps.mul_(scales[:, None])).exp_()
 
     def mask(self, values: Any, masks: Any) -> Any:
@@ -169,13 +168,16 @@ class Transfer:
         """One copy for all, since each has a fixed cost."""
         return self.upload(np.concatenate(arrays)).split_with_sizes(list(map(len, arrays)))
 
-    def as_float32(self, logits: Any) -> Any:
+    def narrowed(self, logits: Any) -> Any:
+        """In float32 at most. A finite value stays finite, as on the host."""
         torch = self.torch
-        if logits.dtype == torch.float64:
-            # A finite value stays finite, as on the host.
-            most = torch.finfo(torch.float32).max
-            logits = torch.where(logits.isfinite(), logits.clamp(-most, most), logits)
-        return logits.float()
+        if logits.dtype != torch.float64:
+            return logits
+        most = torch.finfo(torch.float32).max
+        return torch.where(logits.isfinite(), logits.clamp(-most, most), logits).float()
+
+    def as_float32(self, logits: Any) -> Any:
+        return self.narrowed(logits).float()
 
 
 def _mass(weights: Any) -> Any:

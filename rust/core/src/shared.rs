@@ -8,7 +8,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 /// for it while its holder waits for the host's lock, and no fork can copy it while it is held. Python with no
 /// GIL stops all attached threads for a fork, which has the same effect.
 ///
-/// Where locks nest, the order is: the map of salts, a drafter, a draft model's statistics, a pool, timings.
+/// Where locks nest, the order is: the map of salts, the trust in a host's head, a drafter, a draft model's
+/// statistics, a pool, and last timings or what sibling requests share. Only one batch has that trust.
 #[derive(Default)]
 pub struct Shared<T>(Arc<Mutex<T>>);
 

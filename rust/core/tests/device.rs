@@ -204,3 +204,27 @@ fn reports_without_a_sampler_are_the_whole_rows() {
         assert_eq!(top_tokens(there[1], 1900, k).unwrap(), top_tokens(here[1], 1900, k).unwrap());
     }
 }
+
+/// Requests with one prompt read one row, and with one seed they also read each other's follow-ups.
+#[test]
+fn samplers_that_share_a_row_and_a_seed_draw_their_own_tokens() {
+    for seed in 0..1500 {
+        let (mut dice, traffic) = (Dice::new(seed, &[]), Arc::<Traffic>::default());
+        let rows = [(0..6000).map(|_| (-0.7 * dice.unit().ln()) as f32).collect()];
+        let device = on_device(&rows, 1.0, &traffic);
+        let sampler = |_| {
+            let (temperature, top_p) = (dice.pick(&[1.0, 0.8, 1.5]), dice.pick(&[0.5, 0.8, 1.0]));
+            let (repeat_penalty, min_p) = (dice.pick(&[1.0, 1.5]), dice.pick(&[0.0, 0.0, 1e-3]));
+            let settings =
+                Settings { temperature, top_p, repeat_penalty, min_p, ..Settings::default() };
+            Sampler::new(Plan::new(settings).unwrap(), seed, &[1, 2, 3], None).unwrap()
+        };
+        let samplers: Vec<_> = (0..3).map(sampler).collect();
+        let draw = |row: AnyRow| {
+            let mut samplers = samplers.clone();
+            let samplers = &mut samplers.iter_mut().collect::<Vec<_>>();
+            Workers::new(1).sample(samplers, vec![(row.into(), None); 3], OnError::Raise).unwrap()
+        };
+        assert_eq!(draw(device.row(0)), draw(rows[0][..].into()), "seed {seed}");
+    }
+}

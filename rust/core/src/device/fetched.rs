@@ -118,7 +118,9 @@ impl Fetched {
             Some(mass) => Some(RestMass::new(mass, scale, earlier.query.len)),
             None => earlier.mass.map(|mass| mass.without(&findings.logits, earlier.ceiling)),
         };
-        let probed = if challengers.is_empty() { earlier.probed.clone() } else { Vec::new() };
+        let is_same_sum = challengers.is_empty()
+            && mass.map(|mass| mass.scale) == earlier.mass.map(|mass| mass.scale);
+        let probed = if is_same_sum { earlier.probed.clone() } else { Vec::new() };
         let mut fetched = Self {
             query: Query { noise_key: Some(noise_key), ..earlier.query.clone() },
             follow_ups: earlier.follow_ups + 1,

@@ -155,7 +155,7 @@ impl Sampler {
         self.end_tokens().binary_search(&token).is_ok()
     }
 
-    /// The seed from which every draw's noise is derived.
+    /// The seed from which a draw's noise is derived, where no watermark gives it.
     pub fn seed(&self) -> u64 {
         self.seed
     }

@@ -106,7 +106,8 @@ impl Summarized<'_> {
         queries().for_each(|query| self.row.announce(query));
 
         let top_p_scale = matches!(opening.cut, FirstCut::Mass(_)).then_some(opening.scale);
-        let noise_key = pipeline.noise().key();
+        // Requests that share a row and a seed may still weigh it at different temperatures.
+        let noise_key = pipeline.noise().key() ^ opening.scale.to_bits();
         let drawn = summary::prove(self.row, &draw, noise_key, |fetched, level| {
             let choice =
                 self.with_head(fetched, level, names_adjusted, &pipeline.plan.needed, |head| {

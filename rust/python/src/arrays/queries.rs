@@ -71,7 +71,7 @@ impl<'a> Heads<'a> {
         self.0.iter().map(|each| each.1)
     }
 
-    /// How many tokens of the whole blocks are sent. The lowest is the ceiling.
+    /// How many tokens of the whole blocks are sent. One more than was asked for bounds the rest.
     fn top(&self) -> usize {
         self.queries().map(|query| query.top).max().filter(|&top| top > 0).map_or(0, |top| top + 1)
     }

@@ -31,8 +31,8 @@ pub enum Lack {
 /// What `attempt` makes of a summary of `row`, or `None` if it takes the whole row.
 ///
 /// After `first`, the device is asked for a wider head once at most, and then for details.
-/// `noise_key` tells those answers from any that others get of the same row. For a draw it stands for
-/// the noise.
+/// Those answers serve whoever has the same row and `noise_key`. For a draw, that stands for the noise and
+/// the temperature.
 pub fn prove<T>(
     row: DeviceRow,
     first: &Query,
