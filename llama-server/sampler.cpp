@@ -7,6 +7,7 @@
 //
 // The stock sampler is compiled into this file under another name. A request moves to it, with its
 // tokens so far, as soon as ours refuses anything. So every request that stock answers is answered.
+// Under a watermark it fails instead, since any client could otherwise have unmarked text.
 
 #include "llama-cpp.h"
 #include "reasoning-budget.h"
@@ -671,9 +672,12 @@ struct common_sampler {
                 work();
             }
         } catch (const std::exception &refusal) {
+            if (watermark != nullptr) {
+                throw std::runtime_error(std::string("this cannot be watermarked: ") +
+                                         refusal.what());
+            }
             move_to_stock();
-            LOG_WRN("tokendraw: this request is on the stock sampler%s: %s\n",
-                    watermark != nullptr ? ", with no watermark" : "", refusal.what());
+            LOG_WRN("tokendraw: this request is on the stock sampler: %s\n", refusal.what());
         }
         return !stock;
     }

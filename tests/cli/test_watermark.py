@@ -62,7 +62,7 @@ def test_mistakes_are_named_before_a_model_loads(without_loading, key_flag):
         ("detect", "text.txt", *key_flag): "text.txt",
         ("generate", "a", "--watermark-context", 2): "there is no watermark key",
         ("generate", "a", "--watermark-key", KEY): "did you mean --watermark-key-file",
-        ("generate", "a", "--watermark-key-file", "absent"): "absent",
+        ("generate", "a", "--watermark-key-file", KEY): "the watermark's key file",
         ("generate", "a", "--rule", "block", *key_flag): '"block" would weaken',
         ("generate", "a", "--output", key_flag[1], *key_flag): "it is the input file",
     }.items():

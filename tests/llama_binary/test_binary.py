@@ -352,6 +352,8 @@ def test_a_watermark_survives_drafts_and_no_request_turns_it_off(models, monkeyp
         with serving("ours", model, *EXACT, *flags) as server:
             for extra in ({}, {"backend_sampling": True, "watermark": False}):
                 texts.append(server.complete(**body | extra)["tokens"])
+            twice = server.post("/completion", **body, samplers=["top_k", "temperature", "top_k"])
+            assert twice.status_code == 400 and "cannot be watermarked" in twice.text
             assert not server.fallbacks()
             server.complete(**body | {"temperature": 0})
             assert "greedy" in server.fallbacks()[-1] and key not in server.log()

@@ -123,3 +123,16 @@ def test_the_environment(tmp_path, monkeypatch):
         td.Watermark.from_env()
     (tmp_path / "key").write_bytes(KEY)
     assert is_the_key(td.Watermark.from_env())
+
+
+def test_a_key_and_its_path_cannot_be_mixed_up_in_silence(tmp_path, monkeypatch):
+    (path := tmp_path / "key").write_bytes(KEY + b"\n")
+    with pytest.raises(FileNotFoundError, match="key file") as caught:
+        td.Watermark.from_file(KEY.decode())
+    assert "secret" not in str(caught.value) + repr(caught.value) + caught.value.filename
+    with pytest.raises(ValueError, match="white space"):
+        td.Watermark(path.read_bytes())
+    assert td.Watermark(bytes(range(31)) + b"\n").context == 4
+    monkeypatch.setenv("TOKENDRAW_WATERMARK_KEY", str(path))
+    with pytest.raises(ValueError, match="names a file"):
+        td.Watermark.from_env()

@@ -35,6 +35,18 @@ impl fmt::Debug for Watermark {
     }
 }
 
+pub(super) fn trimmed(text: &str) -> &str {
+    text.trim_start_matches('\u{feff}').trim()
+}
+
+pub(super) fn check_context(context: usize) -> Result<()> {
+    ensure!(
+        (1..=MAX_WATERMARK_CONTEXT).contains(&context),
+        "a watermark's context must be from 1 to {MAX_WATERMARK_CONTEXT} tokens, got {context}"
+    );
+    Ok(())
+}
+
 impl Watermark {
     /// The usual length of a context. A shorter one survives more edits, and repeats sooner.
     pub const DEFAULT_CONTEXT: usize = 4;
@@ -46,9 +58,13 @@ impl Watermark {
             "a watermark's key must have from {MIN_WATERMARK_KEY} to {MAX_WATERMARK_KEY} bytes, got {}",
             key.len()
         );
+        check_context(context)?;
+        // A file that was read whole would otherwise give another key than `from_file`, in silence.
+        let is_padded =
+            |text: &str| text != trimmed(text) && !trimmed(text).contains(char::is_control);
         ensure!(
-            (1..=MAX_WATERMARK_CONTEXT).contains(&context),
-            "a watermark's context must be from 1 to {MAX_WATERMARK_CONTEXT} tokens, got {context}"
+            !str::from_utf8(key).is_ok_and(is_padded),
+            "a watermark's key that is text must have no white space or byte order mark around it: strip that"
         );
         Ok(Self { mac: Hmac::new_from_slice(key).expect("HMAC takes any key").into(), context })
     }
