@@ -391,7 +391,7 @@ static void watermarks(void) {
     const td_outputs *outputs;
     const uint8_t *stored;
     size_t length;
-    OK(td_batch_new(model, NULL, &batch, &error));
+    OK(td_batch_new(model, &batch, &error));
     OK(td_batch_add(batch, request, 0, &id, &error));
     for (size_t place = 0; place < 30; place++) {
         const uint64_t old = id;
