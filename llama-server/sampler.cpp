@@ -131,7 +131,7 @@ struct Model {
 
 td_watermark *read_watermark() noexcept {
     td_watermark *found = nullptr;
-    if (td_error error; td_watermark_from_env(4, &found, &error) != TD_OK) {
+    if (td_error error; td_watermark_from_env(TD_WATERMARK_CONTEXT, &found, &error) != TD_OK) {
         static_cast<void>(std::fprintf(stderr, "tokendraw: %s\n", error.message));
         std::_Exit(1);
     }

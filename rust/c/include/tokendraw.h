@@ -17,6 +17,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// The context that `tokendraw detect` and Python assume.
+#define TD_WATERMARK_CONTEXT 4
+
 // What a call came to.
 typedef enum {
     TD_OK = 0,
@@ -401,7 +404,8 @@ td_status td_model_new(const td_model_info *info, td_model **model, td_error *er
 
 void td_model_free(td_model *model);
 
-// `key` has 16 to 1,024 bytes. A token's noise depends on the `context` tokens before it: use 4.
+// `key` has 16 to 1,024 bytes. A token's noise depends on the `context` tokens before it, usually
+// TD_WATERMARK_CONTEXT.
 td_status td_watermark_new(const uint8_t *key,
                            size_t length,
                            size_t context,

@@ -74,7 +74,9 @@ pub struct td_request_info {
 }
 
 impl td_request {
-    fn new(model: Arc<ModelInfo>, parsed: Parsed) -> Self {
+    fn new(model: Arc<ModelInfo>, mut parsed: Parsed) -> Self {
+        // With no prompt in the body, nothing says which of a dialect's limits is meant.
+        let max_tokens = *parsed.max_tokens.get_or_insert(MAX_HISTORY);
         let (mut lent, options) = (Lent::default(), &parsed.options);
         let mut texts = |texts: &[String]| {
             let texts = texts.iter().map(|text| lent.text(text)).collect();
@@ -82,7 +84,7 @@ impl td_request {
         };
         let info = td_request_info {
             choices: parsed.prompts.len().max(1) * parsed.n,
-            max_tokens: parsed.max_tokens.unwrap_or(MAX_HISTORY),
+            max_tokens,
             stream: parsed.stream,
             include_usage: parsed.include_usage,
             logprobs: options.logprobs.is_some(),
@@ -139,8 +141,6 @@ pub unsafe extern "C" fn td_request_parse(
             require!(count < 2, "prompt can stand for one of the body's, and that has {count}");
             parsed.prompts = vec![Prompt::Tokens(prompt.into())];
         }
-        // With no prompt in the body, nothing says which of a dialect's limits is meant.
-        parsed.max_tokens.get_or_insert(MAX_HISTORY);
         let options = &mut parsed.options;
         (options.reasoning, options.generation_prompt) =
             (body.reasoning, generation_prompt.map(Into::into));

@@ -6,6 +6,10 @@ use tokendraw_core::sampling::{Detection, Watermark};
 use crate::error::{call, td_error, td_status};
 use crate::pointers::{free_handle, limited, new_handle, out, shared};
 
+/// The context that `tokendraw detect` and Python assume.
+pub const TD_WATERMARK_CONTEXT: usize = 4;
+const _: () = assert!(TD_WATERMARK_CONTEXT == Watermark::DEFAULT_CONTEXT);
+
 /// A secret key that marks sampled text, and finds that mark again. Any threads may share one, and
 /// it may be freed while requests that were made with it go on. docs/watermark.md has the scheme.
 pub struct td_watermark(Watermark);
@@ -27,7 +31,8 @@ pub(crate) unsafe fn optional(watermark: *const td_watermark) -> Option<Watermar
     unsafe { watermark.as_ref() }.map(|watermark| watermark.0.clone())
 }
 
-/// `key` has 16 to 1,024 bytes. A token's noise depends on the `context` tokens before it: use 4.
+/// `key` has 16 to 1,024 bytes. A token's noise depends on the `context` tokens before it, usually
+/// TD_WATERMARK_CONTEXT.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn td_watermark_new(
     key: *const u8,

@@ -1,6 +1,7 @@
 //! A draft: a tree of guesses, and what is known about each.
 
 use super::tree::Tree;
+use crate::error::{Result, ensure};
 use crate::sampling::Distribution;
 
 /// Where a guess came from.
@@ -57,6 +58,19 @@ impl From<Tree> for Draft {
 }
 
 impl Draft {
+    /// Fails unless `probs` is absent, or has a probability for each node.
+    pub fn check_probs(&self) -> Result<()> {
+        let nodes = self.tree.len();
+        let fits = |probs: &Vec<f64>| {
+            probs.len() == nodes && probs.iter().all(|prob| (0.0..=1.0).contains(prob))
+        };
+        ensure!(
+            self.probs.as_ref().is_none_or(fits),
+            "probs must hold a number from 0 to 1 for each of the {nodes} tokens"
+        );
+        Ok(())
+    }
+
     #[doc(hidden)]
     pub fn rated(tree: Tree, probs: Vec<f64>, sources: Vec<Source>) -> Self {
         Self { tree, probs: Some(probs), sources, distributions: Vec::new() }

@@ -62,18 +62,13 @@ impl Draft {
         let probs = probs
             .map(|probs| convert::each("probs", "a sequence of numbers", probs, MAX_DRAFT, prob))
             .transpose()?;
-        let fits = |probs: &Vec<f64>| {
-            probs.len() == len && probs.iter().all(|prob| (0.0..=1.0).contains(prob))
-        };
-        require!(
-            probs.as_ref().is_none_or(fits),
-            "probs must hold a number from 0 to 1 for each of the {len} tokens"
-        );
         let tree = run(|| match parents {
             Some(parents) => Tree::new(tokens, parents),
             None => Tree::chain(tokens),
         })?;
-        Ok(Self(core::Draft { probs, ..tree.into() }))
+        let draft = core::Draft { probs, ..tree.into() };
+        run(|| draft.check_probs())?;
+        Ok(Self(draft))
     }
 }
 

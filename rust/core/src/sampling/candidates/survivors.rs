@@ -91,19 +91,7 @@ impl<'a> Survivors<'a> {
                 .map(|()| Place::List)?,
             None => Place::Row(pack_row(input, vocab_size, packed_row, &mut store.allowed)?),
         };
-        let (floor, best, scale) = (f32::MIN, 0.0, 1.0);
-        let mut survivors = Self {
-            level,
-            place,
-            store,
-            selected,
-            block_bounds,
-            floor,
-            is_dense: false,
-            known_mass: None,
-            best,
-            scale,
-        };
+        let mut survivors = Self::unscanned(level, place, store, selected, block_bounds);
         if !survivors.scan() {
             return Err(not_finite(input.row, None));
         }
@@ -127,21 +115,32 @@ impl<'a> Survivors<'a> {
         list.indices.extend(logits.clone().map(|entry| entry.0));
         list.values.extend(logits.map(|entry| entry.1));
         list.pad();
-        let (place, floor, best) = (Place::List, f32::MIN, 0.0);
-        let mut survivors = Self {
+        let mut survivors =
+            Self { scale, ..Self::unscanned(level, Place::List, store, selected, block_bounds) };
+        survivors.scan();
+        survivors
+    }
+
+    #[inline]
+    fn unscanned(
+        level: SimdLevel,
+        place: Place<'a>,
+        store: &'a mut Store,
+        selected: &'a mut Selected,
+        block_bounds: &'a mut Vec<f32>,
+    ) -> Self {
+        Self {
             level,
             place,
             store,
             selected,
             block_bounds,
-            floor,
+            floor: f32::MIN,
             is_dense: false,
             known_mass: None,
-            best,
-            scale,
-        };
-        survivors.scan();
-        survivors
+            best: 0.0,
+            scale: 1.0,
+        }
     }
 
     pub fn ensure_any(&self, why: &str) -> Result<()> {

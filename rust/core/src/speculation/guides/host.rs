@@ -15,17 +15,12 @@ pub struct HostDraft {
 }
 
 impl HostDraft {
-    pub fn new(Draft { tree: given, probs, .. }: &Draft, vocab_size: usize) -> Result<Self> {
+    pub fn new(draft: &Draft, vocab_size: usize) -> Result<Self> {
+        let Draft { tree: given, probs, .. } = draft;
         let nodes = given.len();
         ensure!(nodes <= MAX_WIDTH, "a host's draft may hold {MAX_WIDTH} nodes, got {nodes}");
         check_ids("a host's draft", given.tokens(), vocab_size)?;
-        let fits = |probs: &Vec<f64>| {
-            probs.len() == nodes && probs.iter().all(|prob| (0.0..=1.0).contains(prob))
-        };
-        ensure!(
-            probs.as_ref().is_none_or(fits),
-            "probs must hold a number from 0 to 1 for each of the {nodes} tokens"
-        );
+        draft.check_probs()?;
         // Chains that a head sampled one by one may begin alike.
         let (mut tree, mut merged, mut highest) = (Tree::default(), vec![ROOT], vec![0f32; nodes]);
         for (node, (&token, &parent)) in given.tokens().iter().zip(given.parents()).enumerate() {
