@@ -70,11 +70,12 @@ pub enum Error {
 impl Error {
     /// Turns the payload from [`std::panic::catch_unwind`] into an [`Error::Bug`].
     pub fn from_panic(panic: &(dyn std::any::Any + Send)) -> Self {
-        let text = panic
-            .downcast_ref::<String>()
-            .map(String::as_str)
-            .or(panic.downcast_ref::<&str>().copied());
-        Self::Bug(text.unwrap_or("unknown").into())
+        Self::Bug(Self::panic_message(panic).into())
+    }
+
+    pub(crate) fn panic_message(panic: &(dyn std::any::Any + Send)) -> &str {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("unknown")
     }
 
     /// Splits the results of a batch into its values and, if any row failed, one error for them all.

@@ -10,6 +10,7 @@ use super::gbnf::{self, Gbnf};
 use super::guidance::Guidance;
 use super::lark;
 use super::matcher::Matcher;
+use super::pattern::for_llguidance;
 use super::schema::Schema;
 use super::sizes::{PatternSizes, at_most};
 use super::source::{CallGrammar, Grammar, lark_string};
@@ -105,7 +106,8 @@ impl Grammar {
                 grammar
             }
             Self::Regex(pattern) => {
-                sizes.add(pattern).map(|()| TopLevelGrammar::from_regex(pattern))?
+                sizes.add(pattern)?;
+                TopLevelGrammar::from_regex(&for_llguidance(pattern)?)
             }
             Self::Choice(options) => TopLevelGrammar::from_lark(choice(options)?),
             Self::Lark(text) => {
@@ -157,7 +159,9 @@ impl Compiled {
             Grammar::LlamaCppGbnf(rules) => Box::new(Gbnf::new(rules, tokens.clone(), true)?),
             _ => {
                 let Translated { grammar: own, schemas } = grammar.translate(Some(tokens))?;
-                let matcher = Guidance::new(own, tokens)?;
+                let has_own_terminals = matches!(grammar, Grammar::Lark(_) | Grammar::Calls(_))
+                    || schemas.iter().any(|schema| schema.1.has_own_options);
+                let matcher = Guidance::new(own, tokens, has_own_terminals)?;
                 Box::new(matcher.map_err(|cause| grammar.refusal(&cause, &schemas))?)
             }
         };

@@ -47,6 +47,15 @@ impl ForcedTexts {
     }
 }
 
+/// The length of what follows the last token that a forced text names.
+pub fn plain_tail(text: &[u8]) -> usize {
+    let Some(marker) = memchr::memrchr(TokTrie::SPECIAL_TOKEN_MARKER, text) else {
+        return text.len();
+    };
+    let rest = &text[marker + 1..];
+    parse_numeric_token(rest).map_or(0, |(length, _)| rest.len() - length)
+}
+
 impl Speller<'_> {
     fn after(&self, last: Option<u32>, text: &[u8]) -> Result<Vec<u32>> {
         if let Some(last) = last.filter(|&token| !self.tokens.is_special(token)) {

@@ -1,11 +1,9 @@
 //! A Lark grammar on its way to llguidance: its size is checked, and its schemas and token names are mended.
 
-use llguidance::regex_to_lark;
-
 use super::schema::Schema;
 use super::sizes::{PatternSizes, at_most, count_operators, json_extent};
 use super::tokens::Tokens;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::limits::{MAX_GRAMMAR_CHARACTERS, MAX_GRAMMAR_OPERATORS, MAX_LARK_LEVELS};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -106,16 +104,4 @@ pub fn prepare(
     let operators = count_operators(&bare).0;
     at_most("a grammar may hold {} groups and repeats", operators, MAX_GRAMMAR_OPERATORS)?;
     Ok(prepared)
-}
-
-/// Lark for the texts in which a schema's `pattern` is found.
-pub fn pattern_terminal(pattern: &str) -> Result<String> {
-    PatternSizes::default().add(pattern)?;
-    regex_syntax::ast::parse::Parser::new().parse(pattern).map_err(|error| {
-        Error::Invalid(format!("the pattern {pattern:.100?} cannot be used: {}", error.kind()))
-    })?;
-    let free_unless = |is_anchored| if is_anchored { "" } else { "(?s:.*)" };
-    let before = free_unless(pattern.starts_with('^'));
-    let after = free_unless(pattern.ends_with('$') && !pattern.ends_with("\\$"));
-    Ok(format!("/{before}(?:{}){after}/", regex_to_lark(pattern, "dw")))
 }

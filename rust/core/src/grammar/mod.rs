@@ -9,6 +9,8 @@ pub use source::{CallGrammar, Grammar, GrammarSpec};
 #[cfg(feature = "grammar")]
 mod compile;
 #[cfg(feature = "grammar")]
+mod endless;
+#[cfg(feature = "grammar")]
 mod forced;
 #[cfg(feature = "grammar")]
 mod gbnf;
@@ -21,6 +23,10 @@ mod mask_cache;
 #[cfg(feature = "grammar")]
 mod matcher;
 #[cfg(feature = "grammar")]
+mod numbers;
+#[cfg(feature = "grammar")]
+mod pattern;
+#[cfg(feature = "grammar")]
 mod schema;
 #[cfg(feature = "grammar")]
 mod sizes;
@@ -31,7 +37,7 @@ mod tables;
 #[cfg(feature = "grammar")]
 mod tokens;
 #[cfg(feature = "grammar")]
-pub(crate) use lark::pattern_terminal;
+pub(crate) use pattern::pattern_terminal;
 #[cfg(feature = "grammar")]
 pub use tables::GrammarTables;
 

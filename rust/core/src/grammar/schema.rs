@@ -1,9 +1,12 @@
 //! A JSON schema on its way to llguidance, which refuses any keyword that it cannot hold. Those that
 //! restrict nothing are dropped first, and some others are put in terms that it knows.
 
+use foldhash::HashSet;
 use serde::Deserialize;
 use serde_json::{Map, Value as Json, json};
 
+use super::numbers::{inexact_integer, narrow_bounds};
+use super::pattern::for_llguidance;
 use super::sizes::{Containers, PatternSizes, at_most, json_extent, resolve};
 use crate::error::{Error, Result};
 use crate::limits::{MAX_GRAMMAR_CHARACTERS, MAX_SCHEMA_DEPTH};
@@ -29,6 +32,19 @@ const NOTES: [&str; 12] = [
     "contentEncoding",
     "$vocabulary",
 ];
+/// The other keywords of any draft, but for those that begin with `$`, and llguidance's own.
+const RULES: &str = "type const enum format pattern minLength maxLength multipleOf minimum maximum \
+    exclusiveMinimum exclusiveMaximum minItems maxItems uniqueItems contains minContains maxContains \
+    unevaluatedItems required minProperties maxProperties propertyNames unevaluatedProperties \
+    dependencies dependentRequired dependentSchemas not if then else id x-guidance";
+/// Each draft's version, and the only address under which llguidance knows it.
+const DRAFTS: [(&str, &str); 5] = [
+    ("draft-04", "http://json-schema.org/draft-04/schema#"),
+    ("draft-06", "http://json-schema.org/draft-06/schema#"),
+    ("draft-07", "http://json-schema.org/draft-07/schema#"),
+    ("2019-09", "https://json-schema.org/draft/2019-09/schema"),
+    ("2020-12", "https://json-schema.org/draft/2020-12/schema"),
+];
 
 type Object = Map<String, Json>;
 
@@ -36,6 +52,8 @@ pub struct Schema {
     pub json: Json,
     /// Following each reference.
     pub depth: usize,
+    /// Whether it sets llguidance's options itself.
+    pub has_own_options: bool,
 }
 
 impl Schema {
@@ -48,15 +66,26 @@ impl Schema {
         let given = given
             .map_err(|error| Error::Invalid(format!("the schema is not valid JSON: {error}")))?;
         let mut json = if given == true { json!({}) } else { given.clone() };
-        let mut room = MAX_GRAMMAR_CHARACTERS;
-        each_schema(&mut json, &mut String::new(), &mut |schema, _| {
-            simplify(schema, &given, &mut room)
+        let (mut room, pointed_at) =
+            (MAX_GRAMMAR_CHARACTERS, Containers::of(&given).pointer_steps());
+        let mut outcome = Ok(());
+        each_schema(&mut json, &mut "#".into(), &mut |schema, path| {
+            drop_unknown(schema, &pointed_at);
+            simplify(schema, &given, &mut room);
+            if outcome.is_ok() {
+                outcome = mend(schema).map_err(|(keyword, cause)| {
+                    Error::Invalid(format!(
+                        "the schema cannot be used: at {path:.300}/{keyword}: {cause}"
+                    ))
+                });
+            }
         });
+        outcome?;
         let containers = Containers::of(&json);
         containers.check_counts(sizes)?;
         let depth = containers.depth();
         at_most("a schema may be {} levels deep, following each $ref", depth, MAX_SCHEMA_DEPTH)?;
-        Ok(Self { json, depth })
+        Ok(Self { has_own_options: json.get("x-guidance").is_some(), json, depth })
     }
 
     /// Sets those of llguidance's options that the schema does not set itself.
@@ -137,6 +166,43 @@ fn restricts_nothing(keyword: &str, value: &Json, schema: &Object) -> bool {
         "unevaluatedProperties" | "unevaluatedItems" | "propertyNames" => allows_all(value),
         _ => false,
     }
+}
+
+/// llguidance takes an unknown keyword for a rule, and allows none beside a recursive `$ref`.
+fn drop_unknown(schema: &mut Object, pointed_at: &HashSet<String>) {
+    schema.retain(|keyword, _| {
+        let mut known = RULES.split(' ').chain(APPLICATORS).chain(SCHEMA_MAPS).chain(NOTES);
+        keyword.starts_with('$')
+            || known.any(|name| name == keyword)
+            || pointed_at.contains(keyword)
+    });
+}
+
+/// Rewrites what llguidance would misread, or else returns the keyword at fault and the cause.
+fn mend(schema: &mut Object) -> Result<(), (&'static str, String)> {
+    for keyword in ["const", "enum"] {
+        if let Some(number) = schema.get(keyword).and_then(inexact_integer) {
+            return Err((keyword, format!("{number} is too long to be held exactly")));
+        }
+    }
+    narrow_bounds(schema);
+    if let Some(Json::String(pattern)) = schema.get_mut("pattern") {
+        *pattern = for_llguidance(pattern).map_err(|error| ("pattern", error.to_string()))?;
+    }
+    if let Some(Json::String(address)) = schema.get_mut("$schema") {
+        match DRAFTS.iter().find(|draft| address.contains(draft.0)) {
+            Some(draft) => *address = draft.1.into(),
+            None => drop(schema.shift_remove("$schema")),
+        }
+    }
+    // With a keyword such as `anyOf` between these two, each would apply alone.
+    if schema.contains_key("patternProperties")
+        && let Some(others) = schema.shift_remove("additionalProperties")
+    {
+        let place = schema.keys().take_while(|&keyword| keyword != "patternProperties").count();
+        schema.shift_insert(place + 1, "additionalProperties".into(), others);
+    }
+    Ok(())
 }
 
 /// `room` is how many bytes of schemas may yet be copied.

@@ -126,6 +126,15 @@ impl<'a> Containers<'a> {
         })
     }
 
+    /// Every key through which some reference leads.
+    pub fn pointer_steps(&self) -> HashSet<String> {
+        let references = self.nodes.iter().flat_map(|node| texts(node, &REFERENCES));
+        let key = |step| {
+            percent_decode_str(step).decode_utf8_lossy().replace("~1", "/").replace("~0", "~")
+        };
+        references.flat_map(|reference| reference.split('/')).map(key).collect()
+    }
+
     /// A bound on the longest way down that enters no reference's target twice.
     ///
     /// It is exact where nothing is recursive. Among the targets that lead into a cycle such a way might

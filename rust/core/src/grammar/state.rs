@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::compile::Compiled;
-use super::forced::{MOST_FORCED, Speller};
+use super::forced::{MOST_FORCED, Speller, plain_tail};
 use super::matcher::Matcher;
 use super::start::{PlainEncoder, Start};
 use super::tokens::Tokens;
@@ -114,10 +114,16 @@ impl GrammarState {
         let Compiled { forced_texts, textual, is_canonical, .. } = &*self.compiled;
         let speller = Speller { tokens: &self.tokens, encode: self.encode.as_ref(), textual };
         let is_cut = text.len() == MOST_FORCED;
+        let plain = plain_tail(&text);
         let mut tokens = forced_texts.tokens(&speller, self.consumed.last().copied(), text)?;
         // Otherwise they are only a draft, whose last token is a good guess.
         if *is_canonical {
-            let fixed = tokens.iter().rposition(|&token| self.tokens.is_special(token));
+            // A token that the grammar names is never part of a longer one.
+            let mut length = 0;
+            let fixed = tokens.iter().rposition(|&token| {
+                length += self.tokens.vocabulary.piece(token).len();
+                length > plain || self.tokens.is_special(token)
+            });
             let open = &tokens[fixed.map_or(0, |place| place + 1)..];
             let unsettled = if is_cut { tokens.len() / 2 } else { self.matcher.unsettled(open) };
             tokens.truncate(tokens.len() - unsettled);

@@ -117,6 +117,11 @@ impl Parameter {
                     ("string", Some(members)) => {
                         let texts =
                             members.iter().filter_map(|member| Some((member.as_str()?, member)));
+                        let bound = |keyword| alternative.get(keyword).and_then(Json::as_u64);
+                        let lengths = bound("minLength").unwrap_or(0)
+                            ..=bound("maxLength").unwrap_or(u64::MAX);
+                        let texts =
+                            texts.filter(|text| lengths.contains(&(text.0.chars().count() as u64)));
                         let words = texts.map(|(text, member)| (text.into(), member.to_string()));
                         parameter.words.splice(0..0, words);
                     }
