@@ -5,6 +5,7 @@
 //     cc llama_batch.c $(pkg-config --cflags --libs tokendraw llama) -o llama_batch
 
 #include <llama.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -92,6 +93,17 @@ static void run_pass(struct llama_context *context, const td_step *step, const u
     llama_batch_ext_free(pass);
 }
 
+// Some models list tokens that they must never write.
+static void suppress(const struct llama_vocab *vocab, float *logits, size_t rows) {
+    int32_t count = 0;
+    const llama_token *tokens = llama_vocab_get_suppress_tokens(vocab, &count);
+    for (size_t row = 0; row < rows; row++) {
+        for (int32_t i = 0; i < count; i++) {
+            logits[row * llama_vocab_n_tokens(vocab) + tokens[i]] = -INFINITY;
+        }
+    }
+}
+
 int main(int count, char **arguments) {
     const int requests = count - 2;
     require(requests > 0 && requests <= MOST_REQUESTS, "give a GGUF file and 1 to 8 bodies");
@@ -133,6 +145,7 @@ int main(int count, char **arguments) {
         td_logits logits = {.size = sizeof logits, .data = llama_get_logits(context)};
         logits.rows = step->rows;
         logits.width = llama_vocab_n_tokens(vocab);
+        suppress(vocab, llama_get_logits(context), step->rows);
         const td_outputs *outputs;
         check(td_batch_verify(batch, &logits, NULL, &outputs, &error));
         for (size_t place = 0; place < outputs->count; place++) {

@@ -221,7 +221,7 @@ Body chain_body(const llama_vocab *vocab, const common_params_sampling &params, 
     for (const common_sampler_type stage : samplers) {
         stages.push_back(common_sampler_type_to_str(stage));
     }
-    return {
+    Body body{
         {"seed", own_seed},
         {"samplers", stages},
         {"min_keep", std::max(min_keep, 1)},
@@ -232,7 +232,7 @@ Body chain_body(const llama_vocab *vocab, const common_params_sampling &params, 
         {"top_n_sigma", as_written(top_n_sigma)},
         {"xtc_probability", as_written(xtc_probability)},
         {"xtc_threshold", as_written(xtc_threshold)},
-        {"temperature", as_written(dynatemp_range > 0 ? temp : std::max(temp, 0.0F))},
+        {"temperature", as_written(temp)},
         {"dynatemp_range", as_written(dynatemp_range)},
         {"dynatemp_exponent", as_written(dynatemp_exponent)},
         {"repeat_last_n", std::max(penalty_last_n, 0)},
@@ -251,6 +251,13 @@ Body chain_body(const llama_vocab *vocab, const common_params_sampling &params, 
         {"mirostat_eta", as_written(mirostat_eta)},
         {"logit_bias", biases(vocab, logit_bias)},
     };
+    // JSON would have a null, which stands for the default.
+    for (const auto &each : body.items()) {
+        if (each.value().is_number_float() && !std::isfinite(each.value().get<double>())) {
+            throw std::runtime_error(each.key() + " is not finite");
+        }
+    }
+    return body;
 }
 
 // What starts a lazy grammar. The patterns are ECMAScript, so std::regex has their meaning.
@@ -419,6 +426,18 @@ llama_token_data candidate(const td_token_logprob &entry, const float *row) {
     return {token, row[token], static_cast<float>(std::exp(entry.logprob))};
 }
 
+// Only a draft's context does this under a watermark, and a draft needs no mark.
+struct SampledOnDevice : std::runtime_error {
+    SampledOnDevice() : std::runtime_error("the device has already sampled") {}
+};
+
+uint32_t seed_or_random(uint32_t seed) {
+    while (seed == LLAMA_DEFAULT_SEED) {
+        seed = std::random_device()();
+    }
+    return seed;
+}
+
 class OurSampler {
   public:
     OurSampler(const Model &model, const common_params_sampling &params, uint32_t seed)
@@ -458,6 +477,12 @@ class OurSampler {
     void reset() {
         prompt.emplace();
         last = {};
+    }
+
+    bool has_drawn() const { return last.row != nullptr; }
+
+    void reseed(uint32_t seed) {
+        chain = Sampler(*model, chain_body(model->vocab, *params, seed), watermark);
     }
 
     void accept(llama_token token, bool is_generated) {
@@ -588,7 +613,7 @@ class OurSampler {
 
     td_logits prepare(llama_context *context, int index) {
         if (is_sampled_on_device(context, index)) {
-            throw std::runtime_error("the device has already sampled");
+            throw SampledOnDevice();
         }
         read_prompt();
         const std::optional<llama_token> forced = budget.forced(params->reasoning_budget_forced);
@@ -672,7 +697,8 @@ struct common_sampler {
                 work();
             }
         } catch (const std::exception &refusal) {
-            if (watermark != nullptr) {
+            if (watermark != nullptr &&
+                dynamic_cast<const SampledOnDevice *>(&refusal) == nullptr) {
                 throw std::runtime_error(std::string("this cannot be watermarked: ") +
                                          refusal.what());
             }
@@ -683,10 +709,7 @@ struct common_sampler {
     }
 
     void start() {
-        seed = params->seed;
-        while (seed == LLAMA_DEFAULT_SEED) {
-            seed = std::random_device()();
-        }
+        seed = seed_or_random(params->seed);
         model = Model::of(llama_model_get_vocab(llama));
         ours.emplace(*model, *params, seed);
         if (watermark != nullptr && !ours->is_watermarked()) {
@@ -725,7 +748,13 @@ void common_sampler_reset(common_sampler *gsmpl) {
     if (gsmpl == nullptr) {
         return;
     }
-    if (gsmpl->stock) {
+    // A draft model's sampler serves many requests. With one seed, they would all get one draft.
+    const auto reseed = [&] {
+        if (gsmpl->params->seed == LLAMA_DEFAULT_SEED && gsmpl->ours->has_drawn()) {
+            gsmpl->ours->reseed(gsmpl->seed = seed_or_random(LLAMA_DEFAULT_SEED));
+        }
+    };
+    if (!gsmpl->attempt(reseed)) {
         common_sampler_reset(gsmpl->stock.get());
         return;
     }

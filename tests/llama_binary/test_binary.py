@@ -176,7 +176,8 @@ def test_drafts_change_no_seeded_text(pair, model, flags):
         assert 5 < accepted < drafted and not drafting.fallbacks()
 
 
-def test_sampled_drafts_keep_the_distribution(models):
+@pytest.mark.parametrize("is_seeded", [True, False])
+def test_sampled_drafts_keep_the_distribution(models, is_seeded):
     model, flags = models["llama-spm"], ("--spec-type", "draft-simple", "--spec-draft-sampling")
     # The first token is sure. The second is drafted from another distribution than the target's.
     body = {
@@ -194,12 +195,16 @@ def test_sampled_drafts_keep_the_distribution(models):
         )
         top = exact["completion_probabilities"][0]["top_probs"]
         body["grammar"] = f"root ::= <[{first[-1]}]> .*"
-        replies = [server.complete(**body, seed=seed) for seed in range(600)]
+        replies = [server.complete(**body, seed=seed if is_seeded else -1) for seed in range(600)]
         assert 200 < sum(reply["timings"]["draft_n_accepted"] for reply in replies) < 580
         assert not server.fallbacks()
     counts = [sum(reply["tokens"][1] == each["id"] for reply in replies) for each in top]
     wanted = np.array([each["prob"] for each in top])
-    assert sum(counts) == 600 and stats.chisquare(counts, 600 * wanted / wanted.sum()).pvalue > 1e-3
+    # Unseeded counts differ in every run, so they must never fail by chance.
+    least = 1e-3 if is_seeded else 1e-9
+    assert (
+        sum(counts) == 600 and stats.chisquare(counts, 600 * wanted / wanted.sum()).pvalue > least
+    )
 
 
 @pytest.mark.parametrize(
@@ -231,6 +236,7 @@ def test_a_lazy_grammar_starts_where_stocks_does(pair, kind, value, start):
         ({"samplers": ["top_k", "infill"]}, "infill"),
         ({"samplers": ["top_k", "temperature", "top_k"]}, "top_k"),
         ({"backend_sampling": True}, "backend_sampling"),
+        ({"temperature": 1e39}, "temperature is not finite"),
         ({"dry_multiplier": 1, "dry_sequence_breakers": ["x" * 99]}, "breaker"),
     ],
 )
