@@ -144,3 +144,26 @@ def test_a_loop_of_eval_and_sample(stock, gguf_path):
     fresh, tokens = Llama(str(gguf_path), verbose=False), stock.tokenize(PROMPT.encode())
     fresh.eval(tokens)
     assert fresh.sample(temp=0) == next(stock.generate(tokens, temp=0))
+
+
+def test_a_greedy_call_ignores_typical_p(ours, stock):
+    def one_above_many(_, scores):
+        scores[:] = -np.inf
+        scores[1000:1021] = np.linspace(1, 0.98, 21)
+        scores[1000] = 2
+        return scores
+
+    options = {"temperature": 0, "typical_p": 0.8, "max_tokens": 2}
+    options["logits_processor"] = llama_cpp.LogitsProcessorList([one_above_many])
+    assert text(ours(PROMPT, **options)) == text(stock(PROMPT, **options))
+
+
+def test_the_places_of_an_image_hold_valid_ids(gguf_path, monkeypatch):
+    start = llama_cpp.Llama.__init__
+
+    def start_on_used_memory(self, *arguments, **options):
+        start(self, *arguments, **options)
+        self.input_ids.fill(-5)
+
+    monkeypatch.setattr(llama_cpp.Llama, "__init__", start_on_used_memory)
+    assert not Llama(str(gguf_path), verbose=False).input_ids.any()

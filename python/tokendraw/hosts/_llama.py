@@ -60,9 +60,11 @@ def _settings(given: dict[str, Any], window: int, ends: list[int], extras: _Extr
         own |= {name: given[name] for name in ("mirostat_tau", "mirostat_eta")}
         own["mirostat"] = given["mirostat_mode"]
     elif not given["temp"] < 0:
-        own |= {name: given[name] for name in ("top_p", "min_p", "typical_p")}
+        own |= {name: given[name] for name in ("top_p", "min_p")}
         own |= {"temperature": given["temp"], "top_k": max(given["top_k"], 0)}
         own["tail_free"] = given["tfs_z"]
+        # Typical sampling can remove the best token, which a greedy `Llama` never does.
+        own["typical_p"] = given["typical_p"] if given["temp"] else 1.0
     own |= {"order": _ORDER, "eos_tokens": ends}
     default, added = Settings(), extras.settings or Settings()
     names = (each.name for each in fields(Settings))
@@ -146,6 +148,8 @@ class Llama(_api.Llama):  # type: ignore[misc, name-defined]
         Sampler(Settings(), 0, watermark=watermark)
         self._extras, self._watermark = _Extras(_checked(settings)), watermark
         super().__init__(*arguments, **options)
+        # A chat handler skips the places of an image, which would keep what memory held before.
+        self.input_ids.fill(0)
 
     def __getstate__(self) -> dict[str, Any]:
         return {
