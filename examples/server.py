@@ -30,6 +30,8 @@ MAX_BODY_BYTES, MAX_CHOICES = 1 << 20, 128
 MAX_OPTION_BYTES = 4 << 20
 # What the parser gives a text that may fill the context, and what it gets where there is none.
 NO_LIMIT, TOKENS_WITHOUT_CONTEXT = 1 << 24, 4096
+# Clients shorten a chat when they see the code for this.
+PROMPT_TOO_LONG = re.compile(r"\d+ tokens, and (a|the model's) context")
 KEY_HEADERS = (b"authorization", b"api-key", b"x-api-key")
 
 Json = dict[str, Any]
@@ -170,7 +172,9 @@ class Server:
         try:
             return await asyncio.shield(result)
         except (TypeError, ValueError, OverflowError, RecursionError) as error:
-            raise ApiError(400, str(error), param=getattr(error, "param", None)) from None
+            code = "context_length_exceeded" if PROMPT_TOO_LONG.search(str(error)) else None
+            param = getattr(error, "param", None)
+            raise ApiError(400, str(error), param=param, code=code) from None
         except td.QueueFull as error:
             raise busy(str(error)) from None
         finally:

@@ -422,3 +422,18 @@ def test_a_text_ends_even_if_the_model_has_no_context_length(smol):
     model = td.backends.from_function(lambda _: [0.0] * 99 + [9.0], 100, tokenizer=smol.tokenizer)
     with serving(model) as client:
         assert complete(client, [5], n_predict=-1, temperature=0).usage.completion_tokens == 4096
+
+
+def test_a_completion_spells_out_a_part_of_a_character(client, tiny):
+    pieces = td.Vocabulary.from_tokenizer(tiny.tokenizer)
+    token = next(n for n in range(len(pieces)) if pieces.token_bytes(n) == b"\xe2\x80")
+    reply = complete(client, logprobs=0, max_tokens=1, logit_bias={token: 100})
+    found = reply.choices[0].logprobs
+    assert found.tokens == list(found.top_logprobs[0]) == [r"bytes:\xe2\x80"]
+
+
+@pytest.mark.parametrize("words", [3_000, 200_000])
+def test_a_prompt_that_does_not_fit_has_openais_code(client, words):
+    with pytest.raises(openai.BadRequestError) as caught:
+        ask(client, [{"role": "user", "content": "word " * words}])
+    assert caught.value.code == "context_length_exceeded"

@@ -200,6 +200,15 @@ def test_a_file_for_openais_batch_api(run, use, tiny):
         assert status != 0 and cause in err and "line 1" in err
 
 
+def test_a_completion_of_the_batch_api_gets_no_template(run, use, tiny):
+    use(tiny)
+    body = {"prompt": "Once upon", "temperature": 0, "response_format": {"type": "text"}}
+    given = jsonl({"custom_id": "a", "url": "/v1/completions", "body": body})
+    flags = "-n", 5, "--system", "Be brief.", "--json-schema", '{"type": "null"}'
+    (record,) = records(run("generate", "--prompts", "-", *flags, stdin=given)[1])
+    assert record["text"] == td.generate(tiny, "Once upon", td.Settings(temperature=0), 0, 5).text
+
+
 @pytest.mark.parametrize("way", ["flag", "file", "record", "body"])
 def test_a_prediction_reaches_the_model(way, run, use, smol, tmp_path):
     expected = "One two three, four five six; seven eight nine."

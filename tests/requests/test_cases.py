@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import pickle
 import re
 from pathlib import Path
 
@@ -132,3 +133,18 @@ def test_the_manual_has_each_key_with_its_meaning_and_dialects():
         for key in re.findall("`(.*?)`", keys):
             shown.append((key, key if meaning == "Itself" else meaning.strip("`"), readers))
     assert sorted(shown) == sorted(_native.request_keys())
+
+
+def test_what_llamacpp_alone_does():
+    def arguments(dialect="llamacpp", **body):
+        return td.parse_request(body, dialect).arguments
+
+    assert arguments(temperature=-1, dynatemp_range=1.5)["settings"].temperature == 0
+    assert [arguments(each, logprobs=True)["logprobs"] for each in ("llamacpp", "openai")] == [
+        20,
+        0,
+    ]
+    assert arguments(logprobs=True, top_logprobs=0)["logprobs"] == 0
+    schema = {"json_schema": {"type": "integer"}}
+    both = arguments(**schema, response_format={"type": "json_object"})
+    assert pickle.dumps(both["constraint"]) == pickle.dumps(arguments(**schema)["constraint"])

@@ -156,3 +156,22 @@ def test_the_commands_records_have_the_message(command, tmp_path):
             "arguments": '{"city": "Oban"}',
         }
         assert "extra" not in record
+
+
+@pytest.mark.parametrize("is_batch_api", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "flags", "names"),
+    [
+        ({"tool_choice": "none"}, (), []),
+        ({"tools": TOOLS, "tool_choice": "auto"}, ("--tool-choice", "time"), ["weather"]),
+    ],
+)
+def test_a_records_tool_choice_replaces_the_flag(
+    command, tmp_path, is_batch_api, fields, flags, names
+):
+    body = {"messages": ASK} | fields
+    line = {"custom_id": "a", "body": body} if is_batch_api else body
+    (tmp_path / "in.jsonl").write_text(json.dumps(line))
+    shown = command("--prompts", tmp_path / "in.jsonl", "--tools", json.dumps(TOOLS), *flags)
+    calls = json.loads(shown.out).get("tool_calls", [])
+    assert [call["function"]["name"] for call in calls] == names

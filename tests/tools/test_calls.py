@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 
 import pydantic
 import pytest
@@ -266,3 +267,49 @@ def test_as_many_tools_as_the_limit_allows():
         assert calls_of(say(script, "Go.", tools=tools, tool_format=name)) == [
             ("f511", {"city": "x"})
         ]
+
+
+def may_write(text, schema):
+    parameters = {"properties": {"a": {"type": "string"} | schema}, "required": ["a"]}
+    options = {"tools": [tool("f", parameters)], "tool_choice": "required", "max_tokens": 90}
+    return say(xml(a=text), tokenizer=XML, **options).text == xml(a=text)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["(?i)^ab$", "(^a$)|(^b$)", "^$|^[ab]+", "(^|,)a", "^ab|b,$", "a(b|$)", "b", "^(a|b)"],
+)
+def test_a_bare_string_is_searched_for_its_pattern(pattern):
+    for text in ("a", "b", "AB", "ab", "abX", "X,a", "Xb,", "Xa", "X"):
+        assert may_write(text, {"pattern": pattern}) == bool(re.search(pattern, text)), text
+
+
+def test_lengths_thin_a_bare_strings_enum():
+    schema = {"enum": ["a", "ab", "abc"], "minLength": 2, "maxLength": 2}
+    assert [text for text in schema["enum"] if may_write(text, schema)] == ["ab"]
+
+
+def allowed(mode, *names):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
+def test_allowed_tools_limit_the_calls():
+    def called(script, choice):
+        body = {"messages": ASK, "tools": TOOLS, "tool_choice": choice}
+        choice = td.parse_request(body, "openai").arguments["tool_choice"]
+        return [call.name for call in say(script, tools=TOOLS, tool_choice=choice).tool_calls]
+
+    assert called("No.", allowed("auto", "time")) == called(TIME, allowed("auto")) == []
+    assert called(f"{TIME}\n{TIME}", allowed("auto", "time")) == ["time", "time"]
+    assert called(OBAN, allowed("auto", "time", "weather")) == ["weather"]
+    assert set(called(OBAN, allowed("auto", "time"))) == {"time"}
+    assert set(called("No.", allowed("required", "time"))) == {"time"}
+    for choice, cause in [
+        (allowed("auto", "tide"), "not among the tools"),
+        (allowed("required"), "allows none"),
+        (allowed("none", "time"), "mode of allowed_tools"),
+        (allowed("auto", None), "must name a function"),
+    ]:
+        with pytest.raises(td.RequestError, match=cause):
+            called("", choice)

@@ -101,3 +101,15 @@ def test_no_message_tool_or_result_can_forge_a_turn(name, make):
 def test_bad_arguments_are_named(arguments, words):
     with pytest.raises(ValueError, match=words):
         shown(TEMPLATES["hermes"], history(arguments))
+
+
+@pytest.mark.parametrize("dialect", ["openai", "tokendraw"])
+@pytest.mark.parametrize(
+    "fields",
+    [{"content": None, "refusal": "No."}, {"content": [{"type": "refusal", "refusal": "No."}]}],
+)
+def test_a_refusal_is_the_assistants_text(dialect, fields):
+    (chat,) = td.parse_request(
+        {"messages": [*ASK, {"role": "assistant"} | fields]}, dialect
+    ).prompts
+    assert "assistant\nNo.<|end|>" in shown(TEMPLATES["hermes"], chat)

@@ -84,6 +84,15 @@ class _Job:
         return argparse.Namespace(**vars(arguments) | self.flags) if self.flags else arguments
 
 
+def _flags(body: dict[str, Any], parsed: _native.Parsed) -> dict[str, Any]:
+    """A key at its default is no argument of the request, and yet replaces the flag."""
+    given = {key: body.get(key) for key in ("tool_choice", "parallel_tool_calls")}
+    flags = {key: value for key, value in given.items() if value is not None}
+    if body.get("response_format") == {"type": "text"}:
+        flags["json_schema"] = None
+    return flags | flags_of(parsed)[0]
+
+
 def _batch_api_job(entry: Entry, body: dict[str, Any], arguments: argparse.Namespace) -> _Job:
     parsed = parse(body, "openai", None)
     if parsed.n > 1:
@@ -93,13 +102,17 @@ def _batch_api_job(entry: Entry, body: dict[str, Any], arguments: argparse.Names
     fields = {name: getattr(preset, name) for name in given | parsed.fields.keys()}
     idle = {key: body[key] for key in presets.idle_keys(body, parsed, arguments)}
     # As a server would, it keeps the thinking apart if the template has the tags.
-    flags = flags_of(parsed)[0] | {"reasoning": arguments.reasoning or "auto"}
+    flags = _flags(body, parsed) | {"reasoning": arguments.reasoning or "auto"}
+    if isinstance(entry.prompt, str):
+        flags |= {"no_chat_template": True, "system": None, "reasoning": arguments.reasoning}
     return _Job(entry, fields, flags, idle | entry.fields)
 
 
 def _record_job(entry: Entry) -> _Job:
     requested = {key: value for key, value in entry.fields.items() if key in _FLAG_KEYS}
-    job = _Job(entry, {}, flags_of(parse(requested, "vllm", None))[0] if requested else {}, {})
+    job = _Job(
+        entry, {}, _flags(requested, parse(requested, "vllm", None)) if requested else {}, {}
+    )
     for key, value in entry.fields.items():
         if value is None:
             job.extra[key] = value

@@ -37,10 +37,15 @@ def checked_message(place: int, given: Any) -> dict[str, Any]:
         raise TypeError(f'message {place} must be a mapping with a "role", got {given!r:.80}')
     content = given.get("content")
     if isinstance(content, list | tuple):
-        parts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
+        parts = [
+            part.get("text", part.get("refusal")) if isinstance(part, Mapping) else part
+            for part in content
+        ]
         if not all(isinstance(part, str) for part in parts):
             raise ValueError(f"message {place} has content that is not text")
         content = "\n".join(map(str, parts))
+    if not content and given.get("refusal"):
+        content = given["refusal"]
     # An assistant's turn may hold tool calls alone.
     if not (isinstance(content, str) or (content is None and given["role"] == "assistant")):
         raise TypeError(f'the "content" of message {place} must be text, got {content!r:.80}')

@@ -126,7 +126,7 @@ class Reply:
             choice = {"text": "".join(chunk.text for chunk in chunks)}
             pieces = [self._bytes(report.token) for report in reports]
             logprobs = {
-                "tokens": [piece.decode(errors="replace") for piece in pieces],
+                "tokens": list(map(_completion_token, pieces)),
                 "token_logprobs": [max(_LEAST_LOGPROB, report.logprob) for report in reports],
                 "top_logprobs": reports,
                 "text_offset": [self._offsets[index].of_next(piece) for piece in pieces],
@@ -150,9 +150,20 @@ class Reply:
             if self._is_chat:
                 return drawn | {"top_logprobs": top}
             # Of tokens with the same text, the drawn one counts, or else the likeliest.
-            return {each["token"]: each["logprob"] for each in (*top[::-1], drawn)}
+            return {
+                _completion_token(bytes(each["bytes"])): each["logprob"]
+                for each in (*top[::-1], drawn)
+            }
 
         return json.dumps(self._head | {"choices": choices} | more, default=spell)
+
+
+def _completion_token(data: bytes) -> str:
+    """A completion has no field for bytes, so a part of a character is spelt out."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
 def _message(chunks: list[Chunk], is_whole: bool) -> Json:

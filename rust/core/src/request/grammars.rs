@@ -40,6 +40,10 @@ pub fn read_grammars(body: &mut Body) -> Result<Vec<GrammarSpec>> {
         Some("json_schema") if !(body.has_wrapped_schema || has_schema) => {
             return Err(refusal("response_format", "of the type json_schema needs a json_schema"));
         }
+        // llama.cpp takes `json_schema` for the schema of that format.
+        Some("json_object")
+            if dialect == Dialect::LlamaCpp
+                && given.iter().any(|entry| entry.0 == "json_schema") => {}
         Some("json_object" | "json_schema") if !has_schema => {
             given.push(("response_format", Grammar::JsonSchema(ANY_OBJECT.into())));
         }

@@ -143,16 +143,17 @@ fn read_logprobs(body: &mut Body) -> Result<Option<LogprobRequest>> {
         i32::MAX.into()
     };
     let alternatives =
-        body.read_as("top_logprobs", |key, value| integer_in(key, value, 0, most))?.unwrap_or(0);
+        body.read_as("top_logprobs", |key, value| integer_in(key, value, 0, most))?;
+    let unless_given = if dialect == Dialect::LlamaCpp { MOST_OPENAI_LOGPROBS } else { 0 };
     let top = body.read_as("logprobs", |key, value| match value.whole() {
-        Value::Bool(is_on) => Ok(is_on.then_some(alternatives)),
+        Value::Bool(is_on) => Ok(is_on.then_some(alternatives.unwrap_or(unless_given))),
         Value::Int(0) if dialect == Dialect::LlamaCpp => Ok(None),
         Value::Int(-1) if dialect == Dialect::Vllm => Ok(Some(most)),
         Value::Int(count) if (0..=most).contains(&count) => Ok(Some(count)),
         _ => Err(Error::Invalid(format!("{key} must be true, false or from 0 to {most}"))),
     })?;
     let top = top.flatten();
-    if alternatives > 0 && top != Some(alternatives) {
+    if alternatives > Some(0) && top != alternatives {
         return Err(refusal("top_logprobs", "needs logprobs to be true"));
     }
     let mode = body.read_as("logprob_mode", |key, value| value.text(key)?.parse())?;

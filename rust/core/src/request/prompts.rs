@@ -16,8 +16,9 @@ const ROLES: [(&str, &str); 5] = [
     ("tool", "tool"),
 ];
 /// The fields beside the role and the content, each with the role that may have it.
-const FIELDS: [(&str, &str); 4] = [
+const FIELDS: [(&str, &str); 5] = [
     ("tool_calls", "assistant"),
+    ("refusal", "assistant"),
     ("reasoning_content", "assistant"),
     ("reasoning", "assistant"),
     ("tool_call_id", "tool"),
@@ -98,9 +99,9 @@ const TEXT_ONLY: &str = "must be text, and not null, audio, an image or a file";
 fn check_content(message: &Value, name: &str) -> Result<()> {
     let is_text = match message.get("content").unwrap_or(&Value::Null) {
         Value::Null => message.get("role") == Some(&"assistant".into()),
-        Value::List(parts) => {
-            parts.iter().all(|part| part.get("text").unwrap_or(part).as_text().is_some())
-        }
+        Value::List(parts) => parts.iter().all(|part| {
+            part.get("text").or(part.get("refusal")).unwrap_or(part).as_text().is_some()
+        }),
         content => content.as_text().is_some(),
     };
     if is_text { Ok(()) } else { Err(refusal(name, TEXT_ONLY)) }
@@ -131,13 +132,12 @@ fn plain_message(
     };
     let content = match message.get("content").unwrap_or(&Value::Null) {
         Value::List(parts) => {
-            let parts = parts
-                .iter()
-                .map(|part| part.get("text").filter(|_| part.get("type") == Some(&"text".into())));
-            parts
-                .map(|text| text?.as_text())
-                .collect::<Option<Vec<_>>>()
-                .map(|texts| texts.join("\n"))
+            // A part's text is under the key that its type names.
+            let texts = parts.iter().map(|part| {
+                let kind = part.get("type")?.as_text()?;
+                part.get(kind)?.as_text().filter(|_| ["text", "refusal"].contains(&kind))
+            });
+            texts.collect::<Option<Vec<_>>>().map(|texts| texts.join("\n"))
         }
         Value::Null if role == "assistant" && !kept.is_empty() => Some(String::new()),
         content => content.as_text().map(Into::into),

@@ -22,6 +22,13 @@ pub enum ToolChoice {
     Required,
     /// The model must call the function of this name, once.
     Function(String),
+    /// The model may call only some of the functions.
+    Allowed {
+        /// The names of those functions.
+        names: Vec<String>,
+        /// Whether it must make at least one call.
+        is_required: bool,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -49,13 +56,14 @@ pub struct Tools {
 impl ToolChoice {
     /// Reads OpenAI's `tool_choice`.
     pub fn read(choice: &Value) -> Result<Self> {
-        let is_function = choice.get("type").is_none_or(|kind| *kind == "function".into());
-        let name = choice.get("function").unwrap_or(choice).get("name").and_then(Value::as_text);
-        match (choice.as_text(), name) {
+        if choice.get("type") == Some(&"allowed_tools".into()) {
+            return Self::read_allowed(choice.get("allowed_tools").unwrap_or(choice));
+        }
+        match (choice.as_text(), function_name(choice)) {
             (Some("auto"), _) => Ok(Self::Auto),
             (Some("none"), _) => Ok(Self::None),
             (Some("required"), _) => Ok(Self::Required),
-            (_, Some(name)) if is_function => Ok(Self::Function(name.into())),
+            (_, Some(name)) => Ok(Self::Function(name.into())),
             _ => Err(Error::Invalid(format!(
                 "tool_choice must be \"auto\", \"none\", \"required\" or \
                  {{\"type\": \"function\", \"function\": {{\"name\": ...}}}}, got {}",
@@ -64,32 +72,70 @@ impl ToolChoice {
         }
     }
 
+    fn read_allowed(allowed: &Value) -> Result<Self> {
+        let mode = allowed.get("mode").and_then(Value::as_text);
+        let is_required = mode == Some("required");
+        ensure!(
+            is_required || mode == Some("auto"),
+            "the mode of allowed_tools must be \"auto\" or \"required\""
+        );
+        let tools =
+            allowed.get("tools").unwrap_or(&Value::Null).list("allowed_tools", MAX_TOOLS)?;
+        let names: Vec<_> = tools.iter().filter_map(function_name).map(String::from).collect();
+        ensure!(names.len() == tools.len(), "each of allowed_tools must name a function");
+        ensure!(
+            !(is_required && names.is_empty()),
+            "allowed_tools requires a call, and allows none"
+        );
+        Ok(if names.is_empty() { Self::None } else { Self::Allowed { names, is_required } })
+    }
+
     /// The choice as OpenAI's API writes it.
     pub fn to_value(&self) -> Value {
+        let named = |name| json!({"type": "function", "function": {"name": name}});
         let json = match self {
             Self::Auto => json!("auto"),
             Self::None => json!("none"),
             Self::Required => json!("required"),
-            Self::Function(name) => json!({"type": "function", "function": {"name": name}}),
+            Self::Function(name) => named(name),
+            Self::Allowed { names, is_required } => {
+                let mode = if *is_required { "required" } else { "auto" };
+                let tools: Vec<_> = names.iter().map(named).collect();
+                json!({"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}})
+            }
         };
         Value::from(json)
     }
 
     /// Whether an answer of text alone is ruled out.
     pub fn requires_call(&self) -> bool {
-        matches!(self, Self::Required | Self::Function(_))
+        matches!(self, Self::Required | Self::Function(_) | Self::Allowed { is_required: true, .. })
+    }
+
+    /// The only functions that may be called, unless all may.
+    pub(super) fn names(&self) -> Option<&[String]> {
+        match self {
+            Self::Function(name) => Some(std::slice::from_ref(name)),
+            Self::Allowed { names, .. } => Some(names),
+            _ => None,
+        }
     }
 
     /// Fails if the choice asks for a call that these tools cannot make.
     pub fn check(&self, tools: Option<&Tools>) -> Result<()> {
-        let mut names = tools.iter().flat_map(|tools| &tools.functions).map(|each| &each.name);
+        let names = tools.iter().flat_map(|tools| &tools.functions).map(|each| &each.name);
         ensure!(tools.is_some() || !self.requires_call(), "tool_choice needs tools, and got none");
-        if let Self::Function(name) = self {
-            let is_known = names.any(|known| known == name);
+        for name in self.names().unwrap_or_default() {
+            let is_known = names.clone().any(|known| known == name);
             ensure!(is_known, "tool_choice names {name:.200?}, which is not among the tools");
         }
         Ok(())
     }
+}
+
+fn function_name(tool: &Value) -> Option<&str> {
+    let is_function = tool.get("type").is_none_or(|kind| *kind == "function".into());
+    tool.get("function").unwrap_or(tool).get("name")?.as_text().filter(|_| is_function)
 }
 
 impl Tools {

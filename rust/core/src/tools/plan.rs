@@ -65,8 +65,8 @@ impl CallPlan {
         let format = format.ok_or_else(|| {
             Error::Invalid("tools need a tool_format, which a chat template would tell".into())
         })?;
-        if let ToolChoice::Function(name) = &choice {
-            functions.retain(|function| function.name == *name);
+        if let Some(names) = choice.names() {
+            functions.retain(|function| names.contains(&function.name));
         }
         let (mut parameters, mut dictated) = (Vec::new(), Vec::new());
         let parts = format.layouts[0].parameter_parts().filter(|_| choice != ToolChoice::None);

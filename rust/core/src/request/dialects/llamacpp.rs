@@ -9,7 +9,8 @@ use crate::request::body::{Body, Entry, blame};
 use crate::sampling::{PromptScope, Settings, Stage};
 use crate::value::Value;
 
-const RANGES: [(&str, Range); 12] = [
+const RANGES: [(&str, Range); 13] = [
+    ("temperature", Clamps(0.0, INF)),
     ("dynatemp_range", Clamps(0.0, INF)),
     ("top_n_sigma", Clamps(0.0, INF)),
     ("top_p", Clamps(0.0, 1.0)),
