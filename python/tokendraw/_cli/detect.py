@@ -9,7 +9,7 @@ from ..backends._load import load_tokenizer
 from . import models, watermark
 from .readers.files import decode_text, naming
 
-USAGE = "FILE [flags]"
+USAGE = "FILE --tokenizer NAME [flags]"
 # With fewer, even a marked text is seldom detected, so a high p-value would say nothing.
 _FEWEST_SCORED = 16
 _FALSE_ALARMS = 1000
@@ -18,7 +18,8 @@ _FALSE_ALARMS = 1000
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("text")
     group.add_argument("file", metavar="FILE", help="the text, or - for standard input")
-    models.add_tokenizer(group)
+    # Another model's tokenizer would report a marked text as unmarked.
+    models.add_tokenizer(group, is_required=True)
     watermark.add_arguments(parser)
 
 

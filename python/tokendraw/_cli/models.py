@@ -46,12 +46,13 @@ def add_arguments(
     return group
 
 
-def add_tokenizer(group: argparse._ArgumentGroup) -> None:
+def add_tokenizer(group: argparse._ArgumentGroup, is_required: bool = False) -> None:
     group.add_argument(
         "--tokenizer",
         "-m",
         "--model",
-        default=DEFAULT_MODEL,
+        default=None if is_required else DEFAULT_MODEL,
+        required=is_required,
         metavar="NAME",
         help="whose tokenizer to use: a hub name, a folder or a .gguf file",
     )
