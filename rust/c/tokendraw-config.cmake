@@ -8,7 +8,7 @@ add_library(tokendraw::static STATIC IMPORTED)
 set_target_properties(tokendraw::static PROPERTIES
     IMPORTED_LOCATION "${tokendraw_PREFIX}/lib/libtokendraw.a"
     INTERFACE_INCLUDE_DIRECTORIES "${tokendraw_PREFIX}/include"
-    INTERFACE_LINK_LIBRARIES "pthread;dl;m")
+    INTERFACE_LINK_LIBRARIES "-lpthread;-ldl;-lm")
 
 add_library(tokendraw::shared SHARED IMPORTED)
 set_target_properties(tokendraw::shared PROPERTIES
