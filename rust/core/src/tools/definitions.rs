@@ -65,8 +65,10 @@ impl ToolChoice {
             (Some("required"), _) => Ok(Self::Required),
             (_, Some(name)) => Ok(Self::Function(name.into())),
             _ => Err(Error::Invalid(format!(
-                "tool_choice must be \"auto\", \"none\", \"required\" or \
-                 {{\"type\": \"function\", \"function\": {{\"name\": ...}}}}, got {}",
+                "tool_choice must be \"auto\", \"none\", \"required\", \
+                 {{\"type\": \"function\", \"function\": {{\"name\": ...}}}} or \
+                 {{\"type\": \"allowed_tools\", \"allowed_tools\": {{\"mode\": ..., \"tools\": ...}}}}, \
+                 got {}",
                 choice.excerpt()
             ))),
         }
