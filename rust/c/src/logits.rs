@@ -129,7 +129,7 @@ impl<'a> Rows<'a> {
         let own =
             |all: &'a [u32]| &all[index * (all.len() / self.count)..][..all.len() / self.count];
         let (ids, mask) = (self.ids.map(own), self.masks.map(own).map(Mask::Bits));
-        Input { row: Row::contiguous(bytes, self.format).into(), mask, ids }
+        Input { row: Row::contiguous(bytes, self.format).one_of(self.count).into(), mask, ids }
     }
 
     #[inline]

@@ -46,6 +46,29 @@ fn the_last_of_negative_logits_can_win() {
 }
 
 #[test]
+fn a_row_of_a_large_pass_is_read_as_it_is_alone() {
+    let len = 70_001;
+    for format in FORMATS {
+        for (place, special) in [(0, 9.0), (32_768, 9.0), (len - 1, 9.0), (65_535, f32::NAN)] {
+            let mut values: Vec<_> = (0..len).map(|id| (id * 7919 % 1009) as f32 / 200.0).collect();
+            values[place] = special;
+            let bytes = encode(&values, format);
+            everywhere(|| {
+                for temperature in [0.0, 1.0] {
+                    let [alone, in_a_pass] = [1, 4096].map(|rows| {
+                        sampler(Settings { temperature, ..Settings::default() })
+                            .sample(Row::contiguous(&bytes, format).one_of(rows))
+                            .map_err(|error| error.to_string())
+                    });
+                    assert_eq!(in_a_pass, alone);
+                    assert_eq!(in_a_pass.is_err(), special.is_nan());
+                }
+            });
+        }
+    }
+}
+
+#[test]
 fn nan_and_inf_are_found_anywhere_even_under_a_mask() {
     let (len, only_first) = (2048 + 200, [1]);
     for (format, bad) in FORMATS

@@ -85,14 +85,17 @@ pub(super) fn decode<'a, S: Simd>(
     buffer.block()
 }
 
-/// Asks for the cache lines a little past `bytes`. It was measured to pay on AVX2.
+/// Asks for the cache lines a little past `bytes`. On AVX-512 that pays only if they are far off.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-pub(super) fn prefetch_after<S: Simd>(simd: S, bytes: &[u8]) {
+pub(super) fn prefetch_after<S: Simd>(simd: S, bytes: &[u8], is_cold: bool) {
     #[cfg(target_arch = "x86_64")]
-    if let fearless_simd::Level::Avx2(avx2) = simd.level() {
+    if let Some(avx2) = simd.level().as_avx2()
+        && (is_cold || simd.level().as_avx512().is_none())
+    {
+        let ahead = if is_cold { 4096 } else { 1536 };
         for line in bytes.chunks_exact(64) {
-            x86::prefetch(avx2, line.as_ptr().wrapping_add(1536));
+            x86::prefetch(avx2, line.as_ptr().wrapping_add(ahead));
         }
     }
 }

@@ -39,6 +39,8 @@ impl Format {
 pub struct Row<'a> {
     pub(super) bytes: &'a [u8],
     pub(super) format: Format,
+    /// Whether it is unlikely to be in the core's own cache.
+    pub(super) is_cold: bool,
     first: usize,
     stride: isize,
     len: usize,
@@ -54,7 +56,8 @@ impl<'a> Row<'a> {
     /// The values that lie end to end in `bytes`.
     pub fn contiguous(bytes: &'a [u8], format: Format) -> Self {
         let size = format.size();
-        Self { bytes, format, first: 0, stride: size as isize, len: bytes.len() / size }
+        let len = bytes.len() / size;
+        Self { bytes, format, is_cold: false, first: 0, stride: size as isize, len }
     }
 
     /// `len` values that lie `stride` bytes apart. With a negative stride the first is at the end.
@@ -66,7 +69,15 @@ impl<'a> Row<'a> {
             "{len} logits {stride} bytes apart do not fit in {} bytes",
             bytes.len()
         );
-        Ok(Self { bytes, format, first: if stride < 0 { span } else { 0 }, stride, len })
+        let first = if stride < 0 { span } else { 0 };
+        Ok(Self { bytes, format, is_cold: false, first, stride, len })
+    }
+
+    /// Says that the row is one of `rows` that a pass wrote together. It changes only the speed:
+    /// the rows of a large pass are out of the cache, and are read in a way that suits memory.
+    pub fn one_of(self, rows: usize) -> Self {
+        const CACHE_BYTES: usize = 4 << 20;
+        Self { is_cold: self.bytes.len().saturating_mul(rows) > CACHE_BYTES, ..self }
     }
 
     /// The number of logits.

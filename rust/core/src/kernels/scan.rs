@@ -55,22 +55,29 @@ fn scan_masked<S: Simd>(simd: S, block: &Block, allowed: &Words) -> [S::f32s; 2]
 
 /// Writes the maxima of a row that has no edits yet, and returns its sum.
 #[inline(always)]
-fn scan<S: Simd>(simd: S, blocks: &Blocks, format: Format, maxima: &mut [f32]) -> f32 {
-    /// The end of a row was written last, so it is read first, while it may still be in the cache.
-    const STRETCH: usize = 256;
+fn scan<S: Simd>(
+    simd: S,
+    blocks: &Blocks,
+    format: Format,
+    is_cold: bool,
+    maxima: &mut [f32],
+) -> f32 {
+    // The end of a row was written last, so it is read first, while it may still be in the cache.
+    // Memory is quicker to read in one stretch.
+    let length = if is_cold { maxima.len() } else { 256 };
     let size = BLOCK * format.size();
     let bytes = &blocks.row.bytes[..blocks.row.len() * format.size()];
     let misfit = bytes.as_ptr().addr().wrapping_neg();
     let skew = if format == Format::F32 && misfit.is_multiple_of(4) { misfit } else { 0 };
     let (mut total, mut buffer) = (splat(simd, 0.0), Buffer::default());
-    for (stretch, bytes) in bytes.chunks(STRETCH * size).enumerate().rev() {
-        for (index, mut bytes) in (stretch * STRETCH..).zip(bytes.chunks(size)) {
+    for (stretch, bytes) in bytes.chunks(length * size).enumerate().rev() {
+        for (index, mut bytes) in (stretch * length..).zip(bytes.chunks(size)) {
             let padded;
             if bytes.len() < size {
                 padded = pad(bytes, format);
                 bytes = &padded;
             }
-            prefetch_after(simd, &bytes[..size]);
+            prefetch_after(simd, &bytes[..size], is_cold);
             let block = decode(simd, bytes, format, &mut buffer);
             let [best, sum] = match block_words(blocks.allowed, index) {
                 Some(allowed) => scan_masked(simd, block, allowed),
@@ -96,11 +103,14 @@ pub fn block_maxima(level: SimdLevel, blocks: &Blocks, maxima: &mut Vec<f32>) ->
     let count = blocks.row.len().div_ceil(BLOCK);
     maxima.truncate(count);
     maxima.resize(count.next_multiple_of(BLOCK), f32::NEG_INFINITY);
-    // One loop for each format keeps the choice out of the loop.
-    let sum = dispatch!(level, simd => match blocks.row.format {
-        Format::F16 => scan(simd, blocks, Format::F16, maxima),
-        Format::BF16 => scan(simd, blocks, Format::BF16, maxima),
-        Format::F32 | Format::F64 => scan(simd, blocks, Format::F32, maxima),
+    // One loop for each kind of row keeps the choice out of the loop.
+    let sum = dispatch!(level, simd => match (blocks.row.format, blocks.row.is_cold) {
+        (Format::F16, false) => scan(simd, blocks, Format::F16, false, maxima),
+        (Format::F16, true) => scan(simd, blocks, Format::F16, true, maxima),
+        (Format::BF16, false) => scan(simd, blocks, Format::BF16, false, maxima),
+        (Format::BF16, true) => scan(simd, blocks, Format::BF16, true, maxima),
+        (Format::F32 | Format::F64, false) => scan(simd, blocks, Format::F32, false, maxima),
+        (Format::F32 | Format::F64, true) => scan(simd, blocks, Format::F32, true, maxima),
     });
     // NaN and +inf both show in the sum, but so does an overflow of finite values.
     (sum < f32::INFINITY || blocks.row.first_unusable().is_none()).then(|| Scanned {

@@ -220,7 +220,11 @@ impl Layout {
 
     pub fn input(&self) -> Input<'_> {
         Input {
-            row: Row::strided(&self.bytes[1..], self.format, self.stride, self.len).unwrap().into(),
+            // Half of the cases are read as rows of a large pass.
+            row: Row::strided(&self.bytes[1..], self.format, self.stride, self.len)
+                .unwrap()
+                .one_of(self.len % 2 * usize::MAX)
+                .into(),
             mask: self.bits.as_deref().map(Mask::Bits).or(self.bools.as_deref().map(Mask::Bools)),
             ids: self.ids.as_deref(),
         }

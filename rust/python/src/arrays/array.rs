@@ -22,6 +22,8 @@ pub struct Array {
     shape: [usize; 2],
     /// In bytes.
     strides: [isize; 2],
+    /// How many rows the array had that this is, or was cut from.
+    whole_rows: usize,
 }
 
 // SAFETY: the pointer is only read through, and `owner` keeps its memory alive on any thread. As with
@@ -55,7 +57,7 @@ impl Array {
                 )));
             }
         };
-        Ok(Self { owner, data, element, shape, strides })
+        Ok(Self { owner, data, element, shape, strides, whole_rows: shape[0] })
     }
 
     pub fn new(name: &str, value: &Bound<PyAny>) -> PyResult<Self> {
@@ -191,6 +193,7 @@ impl Array {
             element: self.element,
             shape: [1, width],
             strides: [0, size as isize],
+            whole_rows: 1,
         })
     }
 
@@ -236,7 +239,8 @@ impl Array {
             "a row of logits must hold from 1 to {MAX_VOCABULARY} values, got {}",
             self.width()
         );
-        run(|| Row::strided(self.span(), format, self.strides[1], self.width()))
+        let row = run(|| Row::strided(self.span(), format, self.strides[1], self.width()))?;
+        Ok(row.one_of(self.whole_rows))
     }
 
     /// The bytes of each of the first row's elements.
