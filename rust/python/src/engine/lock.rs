@@ -21,6 +21,8 @@ const EXIT_WAIT: Duration = Duration::from_secs(5);
 struct State {
     cache: core::KvCache,
     holder: Option<ThreadId>,
+    /// Who held it last, and until when.
+    released: Option<(ThreadId, Instant)>,
     /// In the order of arrival, each with the user that it waits for.
     waiting: Vec<(Thread, usize)>,
     process: u32,
@@ -44,6 +46,7 @@ impl Drop for ModelGuard<'_> {
     fn drop(&mut self) {
         let mut state = self.state.lock();
         (state.cache, state.holder) = (self.cache.take(), None);
+        state.released = Some((thread::current().id(), Instant::now()));
         state.waiting.iter().for_each(|(thread, _)| thread.unpark());
     }
 }
@@ -73,6 +76,15 @@ impl ModelLock {
         }
         let exiting = state.exiting.filter(|exit| Instant::now() < exit.1).map(|exit| exit.0);
         if exiting.is_some_and(|exiting| exiting != me) {
+            return None;
+        }
+        // A change of user is then dear, so one that waits gives the last holder time to come back.
+        let is_kept = |(last, at): (ThreadId, Instant)| last != me && at.elapsed() < SIGNAL_CHECK;
+        if user.is_some()
+            && state.cache.is_contested()
+            && state.released.is_some_and(is_kept)
+            && state.waiting.iter().any(|(thread, _)| thread.id() == me)
+        {
             return None;
         }
         let user = user.filter(|_| !state.cache.is_contested() && exiting.is_none());
